@@ -1,0 +1,51 @@
+"""The versioned description of a runnable graph: all that the runtime needs to know of it."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from kvdecode.errors import ModelError
+
+VERSION = 1
+"""Raise this when the manifest, the custom ops or the packed weight layout changes."""
+
+FILE_NAME = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A graph for the `paged` runner.
+
+    Its int32 inputs are `input_ids` and `position_ids` [tokens], `cumulative_lengths` [rows + 1],
+    `past_lengths` [rows], `page_table` [rows, pages] and `logit_rows` [results]. Its output is
+    `logits` [results, vocab_size]. Layer N reads `past.N` and writes `present.N`, one buffer.
+    """
+
+    graphs: dict[str, str]
+    """The graph's file for each KV dtype that it supports. The first is the default."""
+    precision: str
+    fingerprint: str
+    """Identifies the source checkpoint's values and config, wherever and however it is stored."""
+    vocab_size: int
+    max_length: int
+    layers: int
+    kv_heads: int
+    head_size: int
+    parameters: int
+    weight_bytes: int
+    """The bytes of weights that one decoding step reads."""
+
+    def write(self, folder: Path) -> None:
+        fields = {"version": VERSION, **asdict(self)}
+        (folder / FILE_NAME).write_text(json.dumps(fields, indent=2), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / FILE_NAME
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields.pop("version")) != VERSION:
+                raise ValueError(f"it has version {version}, not {VERSION}")
+            return cls(**fields)
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise ModelError(f"{path} cannot be read: {error}. Delete {folder}.") from error
