@@ -1,0 +1,105 @@
+"""The user's cache of built models.
+
+An entry is a folder named by a hash of its key. It appears by one rename, complete with a record
+of its files' sizes, so readers need no lock. Builders hold the entry's lock, which the operating
+system frees if they die.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from kvdecode.atomic import atomic_folder
+from kvdecode.errors import ModelError
+
+_RECORD = ".entry.json"
+_LEFTOVER = re.compile(r"\.([0-9a-f]{32})\.\w+\.(tmp|old)")
+
+
+def cached(key: Mapping[str, object], make: Callable[[Path], None]) -> Path:
+    """The folder that `make` filled for this key, now or before. The key's values are JSON."""
+    canonical = json.dumps(dict(key), sort_keys=True)
+    root = _root()
+    entry = root / hashlib.sha256(canonical.encode()).hexdigest()[:32]
+    if _is_whole(entry):
+        return entry
+    try:
+        _build(entry, key, make)
+    except OSError as error:
+        if _is_elsewhere(error, root):
+            raise
+        raise ModelError(
+            f"The model cache at {root} cannot be written ({error.strerror or error}). "
+            "Free some space, or set KVDECODE_CACHE to a writable folder with room."
+        ) from error
+    return entry
+
+
+def _root() -> Path:
+    if chosen := os.environ.get("KVDECODE_CACHE"):
+        root = chosen
+    elif Path(xdg := os.environ.get("XDG_CACHE_HOME", "")).is_absolute():
+        root = f"{xdg}/kvdecode"
+    else:
+        defaults = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}
+        root = f"{defaults.get(sys.platform, '~/.cache')}/kvdecode"
+    try:
+        return Path(os.path.realpath(Path(root).expanduser()))
+    except RuntimeError as error:
+        raise ModelError(
+            f"There is no home folder for the model cache, {root}. "
+            "Set KVDECODE_CACHE to a writable folder."
+        ) from error
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        sizes = json.loads((entry / _RECORD).read_bytes())["sizes"]
+        return all((entry / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False
+
+
+def _build(entry: Path, key: Mapping[str, object], make: Callable[[Path], None]) -> None:
+    from filelock import FileLock
+
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry.with_suffix(".lock")):
+        if _is_whole(entry):
+            return
+        _remove_leftovers(entry)
+        with atomic_folder(entry) as folder:
+            make(folder)
+            sizes = {
+                path.relative_to(folder).as_posix(): path.stat().st_size
+                for path in sorted(folder.rglob("*"))
+                if path.is_file()
+            }
+            (folder / _RECORD).write_text(json.dumps({"key": dict(key), "sizes": sizes}, indent=2))
+
+
+def _remove_leftovers(locked: Path) -> None:
+    """Remove what killed builds left, of any entry. A free lock shows that no builder lives."""
+    from filelock import FileLock
+
+    for path in locked.parent.iterdir():
+        if not (match := _LEFTOVER.fullmatch(path.name)):
+            continue
+        if match[1] == locked.name:
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            with suppress(OSError), FileLock(path.with_name(f"{match[1]}.lock"), timeout=0):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_elsewhere(error: OSError, root: Path) -> bool:
+    """Whether the error is about other files only, as when `make` fails to read its input."""
+    names = [name for name in (error.filename, error.filename2) if isinstance(name, str | Path)]
+    paths = [Path(name).absolute() for name in names]
+    return bool(paths) and not any(p.is_relative_to(root) or root.is_relative_to(p) for p in paths)

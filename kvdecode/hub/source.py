@@ -1,0 +1,90 @@
+"""Where a model comes from, and which of its files make up the checkpoint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+
+from kvdecode.errors import ModelError
+from kvdecode.hub.files import TEXT_FILES, read_json, refuse_lfs_pointer
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+class Source(ABC):
+    """A local folder or a hub repository."""
+
+    name: str
+    """What to call the model in messages."""
+
+    folder: Path | None = None
+    """Set for a local model only."""
+
+    @abstractmethod
+    def key(self) -> str:
+        """An identity to cache builds under. It is cheap and needs no network."""
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """Every file's relative name, sorted, with `/` between folders."""
+
+    @abstractmethod
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Make just these files local, and return the folder that holds them."""
+
+    @abstractmethod
+    def text_folder(self) -> Path:
+        """A folder with those of `TEXT_FILES` that the model has."""
+
+    def checkpoint(self) -> Path:
+        """A folder with the text files and the safetensors weights. Nothing else is fetched.
+
+        As in transformers, `model.safetensors` wins over an index that lies beside it.
+        """
+        files = self.files()
+        if _WEIGHTS in files:
+            weights = [_WEIGHTS]
+        elif _INDEX in files:
+            weights = _shards(self.fetch([_INDEX]) / _INDEX)
+        else:
+            raise self._no_weights(files)
+        folder = self.fetch([*(name for name in TEXT_FILES if name in files), *weights])
+        for name in weights:
+            refuse_lfs_pointer(folder / name)
+        return folder
+
+    def _no_weights(self, files: list[str]) -> ModelError:
+        problem = f"{self.name} has no {_WEIGHTS} or {_INDEX}"
+        if others := [name for name in files if name.endswith(".safetensors")]:
+            return ModelError(
+                f"{problem} at its top level, though it has {others[0]}. "
+                "Give the folder that transformers' save_pretrained wrote."
+            )
+        if pickles := [name for name in files if name.endswith(_PICKLES)]:
+            return ModelError(
+                f"{problem}, only pickled weights ({pickles[0]}), which can run code when loaded. "
+                "If you trust them, convert them with transformers, and give the new folder: "
+                f"AutoModelForCausalLM.from_pretrained({self.name!r}).save_pretrained('converted')"
+                ", and the same with AutoTokenizer."
+            )
+        return ModelError(f"{problem}. Give a model with config.json and safetensors weights.")
+
+
+def _shards(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ModelError(
+            f"{index} has no 'weight_map' from tensors to files. Download the model again."
+        )
+    for name in weight_map.values():
+        if (
+            not isinstance(name, str)
+            or not name.endswith(".safetensors")
+            or set(name) & {*"/\\:\0"}
+        ):
+            raise ModelError(
+                f"{index} names the shard {name!r}, but shards must be .safetensors files in the "
+                "index's own folder. Correct the index, or download the model again."
+            )
+    return sorted(set(weight_map.values()))
