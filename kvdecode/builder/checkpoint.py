@@ -1,0 +1,100 @@
+"""A transformers checkpoint, converted to a precision as it is read."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvdecode.architectures import Architecture
+from kvdecode.architectures.spec import EMBEDDING, HEAD, POSITIONS, Shape
+from kvdecode.builder.fingerprint import fingerprint
+from kvdecode.builder.matrix import FLOAT_FORMATS, FLOATS, Array, Rows, slabs
+from kvdecode.builder.quantise import convert
+from kvdecode.builder.tensors import DTYPES, FLOAT_CODES, Tensor, open_checkpoint
+from kvdecode.builder.weights import finite
+from kvdecode.errors import ModelError
+
+
+class Checkpoint:
+    """Implements `Weights`. Every name, shape and type is checked before any work starts."""
+
+    def __init__(
+        self, folder: Path, config: Mapping[str, Any], architecture: Architecture, precision: str
+    ) -> None:
+        self.spec = architecture.spec
+        self._config = config
+        self._locations = architecture.locations
+        self._stored = open_checkpoint(folder)
+        self._tensors = self._find_tensors(folder)
+        self._requested = precision
+
+        shapes = self.spec.shapes()
+        self._tied = self.spec.tied and self._head_is_embedding()
+        self.precision = self._commonest_format(shapes) if precision == "auto" else precision
+        # An int4 head is tolerable, but its errors should not also enter as the model's input.
+        if self._tied and self.format(HEAD) == self.format(EMBEDDING):
+            del shapes[HEAD]
+        self.shapes: Mapping[str, Shape] = shapes
+
+    def fingerprint(self) -> str:
+        return fingerprint(self._config, self._stored)
+
+    def format(self, name: str) -> str:
+        stored = FLOAT_FORMATS[DTYPES[self._tensors[name].dtype]]
+        if self._requested in FLOATS:
+            return self._requested
+        if self._requested == "auto" or name == POSITIONS:
+            return stored
+        if self.spec.sensitive_head and (name == HEAD or (name == EMBEDDING and self._tied)):
+            return "bf16" if stored == "bf16" else "fp16"
+        return "int8" if name == EMBEDDING else self._requested
+
+    def rows(self, name: str, start: int, stop: int) -> Rows:
+        try:
+            return convert(self._read(name, start, stop), self.format(name))
+        except OverflowError:
+            raise ModelError(
+                f"{self._tensors[name]} holds values too large for {self.format(name)}. "
+                "Use precision auto."
+            ) from None
+
+    def vector(self, name: str) -> Array:
+        return self._read(name, 0, self.shapes[name][0]).astype(np.float32)
+
+    def _read(self, name: str, start: int, stop: int) -> Array:
+        tensor, at = self._tensors[name], self._locations[name]
+        values = tensor.read(at.first_row + start, at.first_row + stop, transposed=at.transposed)
+        return finite(values, tensor)
+
+    def _find_tensors(self, folder: Path) -> dict[str, Tensor]:
+        tensors = {}
+        for name, location in self._locations.items():
+            names = location.names
+            if self.spec.tied and name in (EMBEDDING, HEAD):
+                # Savers keep either of two tied tensors.
+                names += self._locations[EMBEDDING].names + self._locations[HEAD].names
+            found = next((self._stored[each] for each in names if each in self._stored), None)
+            if found is None:
+                raise ModelError(
+                    f"{folder} has no tensor {names[0]}, which config.json implies. "
+                    "Use a complete checkpoint with its own config.json."
+                )
+            found.check(location.shape, *FLOAT_CODES.values())
+            tensors[name] = found
+        return tensors
+
+    def _head_is_embedding(self) -> bool:
+        """A stored head that differs is used whatever the config says, as in transformers 5."""
+        return self._tensors[HEAD] == self._tensors[EMBEDDING] or all(
+            np.array_equal(self._read(HEAD, *rows), self._read(EMBEDDING, *rows))
+            for rows in slabs(self.spec.vocab_size, self.spec.width)
+        )
+
+    def _commonest_format(self, shapes: Mapping[str, Shape]) -> str:
+        values: Counter[str] = Counter()
+        for name, shape in shapes.items():
+            values[self.format(name)] += math.prod(shape)
+        return values.most_common(1)[0][0]

@@ -1,0 +1,56 @@
+"""Rows of a matrix as plain values: the form that every device's packing starts from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+BLOCK = 32
+"""The inputs that share one scale."""
+
+FLOATS: dict[str, np.dtype[Any]] = {
+    "fp32": np.dtype(np.float32),
+    "fp16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+FLOAT_FORMATS = {dtype: name for name, dtype in FLOATS.items()}
+
+SLAB_VALUES = 1 << 19
+"""About how many values are worked on at once: few enough to stay in the processor's cache."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Floats [rows, inputs], or int8 [rows, inputs] times float16 `scales` [rows, blocks]."""
+
+    values: Array
+    scales: Array | None = None
+
+
+def slabs(rows: int, inputs: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    """Cut rows into ranges that start on a multiple, to bound the memory in use."""
+    step = max(1, SLAB_VALUES // (inputs * multiple)) * multiple
+    for start in range(0, rows, step):
+        yield start, min(start + step, rows)
+
+
+def padded(array: Array, *multiples: int) -> Array:
+    """Extend the leading axes with zeros, each to a multiple."""
+    shape = [size + -size % step for size, step in zip(array.shape, multiples, strict=False)]
+    if tuple(shape) == array.shape[: len(shape)]:
+        return array
+    result = np.zeros((*shape, *array.shape[len(shape) :]), array.dtype)
+    result[tuple(slice(size) for size in array.shape)] = array
+    return result
+
+
+def all_finite(array: Array) -> bool:
+    """Test the exponent bits, which is many times faster than `isfinite` on 16-bit floats."""
+    bits = f"u{array.itemsize}"
+    exponent = np.array(np.inf, array.dtype).view(bits)
+    return bool((array.view(bits) & exponent).max() != exponent)

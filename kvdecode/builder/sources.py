@@ -1,0 +1,43 @@
+"""Open a source of either kind: a checkpoint or a built folder."""
+
+import shutil
+from pathlib import Path
+
+from kvdecode.architectures import describe
+from kvdecode.builder.built import WEIGHTS_FILE, BuiltFolder
+from kvdecode.builder.checkpoint import Checkpoint
+from kvdecode.builder.record import RECORD_FILE, Record
+from kvdecode.builder.weights import Weights
+from kvdecode.errors import ModelError
+from kvdecode.hub import TEXT_FILES, Source, read_json, refuse_lfs_pointer
+
+_CONFIG = "config.json"
+
+
+def open_weights(source: Source, precision: str) -> tuple[Weights, Path]:
+    """The weights, and the folder that has the text files.
+
+    The small files are judged first, so that nobody downloads weights that would be refused.
+    """
+    files = source.files()
+    record = Record.read(source.fetch([RECORD_FILE])) if RECORD_FILE in files else None
+    if _CONFIG not in files and source.folder is not None:
+        raise ModelError(
+            f"{source.name} has no {_CONFIG}. "
+            "Give a folder that transformers' save_pretrained or `kvdecode build` wrote."
+        )
+    config = read_json(source.fetch([_CONFIG]) / _CONFIG)
+    architecture = describe(config, f"{source.name}/{_CONFIG}")
+    if record is None:
+        folder = source.checkpoint()
+        return Checkpoint(folder, config, architecture, precision), folder
+    record.check_precision(precision, source.name)
+    folder = source.fetch([WEIGHTS_FILE, *(name for name in TEXT_FILES if name in files)])
+    return BuiltFolder(folder, record, architecture.spec), folder
+
+
+def copy_text_files(folder: Path, target: Path) -> None:
+    for name in TEXT_FILES:
+        if (folder / name).exists():
+            refuse_lfs_pointer(folder / name)
+            shutil.copyfile(folder / name, target / name)
