@@ -54,16 +54,25 @@ class Repository(Source):
             for name in names:
                 self._download(name)
             self._remember(files)
-        return self._at_commit("snapshots", self._commit)
+        return self._at_commit("snapshots")
 
     def text_folder(self) -> Path:
         if commit := self._cached_commit():
-            snapshot = self._at_commit("snapshots", commit)
-            absent = self._at_commit(".no_exist", commit)
+            snapshot = self._at_commit("snapshots")
+            absent = self._at_commit(".no_exist")
             if all((snapshot / name).exists() or (absent / name).exists() for name in TEXT_FILES):
                 self._commit = commit
                 return snapshot
-        return self.fetch(name for name in TEXT_FILES if name in self.files())
+        return self.fetch(self._text_files())
+
+    def _text_files(self) -> list[str]:
+        # A build is kept, so it must not take a half-filled cache for a model with no tokenizer.
+        names = super()._text_files()
+        for name in ("config.json", "tokenizer.json"):
+            known = name in names or (self._at_commit(".no_exist") / name).exists()
+            if not known and (error := self._not_cached(name)):
+                raise error
+        return names
 
     def _no_weights(self, files: list[str]) -> ModelError:
         return self._not_cached("safetensors weights") or super()._no_weights(files)
@@ -83,7 +92,7 @@ class Repository(Source):
                 raise refusal from error
             self._cache_only = self._outage(error)
             self._commit = self._cached_commit()
-            files = list_files(self._at_commit("snapshots", self._commit)) if self._commit else []
+            files = list_files(self._at_commit("snapshots")) if self._commit else []
             if not files:
                 raise ModelError(
                     f"{self.name} (revision {self._revision}) is neither a folder nor in the hub "
@@ -107,8 +116,8 @@ class Repository(Source):
         With both, `text_folder` can tell without the network that it has all there is.
         """
         with suppress(OSError):  # a read-only cache still serves what it holds
-            self._at_commit("snapshots", self._commit).mkdir(parents=True, exist_ok=True)
-            absent = self._at_commit(".no_exist", self._commit)
+            self._at_commit("snapshots").mkdir(parents=True, exist_ok=True)
+            absent = self._at_commit(".no_exist")
             absent.mkdir(parents=True, exist_ok=True)
             for name in set(TEXT_FILES).difference(files):
                 (absent / name).touch()
@@ -119,8 +128,8 @@ class Repository(Source):
     def _storage(self) -> Path:
         return Path(_constants().HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
 
-    def _at_commit(self, kind: str, commit: str | None) -> Path:
-        return self._storage() / kind / str(commit)
+    def _at_commit(self, kind: str) -> Path:
+        return self._storage() / kind / str(self._cached_commit())
 
     def _cached_commit(self) -> str | None:
         if self._commit:

@@ -49,10 +49,14 @@ class Source(ABC):
             weights = _shards(self.fetch([_INDEX]) / _INDEX)
         else:
             raise self._no_weights(files)
-        folder = self.fetch([*(name for name in TEXT_FILES if name in files), *weights])
+        folder = self.fetch([*self._text_files(), *weights])
         for name in weights:
             refuse_lfs_pointer(folder / name)
         return folder
+
+    def _text_files(self) -> list[str]:
+        files = self.files()
+        return [name for name in TEXT_FILES if name in files]
 
     def _no_weights(self, files: list[str]) -> ModelError:
         problem = f"{self.name} has no {_WEIGHTS} or {_INDEX}"
