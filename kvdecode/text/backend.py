@@ -1,0 +1,78 @@
+"""One face for the `tokenizers` library, whose interface changed at 1.0."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import tokenizers
+
+from kvdecode.errors import RequestError
+
+ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+# Before 1.0 only the batch call releases the GIL, and it starts a thread pool to do so.
+_LONG_TEXT = 4096
+
+
+class Backend:
+    """A `tokenizer.json`, ready to run. It never changes, so threads can share it."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source.encode()
+        inner: Any = _parse(source)
+        self.decoder: dict[str, Any] | None = inner.decoder and json.loads(
+            inner.decoder.__getstate__()
+        )
+        self._compiled = hasattr(inner, "compile")
+        if self._compiled:
+            inner.padding = inner.truncation = None
+            inner = inner.compile()
+            added = inner.added_tokens
+        else:
+            inner.no_padding()
+            inner.no_truncation()
+            added = inner.get_added_tokens_decoder()
+        self._inner = inner
+        self.added: dict[str, dict[str, bool]] = {
+            token.content: {flag: getattr(token, flag) for flag in ADDED_TOKEN_FLAGS}
+            for token in added.values()
+        }
+        self.specials: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
+        self.vocab_size: int = max(inner.get_vocab_size(), max(added, default=-1) + 1)
+        self.token_to_id: Callable[[str], int | None] = inner.token_to_id
+        self.id_to_token: Callable[[int], str | None] = inner.id_to_token
+
+    def definition(self) -> dict[str, Any]:
+        """A fresh copy of the JSON, from which to derive another tokenizer."""
+        definition: dict[str, Any] = json.loads(self._source)
+        return definition
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The prompt holds a lone surrogate, {text[error.start]!a}, after "
+                f"{text[max(0, error.start - 20) : error.start]!r}. That is not valid Unicode: "
+                "check how the text was decoded or cut."
+            ) from None
+        if self._compiled or len(text) < _LONG_TEXT:
+            found = self._inner.encode(text, add_special_tokens=add_special_tokens)
+        else:
+            (found,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = found.ids
+        return ids
+
+    def decode(self, ids: list[int], skip_special: bool) -> str:
+        text: str = self._inner.decode(ids, skip_special_tokens=skip_special)
+        return text
+
+
+def _parse(source: str) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_str(source)
+    except BaseException as error:
+        # Some damaged files make the Rust code panic, which `except Exception` would miss.
+        if type(error).__name__ == "PanicException":
+            raise ValueError(str(error)) from None
+        raise

@@ -1,0 +1,79 @@
+"""Checks what a caller passes to a chat template, and reduces it to plain data."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kvdecode.errors import RequestError
+
+Message = dict[str, Any]
+
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+_MAX_DEPTH = 100
+
+
+def plain(value: object, where: str, on_text: Callable[[str], str], depth: int = 0) -> Any:
+    """A copy in JSON's types, so that a template can call no method of the caller's objects."""
+    if depth > _MAX_DEPTH:
+        raise RequestError(f"{where[:40]}... nests over {_MAX_DEPTH} levels deep. Flatten it.")
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return on_text(str.__str__(value))  # `str()` would give an enum member's name.
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, list | tuple):
+        return [plain(item, f"{where}[{i}]", on_text, depth + 1) for i, item in enumerate(value)]
+    if isinstance(value, Mapping) and not any(isinstance(key, tuple) for key in value):
+        return {
+            plain(key, where, on_text): plain(item, f"{where}[{key!r}]", on_text, depth + 1)
+            for key, item in value.items()
+        }
+    raise RequestError(
+        f"{where} is a {type(value).__name__} that JSON cannot hold. "
+        "Use strings, numbers, booleans, lists and dicts."
+    )
+
+
+def check_messages(messages: object) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError(f"messages must be a list of one or more dicts such as {_EXAMPLE}.")
+    return [_check_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def _check_message(given: object, where: str) -> Message:
+    if not isinstance(given, Mapping):
+        raise RequestError(f"{where} is a {type(given).__name__}. Use a dict such as {_EXAMPLE}.")
+    # Clients send null for unused fields, while templates ask whether a field is there.
+    message = {key: value for key, value in given.items() if value is not None}
+    if not isinstance(message.get("role"), str) or not message["role"]:
+        raise RequestError(f"{where} needs a role that is a string, as in {_EXAMPLE}.")
+    # Templates differ in what they call the reasoning.
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if key in message:
+            message["reasoning_content"] = message[key]
+            message.setdefault("thinking", message[key])
+            break
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        for i, part in enumerate(content):
+            is_text = isinstance(part, Mapping) and part.get("type") == "text"
+            if not is_text or not isinstance(part.get("text"), str):
+                raise RequestError(
+                    f"{where}['content'][{i}] is not a text part. Only text is supported: "
+                    'write it as {"type": "text", "text": "Hello"}.'
+                )
+    elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise RequestError(
+            f"{where} needs content that is a string or a list of text parts, as in {_EXAMPLE}."
+        )
+    return message
+
+
+def has_parts(message: Message) -> bool:
+    return isinstance(message.get("content"), list | tuple)
+
+
+def join_parts(message: Message) -> Message:
+    if not has_parts(message):
+        return message
+    return message | {"content": "".join(part["text"] for part in message["content"])}

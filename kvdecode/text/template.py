@@ -1,0 +1,79 @@
+"""Chat templates, run in a sandbox with the dialect of Jinja that models are written for."""
+
+import json
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+from kvdecode.errors import ModelError, RequestError
+
+
+def render(source: str, variables: dict[str, Any]) -> str:
+    template = _compile(source)
+    try:
+        return template.render(variables)
+    except RequestError:
+        raise
+    except SecurityError as error:
+        raise ModelError(
+            f"The model's chat template tried something unsafe: {error}. "
+            "Pass the prompt as a string, or name another source with tokenizer=."
+        ) from error
+    except Exception as error:  # A template is a program: it can fail in any way.
+        raise RequestError(
+            f"The model's chat template failed on these messages: {error}. "
+            "Check that they have the roles and fields that this model expects."
+        ) from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it)
+
+    def parse(self, parser: Parser) -> Node:
+        line = next(parser.stream).lineno
+        return Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise RequestError(
+        f"The model's chat template refuses these messages: {str(reason).rstrip('.')}. "
+        "Change them to suit it, or pass the prompt as a string."
+    )
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return environment.from_string(source)
+    except (jinja2.TemplateSyntaxError, SyntaxError) as error:
+        raise ModelError(
+            f"The model's chat template is not valid Jinja: {error}. "
+            "Correct it, or pass the prompt as a string."
+        ) from error

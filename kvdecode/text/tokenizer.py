@@ -1,0 +1,112 @@
+"""A model's tokenizer."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvdecode import hub
+from kvdecode.errors import ModelError, RequestError
+from kvdecode.text._stream import TextStream
+from kvdecode.text.backend import Backend
+from kvdecode.text.pipeline import with_class_steps
+from kvdecode.text.settings import (
+    named_tokens,
+    read_optional,
+    read_settings,
+    read_templates,
+    with_added_tokens,
+)
+from kvdecode.text.spelling import Spelling
+
+if TYPE_CHECKING:
+    from kvdecode.text.chat import ChatEncoder
+
+
+class Tokenizer:
+    """Turns text and conversations into ids, and ids into text. Threads can share one."""
+
+    def __init__(self, backend: Backend, named: dict[str, str], templates: dict[str, str]) -> None:
+        self._backend = backend
+        self._named = named
+        self._templates = templates
+        self._automatic_start = backend.encode("", add_special_tokens=True)[:1]
+        self.vocab_size = backend.vocab_size
+        self.bos_id = backend.token_to_id(named["bos_token"]) if "bos_token" in named else None
+        self.eos_id = backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer | None":
+        """The tokenizer in `folder`, or None where there is no `tokenizer.json`."""
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            return None
+        source, settings = hub.read_text(path), read_settings(folder)
+        model_type = read_optional(folder / "config.json").get("model_type")
+        try:
+            backend = Backend(with_class_steps(source, settings, model_type))
+        except Exception as error:  # The library raises plain `Exception`.
+            raise ModelError(
+                f"{path} is not a usable tokenizer: {error}. Download the model again, "
+                "or name another source with tokenizer=."
+            ) from error
+        try:
+            backend = with_added_tokens(backend, settings)
+        except Exception as error:
+            raise ModelError(
+                f"The tokens in {folder / 'tokenizer_config.json'} are malformed: {error!r}. "
+                "Correct them, or download the model again."
+            ) from error
+        return cls(backend, named_tokens(settings), read_templates(folder, settings))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`. One that spells out its own BOS is not given a second."""
+        ids = self._backend.encode(text, add_special_tokens)
+        if add_special_tokens and self._automatic_start and ids[:2] == self._automatic_start * 2:
+            del ids[0]
+        return ids
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids of a conversation. Only the template can write a special token."""
+        if not self._templates:
+            raise RequestError(
+                "This model has no chat template, so it cannot take messages. Pass the prompt "
+                "as a string, or use an instruction-tuned model."
+            )
+        return self._chat.encode(messages, add_generation_prompt, tools, template_args)
+
+    def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
+        """The text of `ids`. Models pad their vocabularies; the ids of the padding have no text."""
+        return self._backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special)
+
+    def stream(self, context_ids: Sequence[int], stop: Sequence[str]) -> TextStream:
+        """A decoder for the tokens that follow `context_ids`, which ends at any of `stop`."""
+        return TextStream(self._spelling, context_ids, _stop_bytes(stop))
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        return Spelling(self._backend)
+
+    @cached_property
+    def _chat(self) -> "ChatEncoder":
+        from kvdecode.text.chat import ChatEncoder  # Importing jinja2 takes tens of milliseconds.
+
+        return ChatEncoder(self._backend, self._named, self._templates)
+
+
+def _stop_bytes(stop: Sequence[str]) -> list[bytes]:
+    if isinstance(stop, str) or not all(isinstance(text, str) and text for text in stop):
+        raise RequestError(f"stop must be a list of strings that are not empty, not {stop!r}.")
+    try:
+        return [text.encode() for text in stop]
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The stop string {error.object!a} holds a lone surrogate. Use whole characters."
+        ) from None
