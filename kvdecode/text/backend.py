@@ -1,7 +1,8 @@
 """One face for the `tokenizers` library, whose interface changed at 1.0."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tokenizers
@@ -14,12 +15,24 @@ ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LONG_TEXT = 4096
 
 
+@contextmanager
+def _panics_as_errors() -> Iterator[None]:
+    """Some damaged files make the Rust code panic, which `except Exception` would miss."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ == "PanicException":
+            raise ValueError(str(error)) from None
+        raise
+
+
 class Backend:
     """A `tokenizer.json`, ready to run. It never changes, so threads can share it."""
 
+    @_panics_as_errors()
     def __init__(self, source: str) -> None:
         self._source = source.encode()
-        inner: Any = _parse(source)
+        inner: Any = tokenizers.Tokenizer.from_str(source)
         self.decoder: dict[str, Any] | None = inner.decoder and json.loads(
             inner.decoder.__getstate__()
         )
@@ -41,6 +54,7 @@ class Backend:
         self.vocab_size: int = max(inner.get_vocab_size(), max(added, default=-1) + 1)
         self.token_to_id: Callable[[str], int | None] = inner.token_to_id
         self.id_to_token: Callable[[int], str | None] = inner.id_to_token
+        self.automatic_start = self.encode("", add_special_tokens=True)[:1]
 
     def definition(self) -> dict[str, Any]:
         """A fresh copy of the JSON, from which to derive another tokenizer."""
@@ -66,13 +80,3 @@ class Backend:
     def decode(self, ids: list[int], skip_special: bool) -> str:
         text: str = self._inner.decode(ids, skip_special_tokens=skip_special)
         return text
-
-
-def _parse(source: str) -> tokenizers.Tokenizer:
-    try:
-        return tokenizers.Tokenizer.from_str(source)
-    except BaseException as error:
-        # Some damaged files make the Rust code panic, which `except Exception` would miss.
-        if type(error).__name__ == "PanicException":
-            raise ValueError(str(error)) from None
-        raise

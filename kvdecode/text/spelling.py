@@ -54,9 +54,12 @@ class Spelling:
         return None if token is None else self._spell(token_id, token, first)
 
     def _byte_level(self, token_id: int, token: str, first: bool) -> Piece:
+        # Whether an added token's letters stand for bytes depends on the library's version.
+        if token in self._backend.added and self._backend.decode([token_id], True) == token:
+            return token.encode()
         try:
             return bytes(_BYTE_OF[character] for character in token)
-        except KeyError:  # An added token, written as plain text.
+        except KeyError:  # Not in the byte alphabet, so it stands for itself.
             return token.encode()
 
     def _joined(self, token_id: int, token: str, first: bool) -> Piece:

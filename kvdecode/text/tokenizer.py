@@ -30,7 +30,6 @@ class Tokenizer:
         self._backend = backend
         self._named = named
         self._templates = templates
-        self._automatic_start = backend.encode("", add_special_tokens=True)[:1]
         self.vocab_size = backend.vocab_size
         self.bos_id = backend.token_to_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_id = backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
@@ -62,7 +61,8 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. One that spells out its own BOS is not given a second."""
         ids = self._backend.encode(text, add_special_tokens)
-        if add_special_tokens and self._automatic_start and ids[:2] == self._automatic_start * 2:
+        start = self._backend.automatic_start
+        if add_special_tokens and start and ids[:2] == start * 2:
             del ids[0]
         return ids
 

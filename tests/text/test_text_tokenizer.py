@@ -86,6 +86,12 @@ def test_broken_files(tmp_path, name, content):
         Tokenizer.load(tmp_path)
 
 
+def test_a_file_that_makes_the_library_panic(tmp_path):
+    processor = json.loads((folder("bytes") / "tokenizer.json").read_bytes())["post_processor"]
+    with pytest.raises(ModelError, match="not a usable tokenizer"):
+        variant(tmp_path, definition={"post_processor": processor | {"special_tokens": {}}})
+
+
 def test_empty_folder(tmp_path):
     assert Tokenizer.load(tmp_path) is None
     assert read_generation_config(tmp_path, None) == GenerationConfig(None, frozenset(), False, {})
