@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.20)
+project(kvdecode LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# Batch invariance needs every tile shape to round alike, so the compiler may not fuse by itself.
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc)
+target_compile_options(settings INTERFACE -ffp-contract=off -Wall -Wextra -Wno-psabi)
+
+file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${sources})
+target_link_libraries(_core PRIVATE settings ${CMAKE_DL_LIBS})
+
+# One kernel source, compiled per instruction set. These objects are linked last, and the portable
+# one first among them, so that a shared inline function always resolves to a baseline copy.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels/simd/table.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE KVD_ISA=${isa}
+                             KVD_VECTORS="kernels/simd/${isa}.h")
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_link_libraries(kernels_${isa} PRIVATE settings)
+  target_link_libraries(_core PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+endif()
+
+add_custom_command(
+  OUTPUT _stream.cpp
+  DEPENDS kvdecode/text/_stream.pyx
+  COMMAND Python::Interpreter -m cython --cplus -3 --module-name kvdecode.text._stream
+          ${CMAKE_CURRENT_SOURCE_DIR}/kvdecode/text/_stream.pyx -o _stream.cpp
+  VERBATIM)
+python_add_library(_stream MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/_stream.cpp)
+
+install(TARGETS _core DESTINATION kvdecode)
+install(TARGETS _stream DESTINATION kvdecode/text)

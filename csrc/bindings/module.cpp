@@ -1,0 +1,143 @@
+// kvdecode._core. kvdecode/_core.pyi describes it.
+#include <pybind11/native_enum.h>
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <algorithm>
+
+#include "bindings/gil.h"
+#include "kernels/table.h"
+#include "runner/paged.h"
+#include "sampling/ranking.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace kvd {
+namespace {
+
+using Logits = py::array_t<float, py::array::c_style>;
+using RowTuple = std::tuple<std::vector<int32_t>, Index, std::vector<int32_t>, Index, Sampler*>;
+
+void translate(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(std::move(thrown));
+  } catch (const Error& error) {
+    constexpr std::array names{"ModelError", "RequestError", "DeviceError"};
+    const auto type =
+        py::module_::import("kvdecode.errors").attr(names.at(static_cast<size_t>(error.fault())));
+    // A message may quote a damaged file.
+    py::set_error(type, py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+  }
+}
+
+std::span<const float> row_of(const Logits& logits) {
+  require(logits.ndim() == 1 && logits.size() > 0, Fault::request, "Expected one row of logits.");
+  return {logits.data(), static_cast<size_t>(logits.size())};
+}
+
+auto logprobs(const Logits& array, int32_t token, Index count) {
+  const auto logits = row_of(array);
+  require(0 <= token && token < std::ssize(logits), Fault::request, "There is no token ", token);
+  return without_gil([&] {
+    require(is_sound(logits), Fault::request, "These logits are not sound.");
+    const double normalizer = log_normalizer(logits);
+    std::vector<int32_t> ids = best_tokens(logits, count);
+    std::ranges::sort(ids, Better{logits});
+    std::vector<std::pair<int32_t, double>> top;
+    top.reserve(ids.size());
+    for (const int32_t id : ids) top.emplace_back(id, logits[id] - normalizer);
+    return std::pair(logits[token] - normalizer, top);
+  });
+}
+
+void bind_sampling(py::module_& module) {
+  module.attr("NO_TOKEN") = kNoToken;
+  module.attr("UNSOUND") = kUnsound;
+  module.def("logprobs", logprobs);
+  py::class_<Sampler>(module, "Sampler")
+      .def(py::init([](const std::vector<int32_t>& prompt, double temperature, int64_t top_k,
+                       double top_p, double min_p, float repetition_penalty, float presence_penalty,
+                       float frequency_penalty, std::unordered_map<int32_t, float> logit_bias,
+                       int64_t min_tokens, std::vector<int32_t> stop_ids, uint64_t seed) {
+             return Sampler(
+                 {temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
+                  frequency_penalty, std::move(logit_bias), min_tokens, std::move(stop_ids), seed},
+                 prompt);
+           }),
+           "prompt"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "repetition_penalty"_a,
+           "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "min_tokens"_a,
+           "stop_ids"_a, "seed"_a)
+      .def("accept", &Sampler::accept)
+      .def("draw", [](const Sampler& sampler, const Logits& logits) {
+        return without_gil([&, row = row_of(logits)] { return sampler.draw(row); });
+      });
+}
+
+std::vector<int32_t> step(Runner& runner, std::vector<RowTuple> tuples) {
+  std::vector<Row> rows;
+  rows.reserve(tuples.size());
+  for (auto& [tokens, position, pages, results, sampler] : tuples) {
+    rows.push_back({std::move(tokens), position, std::move(pages), results, sampler});
+  }
+  return without_gil([&] { return runner.step(rows); });
+}
+
+void bind_graphs(py::module_& module) {
+  py::native_enum<ort::Type>(module, "Type", "enum.Enum")
+      .value("float32", ort::Type::float32)
+      .value("float16", ort::Type::float16)
+      .finalize();
+  py::class_<ort::SessionSettings>(module, "SessionSettings")
+      .def(py::init([](std::filesystem::path graph, int threads) {
+             return ort::SessionSettings{std::move(graph), threads, ort::Optimization::none, {}};
+           }),
+           "graph"_a, "threads"_a);
+  py::class_<CacheSpec>(module, "CacheSpec")
+      .def(py::init<std::string, std::string, ort::Type, std::vector<Index>>());
+}
+
+// The arrays that a runner gives are views of its memory, and keep it alive.
+void bind_runners(py::module_& module) {
+  py::class_<Runner>(module, "Runner")
+      .def("step", step)
+      .def("logits",
+           [](const py::object& self) {
+             const auto& runner = self.cast<const Runner&>();
+             return Logits({runner.max_results(), runner.width()}, runner.logits(), self);
+           })
+      .def("page",
+           [](const py::object& self, size_t cache, Index number) {
+             const auto page = self.cast<const Runner&>().page(cache, number);
+             return py::array_t<uint8_t>(std::ssize(page), reinterpret_cast<uint8_t*>(page.data()),
+                                         self);
+           })
+      .def_property_readonly("kv_allocations", &Runner::kv_allocations)
+      .def_property_readonly("kv_bytes", &Runner::kv_bytes);
+  py::class_<PagedRunner, Runner>(module, "PagedRunner")
+      .def(py::init([](const ort::SessionSettings& settings, const std::vector<CacheSpec>& caches,
+                       Index pages, Index vocab_size, Index max_results) {
+             return without_gil([&] {
+               return std::make_unique<PagedRunner>(settings, caches, pages, vocab_size,
+                                                    max_results);
+             });
+           }),
+           "settings"_a, "caches"_a, "pages"_a, "vocab_size"_a, "max_results"_a);
+}
+
+}  // namespace
+}  // namespace kvd
+
+PYBIND11_MODULE(_core, module) {
+  py::register_local_exception_translator(kvd::translate);
+  module.attr("PAGE_TOKENS") = kvd::kPageTokens;
+  module.def("load_ort", kvd::ort::load);
+  module.def("instruction_sets", kvd::instruction_sets);
+  module.def("instruction_set", [] { return kvd::kernels().name; });
+  module.def("choose_instruction_set", kvd::choose_instruction_set);
+  kvd::bind_sampling(module);
+  kvd::bind_graphs(module);
+  kvd::bind_runners(module);
+}

@@ -1,0 +1,222 @@
+#include "kernels/attention.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <vector>
+
+#include "kernels/table.h"
+
+namespace kvd {
+namespace {
+
+constexpr Index kBundleQueries = 48;
+constexpr Index kTokensPerWrite = 32;
+// A row with no more queries a head than this is decoding: its segments are tasks of their own.
+constexpr Index kSplitQueries = 16;
+
+// Consecutive queries of one row and KV head, counted token by token and then head by head.
+struct Bundle {
+  Index row;
+  Index kv_head;
+  Index first;
+  Index count;
+  Index segments;
+  Index partials;  // where a split bundle keeps each segment's results, counted in partials
+  Index finished;  // segments of a split bundle
+};
+
+constexpr Index kWhole = -1;
+
+struct Task {
+  size_t bundle;
+  Index segment;  // or kWhole
+};
+
+class Pass : Attention {
+ public:
+  explicit Pass(const Attention& attention)
+      : Attention(attention), group_(heads / kv_heads), tokens_(cumulative_lengths.back()) {}
+
+  void compute(const Workers& workers, Reservation& scratch) {
+    const Index shared = plan(workers.count() > 1);
+    const Index stride = head.partial_floats();
+    const Index own = 2 * kBundleQueries * stride;
+    partials_ = scratch.at_least<float>(shared * stride + workers.count() * own +
+                                        tokens_ * heads * head.size);
+    float* const private_partials = partials_ + shared * stride;
+    queries_ = private_partials + workers.count() * own;
+
+    workers.share(ceil_div(tokens_, kTokensPerWrite), [&](Index task, Index) {
+      const Index end = std::min(tokens_, (task + 1) * kTokensPerWrite);
+      for (Index token = task * kTokensPerWrite; token < end; ++token) write(token);
+    });
+    workers.share(std::ssize(tasks_), [&](Index index, Index worker) {
+      const Task& task = tasks_[index];
+      if (task.segment == kWhole) {
+        attend_whole(bundles_[task.bundle], private_partials + worker * own);
+      } else {
+        attend_part(bundles_[task.bundle], task.segment);
+      }
+    });
+  }
+
+ private:
+  // Lists the tasks, and returns how many partials the split ones need.
+  Index plan(bool may_split) {
+    Index partials = 0;
+    for (Index row = 0; row < std::ssize(past_lengths); ++row) {
+      const Index queries = (cumulative_lengths[row + 1] - cumulative_lengths[row]) * group_;
+      for (Index kv_head = 0; kv_head < kv_heads; ++kv_head) {
+        // Later queries see more, and long tasks should start first.
+        for (Index end = queries; end > 0; end -= kBundleQueries) {
+          const Index count = std::min(end, kBundleQueries);
+          const Index segments = ceil_div(length(row, end - 1), kSegmentTokens);
+          if (may_split && queries <= kSplitQueries && segments > 1) {
+            for (Index i = 0; i < segments; ++i) tasks_.push_back({bundles_.size(), i});
+            bundles_.push_back({row, kv_head, end - count, count, segments, partials, 0});
+            partials += segments * count;
+          } else {
+            tasks_.push_back({bundles_.size(), kWhole});
+            bundles_.push_back({row, kv_head, end - count, count, segments, 0, 0});
+          }
+        }
+      }
+    }
+    return partials;
+  }
+
+  // How many tokens a query sees.
+  [[nodiscard]] Index length(Index row, Index query) const {
+    return past_lengths[row] + query / group_ + 1;
+  }
+
+  [[nodiscard]] std::byte* page(Index row, Index index, Index kv_head) const {
+    const Index number = page_table[row * table_width + index];
+    return cache + (number * kv_heads + kv_head) * 2 * head.plane_bytes();
+  }
+
+  [[nodiscard]] float* queries_of(Index kv_head, Index token) const {
+    return queries_ + (kv_head * tokens_ + token) * group_ * head.size;
+  }
+
+  void rotate(Index token, const float* from, float factor, float* __restrict to) const {
+    const float* cos = rotary + token * 2 * rotary_pairs;
+    const float* sin = cos + rotary_pairs;
+    for (Index i = 0; i < rotary_pairs; ++i) {
+      const float low = from[i];
+      const float high = from[i + rotary_pairs];
+      to[i] = (low * cos[i] - high * sin[i]) * factor;
+      to[i + rotary_pairs] = (high * cos[i] + low * sin[i]) * factor;
+    }
+    for (Index i = 2 * rotary_pairs; i < head.size; ++i) to[i] = from[i] * factor;
+  }
+
+  // Readies one token's queries, and puts its keys and values in the cache.
+  void write(Index token) const {
+    const Index row =
+        std::ranges::upper_bound(cumulative_lengths, token) - cumulative_lengths.begin() - 1;
+    const Index position = past_lengths[row] + token - cumulative_lengths[row];
+    const float* source = qkv + token * (heads + 2 * kv_heads) * head.size;
+    std::array<float, kMaxHeadSize> key;
+    for (Index kv_head = 0; kv_head < kv_heads; ++kv_head) {
+      for (Index i = 0; i < group_; ++i) {
+        rotate(token, source + (kv_head * group_ + i) * head.size, scale,
+               queries_of(kv_head, token) + i * head.size);
+      }
+      rotate(token, source + (heads + kv_head) * head.size, 1, key.data());
+      simd_.remember(head, key.data(), source + (heads + kv_heads + kv_head) * head.size,
+                     page(row, position / kPageTokens, kv_head), position % kPageTokens);
+    }
+  }
+
+  // Fills the partials of the queries that reach this segment.
+  void attend(const Bundle& bundle, Index index, float* partials) const {
+    const Index start = index * kSegmentTokens;
+    std::array<Index, kBundleQueries> visible;
+    Index skipped = 0;
+    for (Index i = 0; i < bundle.count; ++i) {
+      visible[i] = std::min(length(bundle.row, bundle.first + i) - start, kSegmentTokens);
+      if (visible[i] <= 0) ++skipped;
+    }
+    Segment segment{
+        .head = head,
+        .pages = {},
+        .count = bundle.count - skipped,
+        .queries = queries_of(bundle.kv_head, cumulative_lengths[bundle.row]) +
+                   (bundle.first + skipped) * head.size,
+        .visible = visible.data() + skipped,
+        .partials = partials + skipped * head.partial_floats(),
+    };
+    for (Index i = 0; i * kPageTokens < visible[bundle.count - 1]; ++i) {
+      segment.pages[i] = page(bundle.row, index * kSegmentPages + i, bundle.kv_head);
+    }
+    simd_.attend(segment);
+  }
+
+  void attend_whole(const Bundle& bundle, float* totals) const {
+    float* partials = totals + kBundleQueries * head.partial_floats();
+    attend(bundle, 0, totals);
+    for (Index index = 1; index < bundle.segments; ++index) {
+      attend(bundle, index, partials);
+      merge(bundle, index, partials, totals);
+    }
+    finish(bundle, totals);
+  }
+
+  void attend_part(Bundle& bundle, Index index) const {
+    float* totals = partials_ + bundle.partials * head.partial_floats();
+    const Index stride = bundle.count * head.partial_floats();
+    attend(bundle, index, totals + index * stride);
+    if (++std::atomic_ref(bundle.finished) < bundle.segments) return;
+    for (Index i = 1; i < bundle.segments; ++i) merge(bundle, i, totals + i * stride, totals);
+    finish(bundle, totals);
+  }
+
+  void merge(const Bundle& bundle, Index index, const float* partials, float* totals) const {
+    for (Index i = 0; i < bundle.count; ++i) {
+      if (length(bundle.row, bundle.first + i) <= index * kSegmentTokens) continue;
+      simd_.merge(head, partials + i * head.partial_floats(), totals + i * head.partial_floats());
+    }
+  }
+
+  void finish(const Bundle& bundle, const float* totals) const {
+    for (Index i = 0; i < bundle.count; ++i, totals += head.partial_floats()) {
+      const Index query = bundle.first + i;
+      const Index token = cumulative_lengths[bundle.row] + query / group_;
+      float* result =
+          output + (token * heads + bundle.kv_head * group_ + query % group_) * head.size;
+      const float inverse = 1 / totals[head.padded() + 1];
+      for (Index d = 0; d < head.size; ++d) result[d] = totals[d] * inverse;
+    }
+  }
+
+  const Kernels& simd_ = kernels();
+  Index group_;
+  Index tokens_;
+  std::vector<Bundle> bundles_;
+  std::vector<Task> tasks_;
+  float* queries_ = nullptr;  // [KV head][token][group][head.size]
+  float* partials_ = nullptr;
+};
+
+}  // namespace
+
+void Attention::run(const Workers& workers, Reservation& scratch) const {
+  Pass(*this).compute(workers, scratch);
+}
+
+void rotary_angles(std::span<const int32_t> positions, std::span<const float> frequencies,
+                   float* angles) {
+  const size_t pairs = frequencies.size();
+  for (const int32_t position : positions) {
+    for (size_t i = 0; i < pairs; ++i) {
+      const float angle = static_cast<float>(position) * frequencies[i];
+      angles[i] = std::cos(angle);
+      angles[pairs + i] = std::sin(angle);
+    }
+    angles += 2 * pairs;
+  }
+}
+
+}  // namespace kvd

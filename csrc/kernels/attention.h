@@ -1,0 +1,73 @@
+// Causal attention for packed rows over a paged cache, with rotary embedding and the cache write.
+//
+// A layer's cache is [page][KV head][keys, values]. Keys are [dimension][32 tokens], so that
+// scores vectorise over tokens, and values are [32 tokens][dimension]. Dimensions are padded to 16.
+//
+// A query's result never depends on the rest of the step: new tokens are read back from the cache
+// like old ones, and the context is cut at fixed positions into segments that are merged in order.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "base/platform.h"
+#include "kernels/workers.h"
+
+namespace kvd {
+
+inline constexpr Index kPageTokens = 32;
+inline constexpr Index kSegmentPages = 4;
+inline constexpr Index kSegmentTokens = kSegmentPages * kPageTokens;
+
+enum class CacheType : uint8_t { fp32, fp16 };
+
+struct HeadLayout {
+  CacheType type;
+  Index size;
+
+  [[nodiscard]] Index padded() const { return round_up(size, 16); }
+  // The size of one head's keys in one page, and of its values.
+  [[nodiscard]] Index plane_bytes() const {
+    return kPageTokens * padded() * (type == CacheType::fp32 ? 4 : 2);
+  }
+  // A partial result is the weighted sum of values, then the largest score and the sum of weights.
+  [[nodiscard]] Index partial_floats() const { return padded() + 16; }
+};
+
+// Some queries of one KV head, against one segment of their context.
+struct Segment {
+  HeadLayout head;
+  std::array<const std::byte*, kSegmentPages> pages;  // this head's keys in each
+  Index count;
+  const float* queries;  // [count][head.size], rotated and scaled
+  const Index* visible;  // how many of the segment's tokens each query sees: ascending, from 1
+  float* partials;       // [count][head.partial_floats()]
+};
+
+struct Attention {
+  Index heads;
+  Index kv_heads;
+  HeadLayout head;
+  float scale;
+
+  const float* qkv;     // [tokens][heads + 2 x kv_heads][head.size]
+  const float* rotary;  // [tokens][cos, sin][rotary_pairs]
+  Index rotary_pairs;   // 0 for none
+  std::span<const int32_t> cumulative_lengths;
+  std::span<const int32_t> past_lengths;
+  const int32_t* page_table;
+  Index table_width;
+  std::byte* cache;
+  float* output;  // [tokens][heads][head.size]
+
+  void run(const Workers& workers, Reservation& scratch) const;
+};
+
+// Writes the cos and sin of each position's angles, in the layout of Attention::rotary.
+void rotary_angles(std::span<const int32_t> positions, std::span<const float> frequencies,
+                   float* angles);
+
+inline constexpr Index kMaxHeadSize = 512;
+
+}  // namespace kvd

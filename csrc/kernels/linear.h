@@ -1,0 +1,50 @@
+// output = activation(weights x norm(input) + bias) + residual, over rows of floats.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "base/platform.h"
+#include "kernels/matrix.h"
+#include "kernels/workers.h"
+
+namespace kvd {
+
+enum class Norm : uint8_t { none, rms, layer };
+enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu };
+
+// 32 inputs of one row, for quantised weights. Values stay in -127..127, so a pair of products
+// with int8 weights (2 x 127 x 127) fits 16 bits, and so do 16 with nibbles (16 x 15 x 127).
+struct QuantizedBlock {
+  std::array<int8_t, kBlock> values;
+  float scale;
+  int32_t sum;  // of the values: undoes the offset of weights that are read as unsigned
+};
+
+struct Linear {
+  Matrix weights;
+  Index outputs;
+  Norm norm;
+  float epsilon;
+  Activation activation;
+  bool gated;  // a tile is 8 gate columns and 8 up columns, and gives activation(gate) x up
+
+  Index rows;
+  const float* input;
+  const float* norm_weight;
+  const float* norm_bias;  // or null
+  const float* bias;       // or null; padded and ordered like the weights' columns
+  const float* residual;   // or null
+  float* output;
+
+  // The size of a row once it is normalised, padded and, if the weights are, quantised.
+  [[nodiscard]] Index prepared_bytes() const {
+    return weights.blocks() * static_cast<Index>(is_quantized(weights.format)
+                                                     ? sizeof(QuantizedBlock)
+                                                     : kBlock * sizeof(float));
+  }
+
+  void run(const Workers& workers, Reservation& scratch) const;
+};
+
+}  // namespace kvd

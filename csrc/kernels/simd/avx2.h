@@ -1,0 +1,189 @@
+// Vectors of 16 lanes as pairs of AVX2 registers. portable.h says what each function means.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstddef>
+#include <cstring>
+
+#include "base/numbers.h"
+
+namespace kvd::avx2 {
+
+inline constexpr const char* kName = "avx2";
+
+inline constexpr int kFloatRows = 6;
+inline constexpr int kQuantizedRows = 4;
+inline constexpr int kAccumulators = 6;
+
+struct Floats {
+  __m256 low, high;
+};
+
+inline Floats operator+(Floats a, Floats b) { return {a.low + b.low, a.high + b.high}; }
+inline Floats operator-(Floats a, Floats b) { return {a.low - b.low, a.high - b.high}; }
+inline Floats operator*(Floats a, Floats b) { return {a.low * b.low, a.high * b.high}; }
+inline Floats operator/(Floats a, Floats b) { return {a.low / b.low, a.high / b.high}; }
+
+inline __m256i read(const std::byte* from) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+
+inline Floats splat(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
+inline Floats load(const float* from) { return {_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)}; }
+inline void store(float* to, Floats x) {
+  _mm256_storeu_ps(to, x.low);
+  _mm256_storeu_ps(to + 8, x.high);
+}
+
+inline Floats load(const Half* from) {
+  const auto* halves = reinterpret_cast<const __m128i*>(from);
+  return {_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
+}
+inline void store(Half* to, Floats x) {
+  auto* halves = reinterpret_cast<__m128i*>(to);
+  _mm_storeu_si128(halves, _mm256_cvtps_ph(x.low, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(x.high, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Floats load_even(const std::byte* from) {
+  return {_mm256_castsi256_ps(_mm256_slli_epi32(read(from), 16)),
+          _mm256_castsi256_ps(_mm256_slli_epi32(read(from + 32), 16))};
+}
+inline Floats load_odd(const std::byte* from) {
+  const __m256i mask = _mm256_set1_epi32(-0x10000);
+  return {_mm256_castsi256_ps(read(from) & mask), _mm256_castsi256_ps(read(from + 32) & mask)};
+}
+
+inline Floats fma(Floats a, Floats b, Floats c) {
+  return {_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+}
+
+inline Floats where_less(Floats a, Floats b, Floats yes, Floats no) {
+  return {_mm256_blendv_ps(no.low, yes.low, _mm256_cmp_ps(a.low, b.low, _CMP_LT_OQ)),
+          _mm256_blendv_ps(no.high, yes.high, _mm256_cmp_ps(a.high, b.high, _CMP_LT_OQ))};
+}
+inline Floats max(Floats a, Floats b) {
+  return {_mm256_max_ps(a.low, b.low), _mm256_max_ps(a.high, b.high)};
+}
+inline Floats min(Floats a, Floats b) {
+  return {_mm256_min_ps(a.low, b.low), _mm256_min_ps(a.high, b.high)};
+}
+inline Floats abs(Floats x) {
+  const __m256 sign = _mm256_set1_ps(-0.0F);
+  return {_mm256_andnot_ps(sign, x.low), _mm256_andnot_ps(sign, x.high)};
+}
+inline Floats round(Floats x) {
+  constexpr int nearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  return {_mm256_round_ps(x.low, nearest), _mm256_round_ps(x.high, nearest)};
+}
+inline Floats power_of_two(Floats n) {
+  const Floats biased = n + splat(0x1.8p23F + 127);
+  return {_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(biased.low), 23)),
+          _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(biased.high), 23))};
+}
+
+inline Floats upper_half(Floats x) { return {x.high, x.high}; }
+
+template <class Combine>
+float fold(__m256 x, Combine combine) {
+  __m128 folded = combine(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  folded = combine(folded, _mm_movehl_ps(folded, folded));
+  return _mm_cvtss_f32(combine(folded, _mm_movehdup_ps(folded)));
+}
+inline float sum_of(Floats x) {
+  return fold(x.low + x.high, [](__m128 a, __m128 b) { return a + b; });
+}
+inline float max_of(Floats x) {
+  return fold(_mm256_max_ps(x.low, x.high), [](__m128 a, __m128 b) { return _mm_max_ps(a, b); });
+}
+
+inline void store_bytes(int8_t* to, Floats low, Floats high) {
+  const auto words = [](Floats x) {
+    return _mm256_packs_epi32(_mm256_cvtps_epi32(x.low), _mm256_cvtps_epi32(x.high));
+  };
+  // Packing works within 128-bit halves, which the permutation undoes.
+  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words(low), words(high)),
+                                                    _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bytes);
+}
+
+inline __m256i splat_four(const int8_t* inputs) {
+  int32_t four = 0;
+  std::memcpy(&four, inputs, sizeof four);
+  return _mm256_set1_epi32(four);
+}
+
+inline __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
+
+// Keeps a running sum in its register. Left alone, GCC reorders integer sums until they spill.
+inline __m256i pinned(__m256i sum) {
+  asm("" : "+x"(sum));
+  return sum;
+}
+
+// The multiplier takes one unsigned operand, so the weights' signs move onto the inputs.
+class ByteDot {
+ public:
+  struct Weights {
+    __m256i low, high, low_size, high_size;
+  };
+
+  static Weights load(const std::byte* from) {
+    const __m256i low = read(from);
+    const __m256i high = read(from + 32);
+    return {low, high, _mm256_abs_epi8(low), _mm256_abs_epi8(high)};
+  }
+
+  explicit ByteDot(int32_t /*sum*/ = 0) {}
+
+  void add(const Weights& weights, const int8_t* inputs) {
+    const __m256i four = splat_four(inputs);
+    const auto add_to = [four](__m256i sum, __m256i sign, __m256i size) {
+      const __m256i pairs = _mm256_maddubs_epi16(size, _mm256_sign_epi8(four, sign));
+      return pinned(_mm256_add_epi32(sum, add_pairs(pairs)));
+    };
+    low_ = add_to(low_, weights.low, weights.low_size);
+    high_ = add_to(high_, weights.high, weights.high_size);
+  }
+  [[nodiscard]] Floats total() const {
+    return {_mm256_cvtepi32_ps(low_), _mm256_cvtepi32_ps(high_)};
+  }
+
+ private:
+  __m256i low_{}, high_{};
+};
+
+// Nibbles are multiplied as they are stored, unsigned, and a whole block is summed in 16 bits.
+class NibbleDot {
+ public:
+  struct Weights {
+    __m256i low, high;
+  };
+
+  static Weights low(const std::byte* from) { return {mask(read(from)), mask(read(from + 32))}; }
+  static Weights high(const std::byte* from) {
+    return {mask(_mm256_srli_epi16(read(from), 4)), mask(_mm256_srli_epi16(read(from + 32), 4))};
+  }
+
+  explicit NibbleDot(int32_t sum = 0) : sum_(sum) {}
+
+  void add(const Weights& weights, const int8_t* inputs) {
+    const __m256i four = splat_four(inputs);
+    low_ = pinned(_mm256_add_epi16(low_, _mm256_maddubs_epi16(weights.low, four)));
+    high_ = pinned(_mm256_add_epi16(high_, _mm256_maddubs_epi16(weights.high, four)));
+  }
+  [[nodiscard]] Floats total() const {
+    const __m256i offset = _mm256_slli_epi32(_mm256_set1_epi32(sum_), 3);
+    return {_mm256_cvtepi32_ps(_mm256_sub_epi32(add_pairs(low_), offset)),
+            _mm256_cvtepi32_ps(_mm256_sub_epi32(add_pairs(high_), offset))};
+  }
+
+ private:
+  static __m256i mask(__m256i bytes) { return bytes & _mm256_set1_epi8(15); }
+
+  __m256i low_{}, high_{};
+  int32_t sum_;
+};
+
+}  // namespace kvd::avx2

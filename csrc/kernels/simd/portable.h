@@ -1,0 +1,132 @@
+// Vectors of 16 lanes for any CPU. This file defines what each instruction set must provide.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+
+#include "base/numbers.h"
+
+namespace kvd::portable {
+
+inline constexpr const char* kName = "portable";
+
+// Register tiles: the most rows at once, and the vectors a row when there is room for more.
+inline constexpr int kFloatRows = 2;
+inline constexpr int kQuantizedRows = 2;
+inline constexpr int kAccumulators = 2;
+
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+using Bits = uint32_t __attribute__((vector_size(64)));
+
+template <class Vector>
+Vector read(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+inline Floats load(const float* from) { return read<Floats>(from); }
+inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+
+inline Floats load(const Half* from) {
+  using Halves = uint16_t __attribute__((vector_size(32)));
+  const auto bits = __builtin_convertvector(read<Halves>(from), Bits);
+  const Bits magnitude = (bits & 0x7fffU) << 13;
+  const Bits not_finite = -((magnitude + (0x400U << 13)) >> 28) & 0x7f800000U;
+  return (Floats)((Bits)((Floats)magnitude * 0x1p112F) | not_finite | (bits & 0x8000U) << 16);
+}
+inline void store(Half* to, Floats x) {
+  for (int i = 0; i < 16; ++i) to[i] = narrow(x[i]);
+}
+
+// The first and the second of each lane's pair of bf16 values.
+inline Floats load_even(const std::byte* from) { return (Floats)(read<Bits>(from) << 16); }
+inline Floats load_odd(const std::byte* from) { return (Floats)(read<Bits>(from) & 0xffff0000U); }
+
+inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// `yes` where a < b, else `no`.
+inline Floats where_less(Floats a, Floats b, Floats yes, Floats no) {
+  for (int i = 0; i < 16; ++i) no[i] = a[i] < b[i] ? yes[i] : no[i];
+  return no;
+}
+// Both give b where either is NaN.
+inline Floats max(Floats a, Floats b) { return where_less(b, a, a, b); }
+inline Floats min(Floats a, Floats b) { return where_less(a, b, a, b); }
+inline Floats abs(Floats x) { return (Floats)((Bits)x & 0x7fffffffU); }
+// To the nearest integer, for magnitudes under 2^22.
+inline Floats round(Floats x) { return (x + 0x1.8p23F) - 0x1.8p23F; }
+// 2^n for an integer n in -126..127.
+inline Floats power_of_two(Floats n) { return (Floats)((Bits)(n + (0x1.8p23F + 127)) << 23); }
+
+// Lanes 8 to 15 moved to 0 to 7. The others may hold anything.
+inline Floats upper_half(Floats x) {
+  for (int i = 0; i < 8; ++i) x[i] = x[i + 8];
+  return x;
+}
+
+inline float sum_of(Floats x) {
+  float sum = 0;
+  for (int i = 0; i < 16; ++i) sum += x[i];
+  return sum;
+}
+inline float max_of(Floats x) {
+  float most = x[0];
+  for (int i = 1; i < 16; ++i) most = x[i] > most ? x[i] : most;
+  return most;
+}
+
+// Stores 32 integers in -127..127 as bytes.
+inline void store_bytes(int8_t* to, Floats low, Floats high) {
+  for (int i = 0; i < 16; ++i) {
+    to[i] = static_cast<int8_t>(std::bit_cast<uint32_t>(low[i] + 0x1.8p23F));
+    to[i + 16] = static_cast<int8_t>(std::bit_cast<uint32_t>(high[i] + 0x1.8p23F));
+  }
+}
+
+// Sums each lane's products of four weights with four inputs, over one block of a matrix.
+class Dot {
+ public:
+  using Weights = std::array<Floats, 4>;
+
+  // `sum` is that of the block's inputs.
+  explicit Dot(int32_t /*sum*/ = 0) {}
+
+  // Floats hold these sums exactly: they stay under 32 x 127 x 127, which is less than 2^24.
+  void add(const Weights& weights, const int8_t* inputs) {
+    for (int i = 0; i < 4; ++i) total_ += weights[i] * static_cast<float>(inputs[i]);
+  }
+  [[nodiscard]] Floats total() const { return total_; }
+
+ protected:
+  // The signed field of `width` bits at `shift` in each of a lane's four bytes.
+  static Weights fields(Bits lanes, int shift, int width) {
+    Weights weights;
+    for (int i = 0; i < 4; ++i) {
+      const Ints field = (Ints)(lanes << (32 - 8 * i - shift - width)) >> (32 - width);
+      weights[i] = __builtin_convertvector(field, Floats);
+    }
+    return weights;
+  }
+
+ private:
+  Floats total_{};
+};
+
+struct ByteDot : Dot {
+  using Dot::Dot;
+  static Weights load(const std::byte* from) { return fields(read<Bits>(from), 0, 8); }
+};
+
+struct NibbleDot : Dot {
+  using Dot::Dot;
+  static Weights low(const std::byte* from) { return fields(read<Bits>(from) ^ 0x88888888U, 0, 4); }
+  static Weights high(const std::byte* from) {
+    return fields(read<Bits>(from) ^ 0x88888888U, 4, 4);
+  }
+};
+
+}  // namespace kvd::portable

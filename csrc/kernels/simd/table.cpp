@@ -1,0 +1,25 @@
+// Compiled once per instruction set. KVD_VECTORS names the header that defines its vectors, and
+// KVD_ISA the namespace that the kernels go into.
+#include "kernels/table.h"
+
+#include "kernels/simd/attention.h"
+#include "kernels/simd/logits.h"
+#include "kernels/simd/multiply.h"
+#include "kernels/simd/prepare.h"
+
+namespace kvd::KVD_ISA {
+
+extern const Kernels table;
+const Kernels table{
+    .name = kName,
+    .prepare = prepare,
+    .multiply = multiply,
+    .remember = remember,
+    .attend = attend,
+    .merge = merge,
+    .extremes = extremes,
+    .find = find,
+    .exponentiate = exponentiate,
+};
+
+}  // namespace kvd::KVD_ISA

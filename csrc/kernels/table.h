@@ -1,0 +1,51 @@
+// The vectorised kernels. They are compiled once per instruction set, and one set is chosen.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+
+namespace kvd {
+
+struct Range {
+  Index begin;
+  Index end;
+};
+
+struct Extremes {
+  float least;
+  float most;
+  bool has_nan;
+};
+
+struct Kernels {
+  const char* name;
+
+  // Writes these rows of the input into their places in `prepared`.
+  void (*prepare)(const Linear& linear, Range rows, std::byte* prepared);
+  void (*multiply)(const Linear& linear, const std::byte* prepared, Range rows, Range tiles);
+
+  // Writes one head's key and value into a slot of a page.
+  void (*remember)(HeadLayout head, const float* key, const float* value, std::byte* page,
+                   Index slot);
+  void (*attend)(const Segment& segment);
+  // Adds the next segment's partial result to the total of those before it.
+  void (*merge)(HeadLayout head, const float* partial, float* total);
+
+  Extremes (*extremes)(std::span<const float> values);
+  // The first place of the largest value, which is `most`.
+  Index (*find)(std::span<const float> values, float most);
+  // Returns the sum of exp((value - most) x factor), and writes the terms unless `terms` is null.
+  double (*exponentiate)(std::span<const float> values, float most, float factor, float* terms);
+};
+
+const Kernels& kernels();
+
+// The instruction sets that this CPU can run, best first. The best is in use until one is chosen.
+std::vector<std::string> instruction_sets();
+void choose_instruction_set(const std::string& name);
+
+}  // namespace kvd

@@ -1,0 +1,104 @@
+// The ops of attention over the paged cache.
+#include "kernels/attention.h"
+
+#include "ops/op.h"
+
+namespace kvd::ops {
+namespace {
+
+using ort::Type;
+
+// Rotary(positions, frequencies): the angles that every layer of a step shares.
+class RotaryOp : public Op {
+ public:
+  explicit RotaryOp(const Attributes& /*attributes*/) {}
+
+  void compute(const Call& call) const override {
+    const auto positions = call.list<int32_t>(0);
+    const auto frequencies = call.list<float>(1);
+    rotary_angles(positions, frequencies,
+                  call.result({std::ssize(positions), 2, std::ssize(frequencies)}));
+  }
+};
+
+// PagedAttention(qkv, past, cumulative_lengths, past_lengths, page_table, rotary?) gives
+// (output, present). Past and present are one buffer. See kernels/attention.h.
+class AttentionOp : public Op {
+ public:
+  explicit AttentionOp(const Attributes& attributes) {
+    attention_.heads = attributes.size("heads");
+    attention_.kv_heads = attributes.size("kv_heads");
+    attention_.head.size = attributes.integer("head_size", 1, kMaxHeadSize);
+    attention_.scale = attributes.real("scale");
+    require(attention_.heads % attention_.kv_heads == 0, Fault::model,
+            "heads is not a multiple of kv_heads");
+  }
+
+  void compute(const Call& call) const override {
+    Attention a = attention_;
+    const ort::Tensor qkv = call.input(0, {kAnySize, (a.heads + 2 * a.kv_heads) * a.head.size});
+    const Index tokens = qkv.shape[0];
+    a.qkv = static_cast<const float*>(qkv.data);
+
+    const ort::Tensor past =
+        call.input(1, {kAnySize, a.kv_heads, 2, kPageTokens * a.head.padded()});
+    a.head.type = cache_type(past.type);
+    a.cache = static_cast<std::byte*>(call.output(1, past.shape));
+    require(a.cache == past.data, Fault::model, "past and present are not the same buffer");
+
+    a.past_lengths = call.list<int32_t>(3);
+    a.cumulative_lengths = call.list<int32_t>(2, std::ssize(a.past_lengths) + 1);
+    const ort::Tensor table = call.input(4, {std::ssize(a.past_lengths), kAnySize});
+    a.page_table = static_cast<const int32_t*>(table.data);
+    a.table_width = table.shape[1];
+    check_rows(a, tokens, past.shape[0]);
+
+    if (const ort::Tensor rotary = call.input(5, {tokens, 2, kAnySize}); rotary.present()) {
+      a.rotary = static_cast<const float*>(rotary.data);
+      a.rotary_pairs = rotary.shape[2];
+      require(2 * a.rotary_pairs <= a.head.size, Fault::model, "rotary is wider than a head");
+    }
+    a.output = call.result({tokens, a.heads * a.head.size});
+    a.run(call.workers(), call.scratch());
+  }
+
+ private:
+  static CacheType cache_type(Type type) {
+    require(type == Type::float32 || type == Type::float16, Fault::model,
+            "the cache is neither fp32 nor fp16");
+    return type == Type::float32 ? CacheType::fp32 : CacheType::fp16;
+  }
+
+  static void check_rows(const Attention& a, Index tokens, Index pages) {
+    require(a.cumulative_lengths.front() == 0 && a.cumulative_lengths.back() == tokens,
+            Fault::model, "the rows do not add up to ", tokens, " tokens");
+    for (Index row = 0; row < std::ssize(a.past_lengths); ++row) {
+      const Index count = Index{a.cumulative_lengths[row + 1]} - a.cumulative_lengths[row];
+      const Index used = ceil_div(a.past_lengths[row] + count, kPageTokens);
+      require(count >= 0 && a.past_lengths[row] >= 0 && used <= a.table_width, Fault::model, "row ",
+              row, " does not fit its page table");
+      for (const int32_t page : std::span(a.page_table + row * a.table_width, used)) {
+        require(0 <= page && page < pages, Fault::model, "page ", page, " is outside a cache of ",
+                pages);
+      }
+    }
+  }
+
+  Attention attention_{};
+};
+
+}  // namespace
+
+Schema rotary_schema() {
+  return {"Rotary", {Type::int32, Type::float32}, 2, {Type::float32}, make<RotaryOp>};
+}
+
+Schema attention_schema() {
+  return {"PagedAttention",
+          {Type::float32, Type::any, Type::int32, Type::int32, Type::int32, Type::float32},
+          5,
+          {Type::float32, Type::any},
+          make<AttentionOp>};
+}
+
+}  // namespace kvd::ops

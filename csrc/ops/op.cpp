@@ -1,0 +1,66 @@
+#include "ops/op.h"
+
+namespace kvd::ops {
+namespace {
+
+std::string spell(ort::Shape shape) {
+  std::string text;
+  for (const Index size : shape) {
+    text += (text.empty() ? "" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
+  }
+  return "[" + text + "]";
+}
+
+}  // namespace
+
+float Attributes::real(const char* name) const {
+  float value = 0;
+  ort::check(ort::api().KernelInfoGetAttribute_float(info_, name, &value));
+  return value;
+}
+
+Index Attributes::integer(const char* name, Index least, Index most) const {
+  Index value = 0;
+  ort::check(ort::api().KernelInfoGetAttribute_int64(info_, name, &value));
+  require(least <= value && value <= most, Fault::model, name, " is ", value, ", outside ", least,
+          " to ", most);
+  return value;
+}
+
+std::string Attributes::text(const char* name) const {
+  std::array<char, 64> value{};
+  size_t size = value.size();
+  ort::check(ort::api().KernelInfoGetAttribute_string(info_, name, value.data(), &size));
+  return value.data();
+}
+
+ort::Tensor Call::input(size_t index, std::initializer_list<Index> shape) const {
+  const OrtValue* value = nullptr;
+  ort::check(ort::api().KernelContext_GetInput(context_, index, &value));
+  const ort::Tensor tensor(value);
+  const auto fits = [](Index size, Index wanted) { return wanted == kAnySize || size == wanted; };
+  if (tensor.present() && !std::ranges::equal(tensor.shape, shape, fits)) {
+    fail(Fault::model, "input ", index, " has shape ", spell(tensor.shape), ", not ", spell(shape));
+  }
+  return tensor;
+}
+
+void* Call::output(size_t index, ort::Shape shape) const {
+  OrtValue* value = nullptr;
+  ort::check(
+      ort::api().KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
+  require(value != nullptr, Fault::model, "output ", index, " is missing");
+  void* data = nullptr;
+  ort::check(ort::api().GetTensorMutableData(value, &data));
+  return data;
+}
+
+Workers Call::workers() const {
+  return {workspace_.threads, context_,
+          [](const void* context, Index count, Workers::Body body, void* state) {
+            ort::check(ort::api().KernelContext_ParallelFor(
+                static_cast<const OrtKernelContext*>(context), body, count, 0, state));
+          }};
+}
+
+}  // namespace kvd::ops

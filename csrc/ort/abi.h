@@ -1,0 +1,127 @@
+// The part of ONNX Runtime's C API (version 24) that kvdecode calls. ORT's wheels carry no
+// headers, so it is declared here; tests/abi/check.cpp compares it with the official header.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+
+struct OrtCustomOp;
+struct OrtCustomOpDomain;
+struct OrtEnv;
+struct OrtKernelContext;
+struct OrtKernelInfo;
+struct OrtMemoryInfo;
+struct OrtRunOptions;
+struct OrtSession;
+struct OrtSessionOptions;
+struct OrtStatus;
+struct OrtValue;
+
+namespace kvd::ort {
+
+inline constexpr uint32_t kApiVersion = 24;
+
+// NOLINTBEGIN(performance-enum-size): these are C enums
+enum class Type : int {
+  any = 0,
+  float32 = 1,
+  uint8 = 2,
+  int8 = 3,
+  int32 = 6,
+  int64 = 7,
+  boolean = 9,
+  float16 = 10,
+  float64 = 11,
+  bfloat16 = 16,
+};
+enum class Presence : int { required = 0, optional = 1 };
+enum class Optimization : int { none = 0, all = 99 };
+// NOLINTEND(performance-enum-size)
+
+inline constexpr int kLogFatal = 4;
+inline constexpr int kInvalidArgument = 2;
+inline constexpr int kDeviceAllocator = 0;
+inline constexpr int kDefaultMemory = 0;
+
+using Status = OrtStatus*;
+using PathChar = std::filesystem::path::value_type;
+
+// Each function's slot in the API table, result, name and parameters.
+// clang-format off
+#define KVD_ORT_FUNCTIONS(X) \
+  X(0, Status, CreateStatus, (int, const char*)) \
+  X(2, const char*, GetErrorMessage, (const OrtStatus*)) \
+  X(3, Status, CreateEnv, (int, const char*, OrtEnv**)) \
+  X(6, Status, DisableTelemetryEvents, (const OrtEnv*)) \
+  X(7, Status, CreateSession, (const OrtEnv*, const PathChar*, const OrtSessionOptions*, OrtSession**)) \
+  X(9, Status, Run, (OrtSession*, const OrtRunOptions*, const char* const*, const OrtValue* const*, size_t, const char* const*, size_t, OrtValue**)) \
+  X(10, Status, CreateSessionOptions, (OrtSessionOptions**)) \
+  X(17, Status, DisableMemPattern, (OrtSessionOptions*)) \
+  X(23, Status, SetSessionGraphOptimizationLevel, (OrtSessionOptions*, Optimization)) \
+  X(24, Status, SetIntraOpNumThreads, (OrtSessionOptions*, int)) \
+  X(26, Status, CreateCustomOpDomain, (const char*, OrtCustomOpDomain**)) \
+  X(27, Status, CustomOpDomain_Add, (OrtCustomOpDomain*, const OrtCustomOp*)) \
+  X(28, Status, AddCustomOpDomain, (OrtSessionOptions*, OrtCustomOpDomain*)) \
+  X(49, Status, CreateTensorWithDataAsOrtValue, (const OrtMemoryInfo*, void*, size_t, const int64_t*, size_t, Type, OrtValue**)) \
+  X(51, Status, GetTensorMutableData, (OrtValue*, void**)) \
+  X(69, Status, CreateCpuMemoryInfo, (int, int, OrtMemoryInfo**)) \
+  X(85, Status, KernelInfoGetAttribute_float, (const OrtKernelInfo*, const char*, float*)) \
+  X(86, Status, KernelInfoGetAttribute_int64, (const OrtKernelInfo*, const char*, int64_t*)) \
+  X(87, Status, KernelInfoGetAttribute_string, (const OrtKernelInfo*, const char*, char*, size_t*)) \
+  X(90, Status, KernelContext_GetInput, (const OrtKernelContext*, size_t, const OrtValue**)) \
+  X(91, Status, KernelContext_GetOutput, (OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**)) \
+  X(93, void, ReleaseStatus, (OrtStatus*)) \
+  X(95, void, ReleaseSession, (OrtSession*)) \
+  X(96, void, ReleaseValue, (OrtValue*)) \
+  X(100, void, ReleaseSessionOptions, (OrtSessionOptions*)) \
+  X(101, void, ReleaseCustomOpDomain, (OrtCustomOpDomain*)) \
+  X(130, Status, AddSessionConfigEntry, (OrtSessionOptions*, const char*, const char*)) \
+  X(274, Status, KernelContext_ParallelFor, (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*)) \
+  X(378, Status, GetTensorData, (const OrtValue*, const void**)) \
+  X(414, Status, GetTensorElementTypeAndShapeDataReference, (const OrtValue*, Type*, const int64_t**, size_t*))
+// clang-format on
+
+struct Api {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarators
+#define KVD_MEMBER(slot, result, name, parameters) result(*name) parameters;
+  KVD_ORT_FUNCTIONS(KVD_MEMBER)
+#undef KVD_MEMBER
+};
+
+struct ApiBase {
+  const void* (*GetApi)(uint32_t version);
+  const char* (*GetVersionString)();
+};
+
+// OrtCustomOp. The callbacks that we leave null are plain pointers.
+struct CustomOp {
+  uint32_t version;
+  void* CreateKernel;
+  const char* (*GetName)(const OrtCustomOp*);
+  const char* (*GetExecutionProviderType)(const OrtCustomOp*);
+  Type (*GetInputType)(const OrtCustomOp*, size_t);
+  size_t (*GetInputTypeCount)(const OrtCustomOp*);
+  Type (*GetOutputType)(const OrtCustomOp*, size_t);
+  size_t (*GetOutputTypeCount)(const OrtCustomOp*);
+  void* KernelCompute;
+  void (*KernelDestroy)(void*);
+  Presence (*GetInputCharacteristic)(const OrtCustomOp*, size_t);
+  Presence (*GetOutputCharacteristic)(const OrtCustomOp*, size_t);
+  int (*GetInputMemoryType)(const OrtCustomOp*, size_t);
+  void* GetVariadicInputMinArity;
+  void* GetVariadicInputHomogeneity;
+  void* GetVariadicOutputMinArity;
+  void* GetVariadicOutputHomogeneity;
+  Status (*CreateKernelV2)(const OrtCustomOp*, const void* api, const OrtKernelInfo*, void**);
+  Status (*KernelComputeV2)(void*, OrtKernelContext*);
+  void* InferOutputShapeFn;
+  void* GetStartVersion;
+  void* GetEndVersion;
+  void* GetMayInplace;
+  void* ReleaseMayInplace;
+  void* GetAliasMap;
+  void* ReleaseAliasMap;
+};
+
+}  // namespace kvd::ort

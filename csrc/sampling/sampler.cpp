@@ -1,0 +1,135 @@
+#include "sampling/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "kernels/table.h"
+#include "sampling/ranking.h"
+
+namespace kvd {
+namespace {
+
+// The finaliser of SplitMix64.
+uint64_t scramble(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+double uniform(uint64_t seed, uint64_t position) {
+  constexpr uint64_t stride = 0x9e3779b97f4a7c15;
+  return static_cast<double>(scramble(scramble(seed + stride) + position * stride) >> 11) * 0x1p-53;
+}
+
+template <class Iterator>
+double mass(Iterator begin, Iterator end, std::span<const float> weights) {
+  return std::accumulate(begin, end, 0.0,
+                         [&](double sum, int32_t id) { return sum + weights[id]; });
+}
+
+// The least likely of the fewest best tokens that together weigh `wanted`, found by bisection.
+int32_t last_of_nucleus(std::vector<int32_t> ids, Better better, std::span<const float> weights,
+                        double wanted) {
+  auto begin = ids.begin();
+  auto end = ids.end();
+  while (end - begin > 1) {
+    const auto middle = begin + (end - begin) / 2;
+    std::nth_element(begin, middle, end, better);
+    if (const double ahead = mass(begin, middle, weights); ahead >= wanted) {
+      end = middle;
+    } else {
+      wanted -= ahead;
+      begin = middle;
+    }
+  }
+  return *begin;
+}
+
+}  // namespace
+
+Sampler::Sampler(SamplerSettings settings, std::span<const int32_t> prompt)
+    : settings_(std::move(settings)), prompt_length_(std::ssize(prompt)) {
+  if (settings_.repetition_penalty == 1) return;
+  for (const int32_t token : prompt) seen_.emplace(token, 0);
+}
+
+bool Sampler::penalizes() const {
+  return settings_.repetition_penalty != 1 || settings_.presence_penalty != 0 ||
+         settings_.frequency_penalty != 0;
+}
+
+void Sampler::accept(int32_t token) {
+  ++generated_;
+  if (penalizes()) ++seen_[token];
+}
+
+std::span<const float> Sampler::adjusted(std::span<const float> logits,
+                                         std::vector<float>& copy) const {
+  const bool too_short = generated_ < settings_.min_tokens;
+  if (seen_.empty() && settings_.logit_bias.empty() && !too_short) return logits;
+  copy.assign(logits.begin(), logits.end());
+  for (const auto& [token, bias] : settings_.logit_bias) copy.at(token) += bias;
+  for (const auto& [token, count] : seen_) {
+    float& logit = copy.at(token);
+    logit = logit > 0 ? logit / settings_.repetition_penalty : logit * settings_.repetition_penalty;
+    if (count == 0) continue;
+    logit -= settings_.presence_penalty + settings_.frequency_penalty * static_cast<float>(count);
+  }
+  if (too_short) {
+    for (const int32_t id : settings_.stop_ids)
+      copy.at(id) = -std::numeric_limits<float>::infinity();
+  }
+  return copy;
+}
+
+int32_t Sampler::draw(std::span<const float> logits) const {
+  thread_local std::vector<float> copy;
+  logits = adjusted(logits, copy);
+  const Extremes range = kernels().extremes(logits);
+  if (range.has_nan || (std::isinf(range.most) && range.most < 0)) return kNoToken;
+  if (settings_.temperature == 0 || std::isinf(range.most)) {
+    return static_cast<int32_t>(kernels().find(logits, range.most));
+  }
+  return sample(logits, range.most);
+}
+
+// Applies top-k, top-p and min-p in that order, then walks what is left in order of id.
+int32_t Sampler::sample(std::span<const float> logits, float most) const {
+  thread_local std::vector<float> weights;
+  weights.resize(logits.size());
+  const auto factor = static_cast<float>(std::clamp(1 / settings_.temperature, 1e-30, 1e30));
+  double total = kernels().exponentiate(logits, most, factor, weights.data());
+
+  std::vector<int32_t> ids;
+  if (0 < settings_.top_k && settings_.top_k < std::ssize(logits)) {
+    ids = best_tokens(logits, settings_.top_k);
+    std::ranges::sort(ids);
+    total = mass(ids.begin(), ids.end(), weights);
+  } else {
+    // Tokens that each weigh this little cannot, even all together, reach into the nucleus.
+    const double floor =
+        std::min(0.5, (1 - settings_.top_p) * total / static_cast<double>(logits.size()));
+    for (int32_t id = 0; id < std::ssize(logits); ++id) {
+      if (weights[id] > floor) ids.push_back(id);
+    }
+  }
+  if (settings_.top_p < 1) {
+    const Better better{logits};
+    const int32_t last = last_of_nucleus(ids, better, weights, settings_.top_p * total);
+    std::erase_if(ids, [&](int32_t id) { return better(last, id); });
+  }
+  // The best token weighs exactly 1, so it always stays.
+  std::erase_if(ids, [&](int32_t id) { return weights[id] < settings_.min_p || weights[id] == 0; });
+
+  double rest =
+      uniform(settings_.seed, prompt_length_ + generated_) * mass(ids.begin(), ids.end(), weights);
+  for (const int32_t id : ids) {
+    rest -= weights[id];
+    if (rest < 0) return id;
+  }
+  return ids.back();
+}
+
+}  // namespace kvd

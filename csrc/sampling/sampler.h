@@ -1,0 +1,50 @@
+// One request's way from logits to a token.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+namespace kvd {
+
+// What is drawn from logits that hold a NaN, or rule every token out.
+inline constexpr int32_t kNoToken = -1;
+
+struct SamplerSettings {
+  double temperature;  // 0 is greedy
+  int64_t top_k;       // 0 is off
+  double top_p;
+  double min_p;
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
+  std::unordered_map<int32_t, float> logit_bias;
+  int64_t min_tokens;  // until this many are generated, `stop_ids` are ruled out
+  std::vector<int32_t> stop_ids;
+  uint64_t seed;
+};
+
+class Sampler {
+ public:
+  Sampler(SamplerSettings settings, std::span<const int32_t> prompt);
+
+  // Changes nothing, and draws by the seed and the position alone: a step can be repeated.
+  [[nodiscard]] int32_t draw(std::span<const float> logits) const;
+  // Moves on, with this token generated.
+  void accept(int32_t token);
+
+ private:
+  [[nodiscard]] std::span<const float> adjusted(std::span<const float> logits,
+                                                std::vector<float>& copy) const;
+  [[nodiscard]] int32_t sample(std::span<const float> logits, float most) const;
+  [[nodiscard]] bool penalizes() const;
+
+  SamplerSettings settings_;
+  int64_t prompt_length_;
+  int64_t generated_ = 0;
+  // How often each token was generated. One that is only in the prompt has 0.
+  std::unordered_map<int32_t, int32_t> seen_;
+};
+
+}  // namespace kvd
