@@ -1,0 +1,51 @@
+"""Fast text generation on ONNX Runtime, with a KV cache that is allocated once."""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING
+
+# Python started inside a clone imports this folder, while the compiled module is in the install.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from kvdecode.errors import (
+    ContextOverflowError,
+    DeviceError,
+    KVDecodeError,
+    ModelError,
+    NumericsError,
+    RequestError,
+)
+from kvdecode.params import SamplingParams
+from kvdecode.results import Completion, Delta, Stats, TokenLogprob
+
+if TYPE_CHECKING:
+    from kvdecode.llm import LLM
+
+__all__ = [
+    "LLM",
+    "Completion",
+    "ContextOverflowError",
+    "Delta",
+    "DeviceError",
+    "KVDecodeError",
+    "ModelError",
+    "NumericsError",
+    "RequestError",
+    "SamplingParams",
+    "Stats",
+    "TokenLogprob",
+]
+
+# These load numpy and the native core, so they are imported on first use.
+_HOMES = {"LLM": "llm"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kvdecode' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"kvdecode.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

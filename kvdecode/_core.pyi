@@ -1,0 +1,80 @@
+import enum
+import os
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS: int
+NO_TOKEN: int
+UNSOUND: int
+
+def load_ort(library: os.PathLike[str], /) -> str:
+    """Load ONNX Runtime, once, and return its version."""
+
+def instruction_sets() -> list[str]: ...
+def instruction_set() -> str: ...
+def choose_instruction_set(name: str, /) -> None: ...
+def logprobs(
+    logits: NDArray[np.float32], token: int, count: int, /
+) -> tuple[float, list[tuple[int, float]]]:
+    """A token's log-probability, and the `count` best tokens with theirs."""
+
+class Sampler:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        repetition_penalty: float,
+        presence_penalty: float,
+        frequency_penalty: float,
+        logit_bias: Mapping[int, float],
+        min_tokens: int,
+        stop_ids: Sequence[int],
+        seed: int,
+    ) -> None: ...
+    def draw(self, logits: NDArray[np.float32], /) -> int:
+        """The token for the current position, or `NO_TOKEN`. It changes nothing."""
+
+    def accept(self, token: int, /) -> None: ...
+
+class Type(enum.Enum):
+    float32 = ...
+    float16 = ...
+
+class SessionSettings:
+    def __init__(self, graph: os.PathLike[str], threads: int) -> None: ...
+
+class CacheSpec:
+    def __init__(self, past: str, present: str, type: Type, shape: Sequence[int], /) -> None: ...
+
+class Runner:
+    def step(
+        self, rows: Sequence[tuple[list[int], int, list[int], int, Sampler | None]], /
+    ) -> list[int]:
+        """Run rows of (tokens, position, pages, results, sampler).
+
+        Each gives its token, `NO_TOKEN` if none was drawn, or `UNSOUND`.
+        """
+
+    def logits(self) -> NDArray[np.float32]:
+        """A view of the buffer that each step fills with its results."""
+
+    def page(self, cache: int, number: int, /) -> NDArray[np.uint8]: ...
+    @property
+    def kv_allocations(self) -> int: ...
+    @property
+    def kv_bytes(self) -> int: ...
+
+class PagedRunner(Runner):
+    def __init__(
+        self,
+        settings: SessionSettings,
+        caches: Sequence[CacheSpec],
+        pages: int,
+        vocab_size: int,
+        max_results: int,
+    ) -> None: ...

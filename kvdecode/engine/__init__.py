@@ -1,0 +1,1 @@
+"""The one generation loop: requests, pages, the prefix index and the scheduler."""

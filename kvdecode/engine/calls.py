@@ -1,0 +1,80 @@
+"""The blocking calls that `LLM` and `Context` share, as tasks for the loop."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, cast
+
+from kvdecode.engine.generation import Generation
+from kvdecode.engine.loop import Loop
+from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.prompts import Prompts
+from kvdecode.engine.task import Logits, Reading
+from kvdecode.errors import RequestError
+from kvdecode.params import Prompt, SamplingParams, combine
+from kvdecode.results import Completion, Delta
+
+
+def request(
+    prompts: Prompts,
+    prompt: Prompt,
+    params: SamplingParams | None,
+    settings: Mapping[str, Any],
+    outbox: deque[Delta],
+    *,
+    streaming: bool,
+) -> Generation:
+    """Check the arguments of a public call, and make its task."""
+    fields = dict(settings)
+    tools, template_args = fields.pop("tools", None), fields.pop("template_args", None)
+    params = combine(params, fields)
+    ids = prompts.started(prompts.encode(prompt, tools, template_args))
+    return Generation(prompts, TokenSequence(ids), params, outbox, streaming=streaming)
+
+
+def read(
+    loop: Loop,
+    sequence: TokenSequence,
+    wanted: int,
+    end: int,
+    take: Callable[[int, Logits], None] | None = None,
+) -> None:
+    task = Reading(sequence, wanted, end, take)
+    loop.complete(task)
+    if task.finish_reason == "cancelled":
+        raise RequestError("The call was cancelled: the LLM was closed or interrupted.")
+
+
+def generate(loop: Loop, task: Generation) -> Completion:
+    loop.complete(task)
+    return cast(Completion, task.completion)
+
+
+def deltas(
+    loop: Loop, tasks: list[Generation], outbox: deque[Delta], *, raises: bool = True
+) -> Generator[Delta, None, None]:
+    """Submit tasks that post to one outbox, and yield what they post. Closing it cancels them.
+
+    With `raises`, a task's error follows its last delta.
+    """
+
+    def run() -> Generator[Any, None, None]:
+        unfinished = len(tasks)
+        try:
+            loop.add(tasks)
+            yield None
+            while unfinished:
+                while not outbox:
+                    loop.step_unless(outbox.__len__)
+                delta = outbox.popleft()
+                yield delta
+                if delta.completion is not None:
+                    unfinished -= 1
+                    if raises and delta.completion.error is not None:
+                        raise delta.completion.error
+        finally:
+            loop.cancel(tasks)
+
+    # Started now, so that the tasks are queued at once and closing always reaches the `finally`.
+    started = run()
+    next(started)
+    return started

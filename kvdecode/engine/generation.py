@@ -1,0 +1,169 @@
+"""A request for new tokens, from its checked parameters to its one final event."""
+
+import itertools
+import secrets
+import time
+from collections import deque
+
+from kvdecode import runtime
+from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.prompts import Prompts
+from kvdecode.engine.task import Logits, Task
+from kvdecode.errors import NumericsError
+from kvdecode.params import SamplingParams
+from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
+from kvdecode.text import GenerationConfig
+
+_ids = itertools.count(1)
+
+
+class Generation(Task):
+    def __init__(
+        self,
+        prompts: Prompts,
+        sequence: TokenSequence,
+        params: SamplingParams,
+        outbox: deque[Delta],
+        *,
+        streaming: bool,
+    ) -> None:
+        """Raises if the request is invalid. Without `streaming`, only the last delta is posted."""
+        prompt = sequence.tokens
+        shifts = params.overflow == "shift"
+        prompts.check_length(len(prompt), room=int(not shifts and params.max_tokens != 0))
+        prompts.check_ids(params.logit_bias or (), "logit_bias")
+        prompts.check_ids(params.stop_token_ids or (), "stop_token_ids")
+        super().__init__(sequence, len(prompt) - 1, len(prompt))
+        if params.prompt_logprobs is not None:
+            self.wanted = 0
+        if shifts:
+            self.kept_on_shift = min(len(prompt), prompts.max_length // 4)
+
+        self.id = next(_ids)
+        self.completion: Completion | None = None
+        self._params = params
+        self._outbox = outbox
+        self._streaming = streaming
+        self._prompt = prompt.copy()
+        self._min_tokens = params.min_tokens or 0
+        self._max_tokens = params.max_tokens
+        if not shifts:
+            room = prompts.max_length - len(prompt)
+            self._max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        self._stop_ids = frozenset(map(int, params.stop_token_ids or ()))
+        if not params.ignore_eos:
+            self._stop_ids |= prompts.eos_ids
+        self._text = prompts.text_stream(prompt, params.stop)
+        self._sampler = _sampler(params, prompts.config, prompt, self._stop_ids)
+        self.sampler = self._sampler if params.logits_processor is None else None
+
+        self._tokens: list[int] = []
+        self._pieces: list[str] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._prompt_logprobs: list[TokenLogprob] = []
+        self._posted = 0
+        self._submitted = time.perf_counter()
+        self._first_token: float | None = None
+
+    def record(self, token: int, logits: Logits, first: int, count: int) -> FinishReason | None:
+        params, sequence = self._params, self.sequence
+        if params.prompt_logprobs is not None:
+            for i, known in enumerate(sequence.tokens[self.wanted + 1 : self.wanted + 1 + count]):
+                entry = _logprob(logits[first + i], known, params.prompt_logprobs)
+                self._prompt_logprobs.append(entry)
+        self.wanted += count
+        if sequence.cached < self.end:
+            return None
+        if self._max_tokens == 0:
+            return "length"
+
+        if params.logits_processor is not None:
+            edited = logits[first + count - 1].copy()
+            params.logits_processor(self._prompt + self._tokens, edited)
+            token = self._sampler.draw(edited)
+        if token == runtime.NO_TOKEN:
+            raise NumericsError(
+                "No token can be drawn: logit_bias, min_tokens or the logits processor ruled out "
+                "every token, or left a NaN."
+            )
+        if params.logprobs is not None:
+            self._logprobs.append(_logprob(logits[first + count - 1], token, params.logprobs))
+        return self._accept(token)
+
+    def _accept(self, token: int) -> FinishReason | None:
+        tokens = self._tokens
+        if not tokens:
+            self._first_token = time.perf_counter() - self._submitted
+        tokens.append(token)
+        self.sequence.tokens.append(token)
+        self.end += 1
+        self._sampler.accept(token)
+        if token in self._stop_ids:
+            return "stop"
+
+        piece = ""
+        if self._text is not None:
+            piece = self._text.push(token, len(tokens) >= self._min_tokens)
+            self._pieces.append(piece)
+            if self._text.stopped:
+                return "stop"
+        if len(tokens) == self._max_tokens:
+            return "length"
+        if self._streaming:
+            logprobs = self._logprobs[-1:] or None
+            self._outbox.append(Delta(self.id, piece, [token], logprobs))
+            self._posted = len(tokens)
+        return None
+
+    def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
+        if self._text is not None:
+            self._pieces.append(self._text.flush())
+        params, posted = self._params, self._posted
+        logprobs = None if params.logprobs is None else self._logprobs
+        self.completion = Completion(
+            text="".join(self._pieces),
+            token_ids=self._tokens,
+            finish_reason=reason,
+            error=error,
+            prompt_tokens=len(self._prompt),
+            cached_tokens=self.cached_tokens or 0,
+            logprobs=logprobs,
+            prompt_logprobs=None if params.prompt_logprobs is None else self._prompt_logprobs,
+            time_to_first_token=self._first_token,
+            total_time=time.perf_counter() - self._submitted,
+        )
+        super().finish(reason, error)
+        text, tokens = "".join(self._pieces[posted:]), self._tokens[posted:]
+        logprobs = None if logprobs is None else logprobs[posted:]
+        self._outbox.append(Delta(self.id, text, tokens, logprobs, reason, self.completion))
+
+
+def _logprob(logits: Logits, token: int, top: int) -> TokenLogprob:
+    logprob, best = runtime.logprobs(logits, token, min(top, len(logits)))
+    return TokenLogprob(token, logprob, dict(best))
+
+
+def _sampler(
+    params: SamplingParams, config: GenerationConfig, prompt: list[int], stop_ids: frozenset[int]
+) -> runtime.Sampler:
+    def setting(name: str, neutral: float) -> float:
+        value = getattr(params, name)
+        return float(config.sampling.get(name, neutral) if value is None else value)
+
+    asked = (params.temperature, params.top_k, params.top_p, params.min_p)
+    samples = config.do_sample or any(value is not None for value in asked)
+    top_k = config.sampling.get("top_k", 0) if params.top_k is None else params.top_k
+    return runtime.Sampler(
+        prompt,
+        temperature=setting("temperature", 1) if samples else 0.0,
+        top_k=int(min(top_k, 2**31)),
+        top_p=setting("top_p", 1),
+        min_p=setting("min_p", 0),
+        repetition_penalty=setting("repetition_penalty", 1),
+        presence_penalty=setting("presence_penalty", 0),
+        frequency_penalty=setting("frequency_penalty", 0),
+        logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
+        min_tokens=int(min(params.min_tokens or 0, 2**62)),
+        stop_ids=list(stop_ids),
+        seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+    )

@@ -1,0 +1,221 @@
+"""The one loop. A step is three calls: choose the rows, run them, record the results."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from kvdecode import runtime
+from kvdecode.engine.pages import PagePool, TokenSequence
+from kvdecode.engine.scheduler import Scheduler
+from kvdecode.engine.task import Task
+from kvdecode.engine.turns import Turns
+from kvdecode.errors import KVDecodeError, NumericsError, RequestError
+from kvdecode.results import FinishReason, Stats
+from kvdecode.runtime import Row, Runner
+
+T = TypeVar("T")
+
+
+class Loop:
+    """Thread-safe. `add`, `cancel` and `release` never wait: they leave a note for the next turn."""
+
+    def __init__(self, runner: Runner, prefix_cache: bool) -> None:
+        self.runner = runner
+        limits = runner.limits
+        self.pool = PagePool(limits.pages, limits.page_tokens, runner.copy_page, prefix_cache)
+        self.scheduler = Scheduler(limits, self.pool)
+        self._turns = Turns()
+        self._arrivals: deque[Task] = deque()
+        self._notes: deque[Callable[[], None]] = deque()
+        self._unfinished: set[Task] = set()
+        self._closed = False
+        self._steps = self._computed = self._generated = 0
+
+    def add(self, tasks: Iterable[Task]) -> None:
+        self._check_open()
+        self._arrivals.extend(tasks)
+
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if task.finish_reason is None:
+                self._notes.append(functools.partial(self._finish, task, "cancelled"))
+        self._settle_soon()
+
+    def release(self, sequence: TokenSequence) -> None:
+        """Let go of a context's sequence."""
+
+        def note() -> None:
+            self.scheduler.kept.pop(sequence, None)
+            self.pool.uncache(sequence)
+
+        self._notes.append(note)
+        self._settle_soon()
+
+    def step_unless(self, ready: Callable[[], object]) -> None:
+        """Run one step, unless another thread's steps make `ready` true first."""
+        self._turns.take_unless(ready, self._step)
+
+    def complete(self, task: Task) -> None:
+        """Run a task to its end, and raise its error."""
+        try:
+            self.add([task])
+            while task.finish_reason is None:
+                self.step_unless(lambda: task.finish_reason)
+        finally:
+            self.cancel([task])
+        if task.error is not None:
+            raise task.error
+
+    def edit(self, work: Callable[[], T]) -> T:
+        """Change sequences or pages between two steps."""
+
+        def turn() -> T:
+            self._check_open()
+            self._settle()
+            try:
+                return work()
+            except KeyboardInterrupt:
+                self._recover()
+                raise
+
+        return self._turns.take(turn)
+
+    def close(self) -> None:
+        def turn() -> None:
+            self._closed = True
+            self._settle()
+            self.pool.reset(self.scheduler.kept)
+            self.runner.close()
+
+        self._turns.take(turn)
+
+    def stats(self) -> Stats:
+        runner, scheduler = self.runner, self.scheduler
+        return Stats(
+            runner=runner.name,
+            device=runner.device,
+            precision=runner.precision,
+            kv_dtype=runner.kv_dtype,
+            threads=runner.threads,
+            max_length=runner.limits.max_length,
+            max_batch=runner.limits.max_batch,
+            kv_bytes=runner.kv_bytes,
+            kv_allocations=runner.kv_allocations,
+            pages=self.pool.count,
+            pages_used=self.pool.used,
+            pages_cached=self.pool.idle,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._arrivals),
+            steps=self._steps,
+            computed_tokens=self._computed,
+            cached_tokens=scheduler.cached_tokens,
+            generated_tokens=self._generated,
+            preemptions=scheduler.preemptions,
+        )
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RequestError("This LLM is closed.")
+
+    def _step(self) -> None:
+        if self._arrivals or self._notes:
+            self._settle()
+        try:
+            tasks, rows = self.scheduler.schedule()
+        except BaseException:
+            self._recover()
+            raise
+        if tasks:
+            self._run(tasks, rows)
+        if self._notes:
+            self._settle()
+
+    def _run(self, tasks: list[Task], rows: list[Row]) -> None:
+        # Nothing advances until this returns, so a Ctrl-C here only means that it runs again.
+        try:
+            tokens = self.runner.native.step(rows)
+        except KVDecodeError as error:
+            if len(tasks) == 1:
+                self._finish(tasks[0], "error", error)
+            else:  # One request's error is never another's: find out whose it is.
+                for task, row in zip(tasks, rows, strict=True):
+                    self._run([task], [row])
+            return
+        self._steps += 1
+
+        first = 0
+        for task, row, token in zip(tasks, rows, tokens, strict=True):
+            try:
+                self._record(task, row, token, first)
+            except BaseException:
+                self._recover(task)
+                raise
+            first += row[3]
+
+    def _record(self, task: Task, row: Row, token: int, first: int) -> None:
+        fed, _, _, results, _ = row
+        self._computed += len(fed)
+        if token == runtime.UNSOUND:
+            self._finish(task, "error", self._diagnose(row))
+            return
+        self.pool.advance(task.sequence, len(fed))
+        end = task.end
+        try:
+            reason = task.record(token, self.runner.logits, first, results)
+        except Exception as error:
+            self._finish(task, "error", error)
+            return
+        self._generated += task.end - end
+        if reason is not None:
+            self._finish(task, reason)
+
+    def _diagnose(self, row: Row) -> NumericsError:
+        fed, position, pages, _, _ = row
+        cache = self.runner.first_bad_cache(pages, position + len(fed))
+        where = f"The first cache to go bad is {cache}" if cache else "The KV cache is finite"
+        return NumericsError(
+            f"The model's logits are NaN, infinite or all the same by position "
+            f"{position + len(fed) - 1}. {where}. Try a wider precision or kv_dtype, and check "
+            "that the model's files are whole."
+        )
+
+    def _finish(self, task: Task, reason: FinishReason, error: Exception | None = None) -> None:
+        if task.finish_reason is None:
+            self.scheduler.remove(task)
+            task.finish(reason, error)
+        self._unfinished.discard(task)
+
+    def _settle_soon(self) -> None:
+        if self._notes:
+            self._turns.take_if_free(self._settle)
+
+    def _settle(self) -> None:
+        """Take in arrivals and notes. Each leaves its queue only once it has been dealt with."""
+        try:
+            while self._arrivals or self._notes:
+                if self._arrivals:
+                    if (task := self._arrivals[0]).finish_reason is None:
+                        self._unfinished.add(task)
+                        self.scheduler.waiting[task] = None
+                    self._arrivals.popleft()
+                else:
+                    self._notes[0]()
+                    self._notes.popleft()
+            if self._closed:
+                for task in list(self._unfinished):
+                    self._finish(task, "cancelled")
+        except BaseException:
+            self._recover()
+            raise
+
+    def _recover(self, torn: Task | None = None) -> None:
+        """After an interrupt amid the bookkeeping, drop all KV. Only the `torn` task is lost."""
+        scheduler = self.scheduler
+        self.pool.reset([*scheduler.kept, *(task.sequence for task in self._unfinished)])
+        queue = dict.fromkeys([*scheduler.running, *scheduler.waiting, *self._unfinished])
+        scheduler.running.clear()
+        scheduler.waiting.clear()
+        scheduler.waiting.update((task, None) for task in queue if task.finish_reason is None)
+        if torn is not None:
+            self._finish(torn, "cancelled")

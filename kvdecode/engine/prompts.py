@@ -1,0 +1,108 @@
+"""From any kind of prompt to token ids that the model can take."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kvdecode.errors import ContextOverflowError, RequestError
+from kvdecode.params import Message, Prompt, is_whole
+from kvdecode.text import GenerationConfig, TextStream, Tokenizer
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+class Prompts:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        config: GenerationConfig,
+        vocab_size: int,
+        max_length: int,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self.config = config
+        self.vocab_size = vocab_size
+        self.max_length = max_length
+        self.eos_ids = frozenset(token for token in config.eos_ids if 0 <= token < vocab_size)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(
+                "This model has no tokenizer.json, so it works only with token ids. To use text, "
+                "pass tokenizer= with a hub id or a folder that has one."
+            )
+        return self._tokenizer
+
+    def encode(
+        self,
+        prompt: Prompt,
+        tools: Sequence[Message] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        *,
+        continues: bool = False,
+    ) -> list[int]:
+        """Text that `continues` a sequence gets no BOS."""
+        given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if is_chat(given):
+            last = given[-1]
+            ids = self.tokenizer.encode_chat(
+                given,
+                add_generation_prompt=not (
+                    continues and isinstance(last, Mapping) and last.get("role") == "assistant"
+                ),
+                tools=tools,
+                template_args=template_args,
+            )
+        elif tools is not None or template_args is not None:
+            raise RequestError("tools and template_args need a prompt that is a list of messages.")
+        elif isinstance(given, str):
+            ids = self.tokenizer.encode(given, add_special_tokens=not continues)
+        elif isinstance(given, Sequence) and not isinstance(given, bytes | bytearray):
+            ids = list(given)
+        else:
+            raise RequestError(
+                "A prompt is a string, a list of token ids or a list of messages, "
+                f"not {type(given).__name__}."
+            )
+        return self.check_ids(ids, "The prompt")
+
+    def started(self, ids: list[int]) -> list[int]:
+        """The ids, or BOS in place of none."""
+        if ids:
+            return ids
+        if self.config.bos_id is None:
+            raise RequestError(
+                "The prompt is empty, and this model has no BOS token to start from."
+            )
+        return self.check_ids([self.config.bos_id], "The model's bos_token_id")
+
+    def check_ids(self, ids: Iterable[Any], where: str) -> list[int]:
+        checked = []
+        for token in ids:
+            if type(token) is not int and not is_whole(token):
+                raise RequestError(f"{where} holds {token!r:.60}, which is not a token id.")
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"{where} holds the token id {token}, but the model's vocabulary has "
+                    f"{self.vocab_size} tokens."
+                )
+            checked.append(int(token))
+        return checked
+
+    def check_length(self, length: int, room: int = 0) -> None:
+        if length + room > self.max_length:
+            reason = "leaves no room for a new one in" if length == self.max_length else "exceeds"
+            raise ContextOverflowError(
+                f"The prompt has {length} tokens, which {reason} the capacity of "
+                f"{self.max_length}. Shorten it, or raise max_length or kv_memory if the model "
+                "allows more."
+            )
+
+    def text_stream(self, ids: list[int], stop: str | Sequence[str] | None) -> TextStream | None:
+        if self._tokenizer is None and not stop:
+            return None
+        return self.tokenizer.stream(ids, [stop] if isinstance(stop, str) else stop or [])

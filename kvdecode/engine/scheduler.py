@@ -1,0 +1,128 @@
+"""Chooses the rows of each step. It handles only integers."""
+
+from collections import OrderedDict
+
+from kvdecode.engine.pages import PagePool, TokenSequence
+from kvdecode.engine.task import Task
+from kvdecode.runtime import Limits, Row
+
+
+class Scheduler:
+    """First come, first served. Decoding always runs, and prompts share a budget of tokens.
+
+    When pages run out, contexts that are not running lose theirs first, then the youngest task.
+    Both keep their tokens and are recomputed later. The oldest task always makes progress,
+    because one sequence fits the pool.
+    """
+
+    def __init__(self, limits: Limits, pool: PagePool) -> None:
+        self.limits = limits
+        self.pool = pool
+        self.waiting: OrderedDict[Task, None] = OrderedDict()
+        self.running: list[Task] = []
+        self.kept: OrderedDict[TokenSequence, None] = OrderedDict()
+        """The sequences of contexts, which outlive their tasks. The least recently used is first."""
+        self.preemptions = 0
+        self.cached_tokens = 0
+
+    def remove(self, task: Task) -> None:
+        if task in self.waiting:
+            del self.waiting[task]
+        elif task in self.running:
+            self.running.remove(task)
+        if task.sequence in self.kept:
+            self.kept.move_to_end(task.sequence)
+            self.pool.uncache(task.sequence, task.sequence.cached)
+        else:
+            self.pool.uncache(task.sequence)
+
+    def schedule(self) -> tuple[list[Task], list[Row]]:
+        self._grow_running()
+        if self.waiting:
+            self._admit()
+
+        tasks: list[Task] = []
+        rows: list[Row] = []
+        tokens = self.limits.step_tokens
+        spare_results = self.limits.step_results - len(self.running)
+        for task in self.running:
+            sequence = task.sequence
+            start = sequence.cached
+            end = task.end
+            if end - start > 1:
+                end = min(end, start + tokens, task.wanted + 1 + spare_results)
+                tokens -= end - start
+                if end == start:
+                    continue
+            results = max(end - task.wanted, 0)
+            if results > 1:
+                spare_results -= results - 1
+            sampler = task.sampler if end == task.end else None
+            tasks.append(task)
+            rows.append((sequence.tokens[start:end], start, sequence.pages, results, sampler))
+        return tasks, rows
+
+    def reserve(self, sequence: TokenSequence, length: int) -> bool:
+        """Reserve pages, at the cost of contexts that are not running if need be."""
+        if self.pool.reserve(sequence, length):
+            return True
+        busy = {sequence, *(task.sequence for task in self.running)}
+        for other in self.kept:
+            if other.pages and other not in busy:
+                self.pool.uncache(other)
+                self.preemptions += 1
+                if self.pool.reserve(sequence, length):
+                    return True
+        return False
+
+    def _grow_running(self) -> None:
+        for task in self.running:
+            if task.kept_on_shift is not None:
+                self._shift_if_full(task, task.kept_on_shift)
+            while not self.reserve(task.sequence, task.end):
+                youngest = self.running.pop()
+                self.waiting[youngest] = None
+                self.waiting.move_to_end(youngest, last=False)
+                self.pool.uncache(youngest.sequence)
+                self.preemptions += 1
+                if youngest is task:
+                    break
+
+    def _shift_if_full(self, task: Task, head: int) -> None:
+        """Make room for the next token: keep the first tokens, and the later half of the rest."""
+        tokens = task.sequence.tokens
+        if len(tokens) < self.limits.max_length or task.wanted < len(tokens) - 1:
+            return
+        tail = tokens[-max((len(tokens) - head) // 2, 1) :]
+        self.pool.rewind(task.sequence, head)
+        tokens.extend(tail)
+        task.end = len(tokens)
+        task.wanted = task.end - 1
+
+    def _admit(self) -> None:
+        pool, limits = self.pool, self.limits
+        backlog = sum(task.end - task.sequence.cached - 1 for task in self.running)
+        while (
+            self.waiting and len(self.running) < limits.max_batch and backlog < limits.step_tokens
+        ):
+            task = next(iter(self.waiting))
+            sequence = task.sequence
+            if task.kept_on_shift is not None:
+                self._shift_if_full(task, task.kept_on_shift)
+            # At least one token is fed, and every one whose logits are wanted.
+            reusable = min(task.wanted, task.end - 1)
+            pool.uncache(sequence, reusable)
+            pool.reuse(sequence, reusable)
+            awaits_prefix = any(
+                pool.will_provide(other.sequence, sequence, reusable) for other in self.running
+            )
+            if awaits_prefix or not self.reserve(sequence, task.end):
+                if sequence not in self.kept:
+                    pool.uncache(sequence)
+                return
+            self.running.append(task)
+            del self.waiting[task]
+            if task.cached_tokens is None:
+                task.cached_tokens = sequence.cached
+                self.cached_tokens += sequence.cached
+            backlog += task.end - sequence.cached - 1

@@ -1,0 +1,61 @@
+"""A piece of work for the loop: feed a sequence, and take in the results."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvdecode.engine.pages import TokenSequence
+from kvdecode.results import FinishReason
+from kvdecode.runtime import Sampler
+
+Logits: TypeAlias = NDArray[np.float32]
+
+
+class Task(ABC):
+    sampler: Sampler | None = None
+    """Draws from the result at `end - 1`, in the same native call."""
+    kept_on_shift: int | None = None
+    """How many first tokens stay when the sequence is full. None if it may not shift."""
+
+    def __init__(self, sequence: TokenSequence, wanted: int, end: int) -> None:
+        self.sequence = sequence
+        self.wanted = wanted
+        """The first position whose logits are still needed."""
+        self.end = end
+        """The sequence is fed up to this length."""
+        self.cached_tokens: int | None = None
+        """How much of the sequence was cached when it first ran."""
+        self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None
+
+    @abstractmethod
+    def record(self, token: int, logits: Logits, first: int, count: int) -> FinishReason | None:
+        """Take in a step: its draw, and its `count` results from row `first` of `logits`."""
+
+    def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
+        self.error = error
+        self.finish_reason = reason
+
+
+class Reading(Task):
+    """Feeds a sequence up to `end`, and hands over each position's logits from `wanted` on."""
+
+    def __init__(
+        self,
+        sequence: TokenSequence,
+        wanted: int,
+        end: int,
+        take: Callable[[int, Logits], None] | None = None,
+    ) -> None:
+        super().__init__(sequence, wanted, end)
+        self._take = take
+
+    def record(self, token: int, logits: Logits, first: int, count: int) -> FinishReason | None:
+        if self._take is not None:
+            for i in range(count):
+                self._take(self.wanted + i, logits[first + i])
+        self.wanted += count
+        return "stop" if self.sequence.cached == self.end else None

@@ -1,0 +1,86 @@
+"""The loop has no thread of its own: the threads that wait for results take turns to run it."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from kvdecode.errors import RequestError
+
+T = TypeVar("T")
+
+
+class Turns:
+    def __init__(self) -> None:
+        # Reentrant, because a finaliser that cancels a request can run at any point.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._holder: int | None = None
+        self._waiting = 0
+        self._queue: list[int] = []
+        """Threads in `take`. They go first, or a thread that keeps stepping would starve them."""
+
+    def take(self, work: Callable[[], T]) -> T:
+        """Do `work` alone."""
+        me = self._identify()
+        try:
+            with self._lock:
+                self._queue.append(me)
+                while self._holder is not None or self._queue[0] != me:
+                    self._wait()
+                self._holder = me
+            return work()
+        finally:
+            with self._lock:
+                if me in self._queue:
+                    self._queue.remove(me)
+                self._leave(me)
+
+    def take_unless(self, ready: Callable[[], object], work: Callable[[], object]) -> None:
+        """Do `work` alone, unless another thread's turn makes `ready` true first."""
+        me = self._identify()
+        try:
+            with self._lock:
+                while not ready():
+                    if self._holder is None and not self._queue:
+                        self._holder = me
+                        break
+                    self._wait()
+                else:
+                    return
+            work()
+        finally:
+            with self._lock:
+                self._leave(me)
+
+    def take_if_free(self, work: Callable[[], object]) -> None:
+        me = threading.get_ident()
+        if self._holder is not None:
+            return
+        try:
+            with self._lock:
+                if self._holder is not None:
+                    return
+                self._holder = me
+            work()
+        finally:
+            with self._lock:
+                self._leave(me)
+
+    def _identify(self) -> int:
+        me = threading.get_ident()
+        if self._holder == me:
+            raise RequestError("A logits processor cannot call the model that is running it.")
+        return me
+
+    def _wait(self) -> None:
+        self._waiting += 1
+        try:
+            self._changed.wait()
+        finally:
+            self._waiting -= 1
+
+    def _leave(self, me: int) -> None:
+        if self._holder == me:
+            self._holder = None
+        if self._waiting and self._holder is None:
+            self._changed.notify_all()

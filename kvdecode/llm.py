@@ -1,0 +1,165 @@
+"""The public calls on a model."""
+
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvdecode import builder, hub, runtime
+from kvdecode.engine import calls
+from kvdecode.engine.generation import Generation
+from kvdecode.engine.loop import Loop
+from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.prompts import Prompts
+from kvdecode.engine.task import Logits
+from kvdecode.errors import ModelError, RequestError
+from kvdecode.params import Message, Prompt, SamplingParams
+from kvdecode.progress import progress
+from kvdecode.results import Completion, Delta, Stats
+from kvdecode.text import Tokenizer, read_generation_config
+
+
+class LLM:
+    """A loaded model. It is thread-safe: calls from several threads share batches.
+
+    `model` is a hub id or a folder. docs/python.md describes the other arguments.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        precision: str = "auto",
+        device: str = "auto",
+        max_length: int | None = None,
+        max_batch: int | None = None,
+        kv_memory: int | str | None = None,
+        kv_dtype: str = "auto",
+        threads: int | None = None,
+        prefix_cache: bool = True,
+        revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+    ) -> None:
+        options = runtime.Options(
+            device=device,
+            max_length=max_length,
+            max_batch=max_batch,
+            kv_memory=kv_memory,
+            kv_dtype=kv_dtype,
+            threads=threads,
+        )
+        folder = builder.prepare(hub.locate(model, revision), precision)
+        runner = runtime.PagedRunner(folder, options)
+        text = Tokenizer.load(folder if tokenizer is None else hub.locate(tokenizer).text_folder())
+        if text is None and tokenizer is not None:
+            raise ModelError(f"{tokenizer} has no tokenizer.json. Name a source that has one.")
+        config = read_generation_config(folder, text)
+        self._prompts = Prompts(text, config, runner.vocab_size, runner.limits.max_length)
+        self._loop = Loop(runner, prefix_cache)
+
+    def generate(
+        self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any
+    ) -> Completion:
+        """Complete one prompt, or raise the request's error.
+
+        `settings` are fields of `SamplingParams` and, with messages, `tools` and `template_args`.
+        """
+        task = calls.request(self._prompts, prompt, params, settings, deque(), streaming=False)
+        return calls.generate(self._loop, task)
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any
+    ) -> Generator[Delta, None, None]:
+        """Like `generate`, a token at a time. Closing the iterator cancels the request."""
+        outbox: deque[Delta] = deque()
+        task = calls.request(self._prompts, prompt, params, settings, outbox, streaming=True)
+        return calls.deltas(self._loop, [task], outbox)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        **settings: Any,
+    ) -> list[Completion]:
+        """Complete many prompts, in order. `params` is one for all, or one for each.
+
+        Invalid input raises before any work. A request that fails later carries its `error`.
+        """
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise RequestError("generate_batch takes a list of prompts. For one, use generate.")
+        prompts = list(prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"There are {len(prompts)} prompts but {len(each)} params.")
+
+        outbox: deque[Delta] = deque()
+        tasks: list[Generation] = []
+        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                task = calls.request(self._prompts, prompt, own, settings, outbox, streaming=False)
+            except RequestError as error:
+                raise type(error)(f"Prompt {index}: {error}") from None
+            tasks.append(task)
+        with (
+            closing(calls.deltas(self._loop, tasks, outbox, raises=False)) as finished,
+            progress("Generating", len(tasks)) as advance,
+        ):
+            for _ in finished:
+                advance(1)
+        return [cast(Completion, task.completion) for task in tasks]
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        """The logits after each of the prompt's tokens, as [tokens, vocabulary]."""
+        ids = self._whole(prompt)
+        rows = np.empty((len(ids), self._prompts.vocab_size), np.float32)
+        calls.read(self._loop, TokenSequence(ids), 0, len(ids), rows.__setitem__)
+        return rows
+
+    def score(self, prompt: Prompt) -> NDArray[np.float32]:
+        """The log-probability of each of the prompt's tokens after the first."""
+        ids = self._whole(prompt)
+        scores = np.empty(len(ids) - 1, np.float32)
+
+        def take(position: int, logits: Logits) -> None:
+            scores[position], _ = runtime.logprobs(logits, ids[position + 1], 0)
+
+        if len(scores):
+            calls.read(self._loop, TokenSequence(ids), 0, len(scores), take)
+        return scores
+
+    def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        tools: Sequence[Message] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        return self._prompts.encode(prompt, tools, template_args)
+
+    def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        if not isinstance(ids, Iterable):
+            raise RequestError(f"detokenize takes a list of token ids, not {type(ids).__name__}.")
+        checked = self._prompts.check_ids(ids, "The list")
+        return self._prompts.tokenizer.decode(checked, skip_special_tokens)
+
+    def stats(self) -> Stats:
+        return self._loop.stats()
+
+    def close(self) -> None:
+        """Cancel every request, and free the model's memory."""
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _whole(self, prompt: Prompt) -> list[int]:
+        ids = self._prompts.started(self._prompts.encode(prompt))
+        self._prompts.check_length(len(ids))
+        return ids

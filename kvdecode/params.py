@@ -1,0 +1,123 @@
+"""What a request asks for."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from kvdecode.errors import RequestError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Message: TypeAlias = Mapping[str, Any]
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+LogitsProcessor: TypeAlias = Callable[[list[int], "NDArray[np.float32]"], object]
+
+_COUNTS = ("max_tokens", "min_tokens", "top_k", "logprobs", "prompt_logprobs")
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "temperature": ("a finite number of 0 or more", lambda x: 0 <= x < 1e30),
+    "top_p": ("above 0 and at most 1", lambda x: 0 < x <= 1),
+    "min_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
+    "repetition_penalty": ("a finite number above 0", lambda x: 1e-30 < x < 1e30),
+    "presence_penalty": ("a finite number", lambda x: abs(x) < 1e30),
+    "frequency_penalty": ("a finite number", lambda x: abs(x) < 1e30),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. What is unset follows the model's defaults.
+
+    Decoding is greedy unless the model's `generation_config.json` says `do_sample`, or one of
+    `temperature`, `top_k`, `top_p` and `min_p` is set here.
+    """
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logits_processor: LogitsProcessor | None = None
+    overflow: Literal["stop", "shift"] = "stop"
+
+    def __post_init__(self) -> None:
+        # Collections are copied, so that what was checked is what is used.
+        for name in ("stop", "stop_token_ids"):
+            value = getattr(self, name)
+            if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+                object.__setattr__(self, name, tuple(value))
+        if isinstance(self.logit_bias, Mapping):
+            object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+
+        for name in _COUNTS:
+            self._check(name, "a whole number of 0 or more", lambda x: is_whole(x) and x >= 0)
+        for name, (meaning, holds) in _RANGES.items():
+            self._check(name, meaning, _is_real)
+            self._check(name, meaning, holds)
+        self._check("seed", "a whole number", is_whole)
+        self._check("logit_bias", "a mapping from token ids to numbers or -inf", _is_bias)
+        self._check("stop", "a string or a list of them, none empty", _is_stop)
+        self._check("stop_token_ids", "a list of token ids", _is_ids)
+        self._check("ignore_eos", "True or False", lambda x: isinstance(x, bool))
+        self._check("logits_processor", "callable", callable)
+        self._check("overflow", "'stop' or 'shift'", lambda x: x in ("stop", "shift"))
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})."
+            )
+
+    def _check(self, name: str, meaning: str, holds: Callable[[Any], bool]) -> None:
+        value = getattr(self, name)
+        if value is not None and not holds(value):
+            raise RequestError(f"{name} must be {meaning}, not {value!r:.80}.")
+
+
+def combine(params: SamplingParams | None, keywords: Mapping[str, Any]) -> SamplingParams:
+    """The parameters of a call, whose keywords override its `SamplingParams`."""
+    if params is not None and not isinstance(params, SamplingParams):
+        raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}.")
+    names = [field.name for field in fields(SamplingParams)]
+    for name in keywords:
+        if name not in names:
+            raise RequestError(f"There is no parameter {name!r}. There are: {', '.join(names)}.")
+    if params is None:
+        return SamplingParams(**keywords)
+    return replace(params, **keywords) if keywords else params
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _is_bias(bias: object) -> bool:
+    return isinstance(bias, dict) and all(
+        is_whole(token) and _is_real(value) and (abs(value) < 1e30 or value == -math.inf)
+        for token, value in bias.items()
+    )
+
+
+def _is_stop(stop: object) -> bool:
+    strings = stop if isinstance(stop, tuple) else (stop,)
+    return all(isinstance(string, str) and string for string in strings)
+
+
+def _is_ids(ids: object) -> bool:
+    return isinstance(ids, tuple) and all(map(is_whole, ids))

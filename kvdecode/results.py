@@ -1,0 +1,82 @@
+"""What the public calls return."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log-probability under the model itself, before any sampling setting."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+    """The most likely tokens at this position, best first."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    """The new tokens, with the EOS or stop token that ended them."""
+    finish_reason: FinishReason
+    error: Exception | None
+    prompt_tokens: int
+    cached_tokens: int
+    """How many of the prompt's tokens did not have to be computed."""
+    logprobs: list[TokenLogprob] | None
+    prompt_logprobs: list[TokenLogprob] | None
+    """One for each of the prompt's tokens after the first."""
+    time_to_first_token: float | None
+    """Seconds from submission, like `total_time`."""
+    total_time: float
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """The rate of decoding after the first token, if there was a second."""
+        if self.time_to_first_token is None or len(self.token_ids) < 2:
+            return None
+        return (len(self.token_ids) - 1) / (self.total_time - self.time_to_first_token)
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one step added to a request. Only the last has `finish_reason` and `completion`."""
+
+    request_id: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None = None
+    finish_reason: FinishReason | None = None
+    completion: Completion | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    runner: str
+    device: str
+    precision: str
+    kv_dtype: str
+    threads: int
+    max_length: int
+    max_batch: int
+    kv_bytes: int
+    """Reserved at load. On the CPU, only the part that has been filled is resident."""
+    kv_allocations: int
+
+    pages: int
+    pages_used: int
+    """Held by requests and contexts."""
+    pages_cached: int
+    """Held by nobody, and kept for the prefix cache until they are needed."""
+    running: int
+    waiting: int
+
+    steps: int
+    computed_tokens: int
+    """Fed to the model: prompts, decoding and recomputation."""
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int

@@ -1,0 +1,80 @@
+"""The arguments that shape a runner, checked, and the sizes that follow from them."""
+
+import re
+import warnings
+from dataclasses import dataclass
+
+from kvdecode.errors import DeviceError, RequestError
+from kvdecode.params import is_whole
+from kvdecode.runtime.machine import usable_cores, usable_memory
+
+_KV_DTYPES = ("auto", "fp32", "fp16")
+_DEFAULT_KV_BYTES = 2 << 30
+_MOST = {"max_length": 1 << 30, "max_batch": 1 << 14, "threads": 1 << 10}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str = "auto"
+    max_length: int | None = None
+    max_batch: int | None = None
+    kv_memory: int | str | None = None
+    kv_dtype: str = "auto"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.device not in ("auto", "cpu"):
+            raise DeviceError(f"device is {self.device!r}, but only 'cpu' and 'auto' can be used.")
+        for name, most in _MOST.items():
+            value = getattr(self, name)
+            if value is not None and not (is_whole(value) and 1 <= value <= most):
+                raise RequestError(
+                    f"{name} must be a whole number from 1 to {most}, not {value!r}."
+                )
+        if self.kv_memory is not None:
+            parse_size(self.kv_memory)
+        if self.kv_dtype not in _KV_DTYPES:
+            raise RequestError(
+                f"kv_dtype is {self.kv_dtype!r}. Use one of: {', '.join(_KV_DTYPES)}."
+            )
+
+    def thread_count(self) -> int:
+        return int(self.threads or usable_cores())
+
+    def wanted_length(self, model_length: int) -> int:
+        if self.max_length is not None and self.max_length > model_length:
+            raise RequestError(
+                f"max_length is {self.max_length}, but the model has only {model_length} positions."
+            )
+        return int(self.max_length or model_length)
+
+    def kv_budget(self, sequence_bytes: int, sequences: int) -> int:
+        """The bytes to reserve, for `sequences` that each take `sequence_bytes` at full length."""
+        if self.kv_memory is not None:
+            return parse_size(self.kv_memory)
+        memory = usable_memory()
+        shared = min(sequences * sequence_bytes, _DEFAULT_KV_BYTES, memory // 4)
+        return max(shared, sequence_bytes if self.max_length else min(sequence_bytes, memory // 2))
+
+    def cut_length(self, wanted: int, room: int, least_bytes: int) -> int:
+        """The length of a sequence when the KV budget has room for so many tokens."""
+        if room < 1:
+            raise RequestError(f"kv_memory is too small: this model needs {least_bytes} bytes.")
+        if self.max_length is not None and room < wanted:
+            message = f"kv_memory holds {room} tokens, so max_length is cut from {wanted} to that."
+            warnings.warn(message, stacklevel=2)
+        return min(wanted, room)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as "2GiB" and "500 MB"."""
+    text = str(size) if isinstance(size, str) or is_whole(size) else ""
+    found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text, re.IGNORECASE)
+    if not found:
+        raise RequestError(f"kv_memory must be bytes or a size such as '2GiB', not {size!r}.")
+    number, prefix, binary = found.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    count = int(float(number) * (1024 if binary else 1000) ** power)
+    if count >= 1 << 46:
+        raise RequestError(f"kv_memory is {size!r}, which is more than can be addressed.")
+    return count
