@@ -1,0 +1,40 @@
+"""What every suite shares: no usage reports, a cache of its own, and two tiny models."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+# Set on import, because libraries read these when the test modules import them.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    """Builds never touch the user's cache, and no earlier run's build can hide a fault."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVDECODE_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama without a tokenizer, as (folder, transformers model). Change neither."""
+    from checkpoints import tiny_llama
+
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, tiny_llama(folder)
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """A tiny GPT-2 without a tokenizer, as (folder, transformers model). Change neither."""
+    from checkpoints import tiny_gpt2
+
+    folder = tmp_path_factory.mktemp("gpt2")
+    return folder, tiny_gpt2(folder)
