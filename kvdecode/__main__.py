@@ -1,0 +1,5 @@
+"""`python -m kvdecode`."""
+
+from kvdecode.cli import main
+
+main()

@@ -1,0 +1,56 @@
+"""The `kvdecode` command. Each command imports what is heavy only when it runs."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from kvdecode.cli.build import build
+from kvdecode.cli.generate import generate
+from kvdecode.cli.options import with_groups
+from kvdecode.errors import KVDecodeError
+
+__all__ = ["main"]
+
+# Without rich, help starts sooner, and brackets in an argument are never taken for markup.
+_app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _command in (generate, build):
+    _app.command()(with_groups(_command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"kvdecode {version('kvdecode')}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Fast text generation on ONNX Runtime."""
+
+
+def main() -> None:
+    """Run a command. Typer itself turns Ctrl-C into status 130, and a closed pipe into 1."""
+    warnings.formatwarning = lambda message, *_where, **_line: f"Warning: {message}\n"
+    try:
+        _app(prog_name="kvdecode")
+    except (KVDecodeError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        # Output that a full disk refused would fail again, noisily, in the flush at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(1)

@@ -1,0 +1,34 @@
+"""`kvdecode generate`."""
+
+from contextlib import closing
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kvdecode.cli import streams
+from kvdecode.cli.options import Model, ModelOptions, SamplingOptions
+from kvdecode.errors import RequestError
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="Text, or - to read it from stdin.")],
+    *,
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
+    system: Annotated[str | None, Option(help="The system message, with --chat.")] = None,
+    sampling: SamplingOptions,
+    loading: ModelOptions,
+) -> None:
+    """Complete a prompt. The text streams to stdout, and figures follow on stderr."""
+    if system is not None and not chat:
+        raise RequestError("--system is a chat message. Add --chat, or put it in the prompt.")
+    params = sampling.params()
+    text = streams.read_stdin() if prompt == "-" else prompt
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    messages.append({"role": "user", "content": text})
+
+    with (
+        loading.load(model) as llm,
+        closing(llm.stream(messages if chat else text, params)) as deltas,
+    ):
+        streams.show(deltas)

@@ -1,0 +1,99 @@
+"""The options that commands share. A command takes a whole group as one parameter."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from kvdecode.errors import RequestError
+from kvdecode.params import SamplingParams
+
+if TYPE_CHECKING:
+    from kvdecode.llm import LLM
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.")]
+Precision = Annotated[str, Option(help="Of the weights: auto, fp32, fp16, bf16, int8 or int4.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """The keyword arguments of `LLM`."""
+
+    precision: Precision = "auto"
+    device: Annotated[str, Option(help="auto or cpu.")] = "auto"
+    max_length: Annotated[int | None, Option(help="The most tokens in one sequence.")] = None
+    max_batch: Annotated[int | None, Option(help="The most sequences in one step.")] = None
+    kv_memory: Annotated[str | None, Option(help="The KV cache's size, such as 2GiB.")] = None
+    kv_dtype: Annotated[str, Option(help="Of the KV cache: auto, fp32 or fp16.")] = "auto"
+    threads: Annotated[int | None, Option(help="By default, one for each usable core.")] = None
+    prefix_cache: Annotated[bool, Option(help="Reuse the work on a repeated prefix.")] = True
+    revision: Revision = None
+    tokenizer: Annotated[str | None, Option(help="Another source for the tokenizer.")] = None
+
+    def load(self, model: str) -> "LLM":
+        from kvdecode.llm import LLM
+
+        return LLM(model, **asdict(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    """The fields of `SamplingParams` that shape the text."""
+
+    max_tokens: Annotated[int | None, Option(help="Stop after so many new tokens.")] = None
+    min_tokens: Annotated[int | None, Option(help="Do not stop before so many.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
+    top_k: Annotated[int | None, Option(help="Draw from the k likeliest tokens.")] = None
+    top_p: Annotated[float | None, Option(help="Draw from this much probability.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the best.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages repeats.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Taken once from used tokens.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="Taken for each use of a token.")] = None
+    logit_bias: Annotated[
+        list[str] | None, Option(metavar="ID=BIAS", help="Add to a token's logit. Repeatable.")
+    ] = None
+    seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, Option(help="Stop before this text. Repeatable.")] = None
+    stop_token_ids: Annotated[list[int] | None, Option(help="Stop at this id. Repeatable.")] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past EOS.")] = False
+    overflow: Annotated[str, Option(help="When the context is full: stop or shift.")] = "stop"
+
+    def params(self) -> SamplingParams:
+        biases = dict(map(_parse_bias, self.logit_bias)) if self.logit_bias else None
+        return SamplingParams(**asdict(self) | {"logit_bias": biases})
+
+
+def _parse_bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise RequestError(f"--logit-bias takes ID=BIAS, such as 13=-2.5, not {text!r}.") from None
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter in its place, and gather them again."""
+    shown: list[inspect.Parameter] = []
+    groups: dict[str, Callable[..., object]] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(group := parameter.annotation, type) and is_dataclass(group):
+            groups[name] = group
+            shown += inspect.signature(group).parameters.values()
+        else:
+            shown.append(parameter)
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        gathered = {
+            name: group(**{key: values.pop(key) for key in inspect.signature(group).parameters})
+            for name, group in groups.items()
+        }
+        command(**values, **gathered)
+
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    return run

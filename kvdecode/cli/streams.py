@@ -1,0 +1,46 @@
+"""Text in and out. It is UTF-8 whatever the locale, and passes through byte for byte."""
+
+import sys
+from collections.abc import Iterable
+from typing import cast
+
+from kvdecode.errors import RequestError
+from kvdecode.results import Completion, Delta
+
+
+def read_stdin() -> str:
+    if sys.stdin is None:
+        raise RequestError("stdin is closed. Pipe the text in, or give it as an argument.")
+    try:
+        return sys.stdin.buffer.read().decode()
+    except UnicodeDecodeError as error:
+        raise RequestError(f"stdin is not UTF-8, at byte {error.start}. Convert it.") from None
+
+
+def show(deltas: Iterable[Delta]) -> None:
+    """Write a request's text to stdout as it comes, then a newline, and its figures to stderr."""
+    if sys.stdout is None:
+        raise RequestError("stdout is closed, so the text has nowhere to go. Redirect it.")
+    completion = None
+    try:
+        for delta in deltas:
+            _write(delta.text)
+            completion = delta.completion
+    finally:
+        _write("\n")
+    if sys.stderr is not None:
+        print(_figures(cast(Completion, completion)), file=sys.stderr)
+
+
+def _write(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
+def _figures(completion: Completion) -> str:
+    parts = [f"tokens: {completion.prompt_tokens} prompt, {len(completion.token_ids)} new"]
+    if completion.tokens_per_second is not None:
+        parts.insert(0, f"{completion.tokens_per_second:.1f} tokens/s")
+    if completion.time_to_first_token is not None:
+        parts.append(f"first token: {completion.time_to_first_token * 1000:.0f} ms")
+    return " | ".join([*parts, f"finish: {completion.finish_reason}"])
