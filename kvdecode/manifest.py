@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvdecode.errors import ModelError
 
-VERSION = 1
+VERSION = 2
 """Raise this when the manifest, the custom ops or the packed weight layout changes."""
 
 FILE_NAME = "manifest.json"

@@ -13,12 +13,13 @@ namespace kvd {
 enum class Norm : uint8_t { none, rms, layer };
 enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu };
 
-// 32 inputs of one row, for quantised weights. Values stay in -127..127, so a pair of products
-// with int8 weights (2 x 127 x 127) fits 16 bits, and so do 16 with nibbles (16 x 15 x 127).
+// 32 inputs of one row, for quantised weights. The scale keeps each value, and the sum of each
+// pair of neighbours, within 128. That costs a quarter of a bit, and lets the weights be unsigned:
+// a pair of products (255 x 128) fits 16 bits, and so do eight pairs with nibbles (8 x 15 x 128).
 struct QuantizedBlock {
   std::array<int8_t, kBlock> values;
   float scale;
-  int32_t sum;  // of the values: undoes the offset of weights that are read as unsigned
+  int32_t correction;  // takes the offset of the stored weights back out of a block's sum
 };
 
 struct Linear {

@@ -17,7 +17,7 @@ float weight(Format format, const std::byte* block, Index lane, Index input) {
   const float scale = widen(element<Half>(block, lane));
   const auto offset = [lane](Index i) { return kScaleBytes + (i / 4 * kTile + lane) * 4 + i % 4; };
   if (format == Format::int8) {
-    return scale * static_cast<float>(element<int8_t>(block, offset(input)));
+    return scale * static_cast<float>(element<uint8_t>(block, offset(input)) - 128);
   }
   const auto pair = element<uint8_t>(block, offset(input % 16));
   return scale * static_cast<float>((input < 16 ? pair & 15 : pair >> 4) - 8);

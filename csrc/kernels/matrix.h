@@ -6,7 +6,7 @@
 //
 //   fp32, fp16   [32 inputs][16 columns]
 //   bf16         [16 input pairs][16 columns][2]: a shift or a mask widens either of a pair
-//   int8         16 fp16 scales, then [8 groups][16 columns][4 inputs], in -127..127
+//   int8         16 fp16 scales, then [8 groups][16 columns][4 inputs], each value + 128
 //   int4         16 fp16 scales, then [4 groups][16 columns][4 bytes]. A byte holds value + 8 of
 //                input i in its low nibble, and of input i + 16 in its high one
 #pragma once

@@ -4,11 +4,11 @@ Outputs are zero-padded to tiles of 16 columns, and inputs to blocks of 32:
 
     fp32, fp16   [tile][input][16]
     bf16         [tile][input / 2][16][2]
-    int8         [tile][block]{16 fp16 scales, int8 [8][16][4]}
+    int8         [tile][block]{16 fp16 scales, bytes [8][16][4]}
     int4         [tile][block]{16 fp16 scales, bytes [4][16][4]}
 
-In a block, [g][c][j] is input 4g + j of column c. An int4 byte holds that value plus 8 in its low
-nibble, and input 16 + 4g + j in its high one.
+In a block, [g][c][j] is input 4g + j of column c. An int8 byte holds that value plus 128. An int4
+byte holds it plus 8 in its low nibble, and input 16 + 4g + j in its high one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,6 +34,8 @@ def pack(rows: Rows, format: str) -> Array:
     if format == "int4":
         halves = (values + 8).view(np.uint8).reshape(len(values), -1, 2, BLOCK // 2)
         values = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(values), -1)
+    else:
+        values = values.view(np.uint8) ^ 0x80
     scales = _by_column(padded(rows.scales, TILE), tiles)
     lanes = _by_column(np.ascontiguousarray(values).view(np.uint32), tiles)
     return np.concatenate([scales, lanes.reshape(*scales.shape[:2], -1)], axis=2).reshape(-1)

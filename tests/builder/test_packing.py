@@ -23,7 +23,7 @@ def element(block, format, column, k):
         return struct.unpack("<f", b"\0\0" + block[at : at + 2])[0]
     (scale,) = struct.unpack_from("<e", block, 2 * column)
     if format == "int8":
-        return scale * struct.unpack_from("b", block, 32 + 64 * (k // 4) + 4 * column + k % 4)[0]
+        return scale * (block[32 + 64 * (k // 4) + 4 * column + k % 4] - 128)
     byte = block[32 + 64 * (k % 16 // 4) + 4 * column + k % 4]
     return scale * ((byte & 15 if k < 16 else byte >> 4) - 8)
 

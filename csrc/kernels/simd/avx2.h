@@ -85,6 +85,10 @@ inline Floats power_of_two(Floats n) {
 
 inline Floats upper_half(Floats x) { return {x.high, x.high}; }
 
+inline Floats swap_pairs(Floats x) {
+  return {_mm256_permute_ps(x.low, 0xb1), _mm256_permute_ps(x.high, 0xb1)};
+}
+
 template <class Combine>
 float fold(__m256 x, Combine combine) {
   __m128 folded = combine(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
@@ -122,51 +126,42 @@ inline __m256i pinned(__m256i sum) {
   return sum;
 }
 
-// The multiplier takes one unsigned operand, so the weights' signs move onto the inputs.
+struct Bytes {
+  __m256i low, high;
+};
+
 class ByteDot {
  public:
-  struct Weights {
-    __m256i low, high, low_size, high_size;
-  };
+  using Weights = Bytes;
 
-  static Weights load(const std::byte* from) {
-    const __m256i low = read(from);
-    const __m256i high = read(from + 32);
-    return {low, high, _mm256_abs_epi8(low), _mm256_abs_epi8(high)};
-  }
+  static Weights load(const std::byte* from) { return {read(from), read(from + 32)}; }
 
-  explicit ByteDot(int32_t /*sum*/ = 0) {}
+  explicit ByteDot(int32_t start = 0) : low_(_mm256_set1_epi32(start)), high_(low_) {}
 
   void add(const Weights& weights, const int8_t* inputs) {
     const __m256i four = splat_four(inputs);
-    const auto add_to = [four](__m256i sum, __m256i sign, __m256i size) {
-      const __m256i pairs = _mm256_maddubs_epi16(size, _mm256_sign_epi8(four, sign));
-      return pinned(_mm256_add_epi32(sum, add_pairs(pairs)));
-    };
-    low_ = add_to(low_, weights.low, weights.low_size);
-    high_ = add_to(high_, weights.high, weights.high_size);
+    low_ = pinned(_mm256_add_epi32(low_, add_pairs(_mm256_maddubs_epi16(weights.low, four))));
+    high_ = pinned(_mm256_add_epi32(high_, add_pairs(_mm256_maddubs_epi16(weights.high, four))));
   }
   [[nodiscard]] Floats total() const {
     return {_mm256_cvtepi32_ps(low_), _mm256_cvtepi32_ps(high_)};
   }
 
  private:
-  __m256i low_{}, high_{};
+  __m256i low_, high_;
 };
 
-// Nibbles are multiplied as they are stored, unsigned, and a whole block is summed in 16 bits.
+// A whole block of nibbles is summed in 16 bits.
 class NibbleDot {
  public:
-  struct Weights {
-    __m256i low, high;
-  };
+  using Weights = Bytes;
 
   static Weights low(const std::byte* from) { return {mask(read(from)), mask(read(from + 32))}; }
   static Weights high(const std::byte* from) {
     return {mask(_mm256_srli_epi16(read(from), 4)), mask(_mm256_srli_epi16(read(from + 32), 4))};
   }
 
-  explicit NibbleDot(int32_t sum = 0) : sum_(sum) {}
+  explicit NibbleDot(int32_t start = 0) : start_(start) {}
 
   void add(const Weights& weights, const int8_t* inputs) {
     const __m256i four = splat_four(inputs);
@@ -174,16 +169,16 @@ class NibbleDot {
     high_ = pinned(_mm256_add_epi16(high_, _mm256_maddubs_epi16(weights.high, four)));
   }
   [[nodiscard]] Floats total() const {
-    const __m256i offset = _mm256_slli_epi32(_mm256_set1_epi32(sum_), 3);
-    return {_mm256_cvtepi32_ps(_mm256_sub_epi32(add_pairs(low_), offset)),
-            _mm256_cvtepi32_ps(_mm256_sub_epi32(add_pairs(high_), offset))};
+    const __m256i start = _mm256_set1_epi32(start_);
+    return {_mm256_cvtepi32_ps(_mm256_add_epi32(add_pairs(low_), start)),
+            _mm256_cvtepi32_ps(_mm256_add_epi32(add_pairs(high_), start))};
   }
 
  private:
   static __m256i mask(__m256i bytes) { return bytes & _mm256_set1_epi8(15); }
 
   __m256i low_{}, high_{};
-  int32_t sum_;
+  int32_t start_;
 };
 
 }  // namespace kvd::avx2

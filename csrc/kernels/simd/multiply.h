@@ -9,7 +9,7 @@ namespace kvd::KVD_ISA {
 
 // One core reads memory faster from several places at once than from one.
 inline constexpr int kStreams = 4;
-inline constexpr Index kPrefetchBytes = 1024;
+inline constexpr Index kPrefetchBytes = 512;
 
 // Where a register tile reads: some rows, and one or more tiles that lie `stride` bytes apart.
 struct Operands {
@@ -18,21 +18,28 @@ struct Operands {
   const std::byte* weights;
   Index stride;
   Index blocks;
-  Index ahead;  // how far beyond each weight to prefetch
+  const std::byte* ahead;  // what to prefetch during the first block
+  Index pace;              // how far that moves with each block
 };
+
+// Stops the compiler from gathering loads and prefetches into bursts, which stall.
+inline void keep_order() { asm volatile("" ::: "memory"); }
 
 template <Format F, int Rows, int Width>
 void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
   constexpr Index pair_bytes = 2 * block_bytes(F) / kBlock;
   const std::byte* pair = in.weights;
-  for (Index k = 0; k < in.blocks * kBlock; k += 2, pair += pair_bytes) {
+  const std::byte* ahead = in.ahead;
+  const Index pace = in.pace / (kBlock / 2);
+  for (Index k = 0; k < in.blocks * kBlock; k += 2, pair += pair_bytes, ahead += pace) {
     unroll<2>([&](int second) {
       const auto input = [&](int row) {
         return reinterpret_cast<const float*>(in.rows + row * in.row_bytes)[k + second];
       };
       accumulate<Rows, Width>(sums, input, [&](int i) {
         const std::byte* at = pair + i * in.stride;
-        if (second * 64 < pair_bytes) __builtin_prefetch(at + second * 64 + in.ahead);
+        const Index line = Index{64} * second;
+        if (line < pair_bytes) __builtin_prefetch(ahead + i * in.stride + line);
         if constexpr (F == Format::bf16) {
           return second != 0 ? load_odd(at) : load_even(at);
         } else {
@@ -40,6 +47,7 @@ void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
           return load(reinterpret_cast<const Weight*>(at) + second * kTile);
         }
       });
+      keep_order();
     });
   }
 }
@@ -47,32 +55,35 @@ void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
 template <Format F, int Rows, int Width>
 void add_quantized(const Operands& in, Sums<Rows, Width>& sums) {
   using Dot = std::conditional_t<F == Format::int8, ByteDot, NibbleDot>;
+  constexpr int lines = (block_bytes(F) - kScaleBytes) / 64;
   for (Index index = 0; index < in.blocks; ++index) {
     const auto input = [&](int row) -> const QuantizedBlock& {
       return reinterpret_cast<const QuantizedBlock*>(in.rows + row * in.row_bytes)[index];
     };
     unroll<Width>([&](int i) {
       const std::byte* block = in.weights + i * in.stride + index * block_bytes(F);
+      const std::byte* ahead = in.ahead + i * in.stride + index * in.pace;
       std::array<Dot, Rows> dots;
-      unroll<Rows>([&](int row) { dots[row] = Dot(input(row).sum); });
-      const auto add = [&](const typename Dot::Weights& weights, int group) {
+      unroll<Rows>([&](int row) { dots[row] = Dot(input(row).correction); });
+      const auto add = [&](const typename Dot::Weights& weights, Index group) {
         unroll<Rows>([&](int row) { dots[row].add(weights, &input(row).values[4 * group]); });
       };
-      __builtin_prefetch(block + in.ahead);
-      unroll<(block_bytes(F) - kScaleBytes) / 64>([&](int group) {
-        const std::byte* at = block + kScaleBytes + Index{64} * group;
-        __builtin_prefetch(at + in.ahead);
+      unroll<lines>([&](Index line) {
+        const std::byte* at = block + kScaleBytes + 64 * line;
+        __builtin_prefetch(ahead + 64 * line);
         if constexpr (F == Format::int8) {
-          add(Dot::load(at), group);
+          add(Dot::load(at), line);
         } else {
-          add(Dot::low(at), group);
-          add(Dot::high(at), group + 4);
+          add(Dot::low(at), line);
+          add(Dot::high(at), line + 4);
         }
       });
+      __builtin_prefetch(ahead + Index{64} * lines);
       const Floats scales = load(reinterpret_cast<const Half*>(block));
       unroll<Rows>([&](int row) {
         sums[row][i] = fma(dots[row].total(), scales * splat(input(row).scale), sums[row][i]);
       });
+      keep_order();
     });
   }
 }
@@ -111,51 +122,72 @@ template <Format F, int Rows, int Width>
 }
 
 template <Format F>
-void multiply_as(const Linear& linear, const std::byte* prepared, Range rows, Range tiles) {
-  constexpr int most_rows = is_quantized(F) ? kQuantizedRows : kFloatRows;
-  const Matrix& weights = linear.weights;
-  const Index row_bytes = linear.prepared_bytes();
+class Product {
+ public:
+  Product(const Linear& linear, const std::byte* prepared) : linear_(linear), prepared_(prepared) {}
 
-  // Computes `Width` tiles that lie `step` tiles apart, for `Rows` rows.
-  const auto compute = [&]<int Rows, int Width>(Index row, Index tile, Index step, Index ahead) {
+  static void run(const Linear& linear, const std::byte* prepared, Range rows, Range tiles) {
+    const Product product(linear, prepared);
+    if (rows.end - rows.begin > kMostRows) return product.revisit(rows, tiles);
+    with_constant<kMostRows>(rows.end - rows.begin, [&](auto height) {
+      product.template stream<height()>(rows.begin, tiles);
+    });
+  }
+
+ private:
+  static constexpr int kMostRows = is_quantized(F) ? kQuantizedRows : kFloatRows;
+
+  // For rows that fit one register tile: each weight is used once, straight from memory.
+  template <int Rows>
+  void stream(Index row, Range tiles) const {
+    constexpr int streams = std::clamp(kAccumulators / Rows, 1, kStreams);
+    const auto ahead = [&](Index tile) { return linear_.weights.tile(tile) + kPrefetchBytes; };
+    const Index step = (tiles.end - tiles.begin) / streams;
+    for (Index tile = tiles.begin; tile < tiles.begin + step; ++tile) {
+      compute<Rows, streams>(row, tile, step, ahead(tile), block_bytes(F));
+    }
+    if (const Index rest = tiles.begin + step * streams; rest < tiles.end) {
+      with_constant<streams>(tiles.end - rest, [&](auto width) {
+        compute<Rows, width()>(row, rest, 1, ahead(rest), block_bytes(F));
+      });
+    }
+  }
+
+  // For more rows: several passes use a tile from the cache, and each fetches a part of the next.
+  void revisit(Range rows, Range tiles) const {
+    const Index pace = ceil_div(block_bytes(F), ceil_div(rows.end - rows.begin, kMostRows));
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+      const std::byte* ahead = linear_.weights.tile(tile + 1);
+      for (Index row = rows.begin; row < rows.end; row += kMostRows) {
+        with_constant<kMostRows>(
+            rows.end - row, [&](auto height) { compute<height(), 1>(row, tile, 0, ahead, pace); });
+        ahead += pace * linear_.weights.blocks();
+      }
+    }
+  }
+
+  // `Width` tiles that lie `step` tiles apart, for `Rows` rows.
+  template <int Rows, int Width>
+  void compute(Index row, Index tile, Index step, const std::byte* ahead, Index pace) const {
+    const Matrix& weights = linear_.weights;
+    const Index row_bytes = linear_.prepared_bytes();
     alignas(64) std::array<float, kTile * Rows * Width> sums;
-    sum_tile<F, Rows, Width>({prepared + row * row_bytes, row_bytes, weights.tile(tile),
-                              step * weights.tile_bytes(), weights.blocks(), ahead},
+    sum_tile<F, Rows, Width>({prepared_ + row * row_bytes, row_bytes, weights.tile(tile),
+                              step * weights.tile_bytes(), weights.blocks(), ahead, pace},
                              sums.data());
     for (Index i = 0; i < Width; ++i) {
-      finish_tile(linear, &sums[i * Rows * kTile], {row, row + Rows}, tile + i * step);
-    }
-  };
-
-  if (rows.end - rows.begin <= most_rows) {
-    with_constant<most_rows>(rows.end - rows.begin, [&](auto height) {
-      constexpr int streams = std::clamp(kAccumulators / height(), 1, kStreams);
-      const Index step = (tiles.end - tiles.begin) / streams;
-      for (Index tile = tiles.begin; tile < tiles.begin + step; ++tile) {
-        compute.template operator()<height(), streams>(rows.begin, tile, step, kPrefetchBytes);
-      }
-      const Index rest = tiles.begin + step * streams;
-      if (rest == tiles.end) return;
-      with_constant<streams>(tiles.end - rest, [&](auto width) {
-        compute.template operator()<height(), width()>(rows.begin, rest, 1, kPrefetchBytes);
-      });
-    });
-    return;
-  }
-
-  for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-    for (Index row = rows.begin; row < rows.end; row += most_rows) {
-      with_constant<most_rows>(rows.end - row, [&](auto height) {
-        compute.template operator()<height(), 1>(row, tile, 0, weights.tile_bytes());
-      });
+      finish_tile(linear_, &sums[i * Rows * kTile], {row, row + Rows}, tile + i * step);
     }
   }
-}
+
+  const Linear& linear_;
+  const std::byte* prepared_;
+};
 
 inline void multiply(const Linear& linear, const std::byte* prepared, Range rows, Range tiles) {
-  constexpr std::array by_format{multiply_as<Format::fp32>, multiply_as<Format::fp16>,
-                                 multiply_as<Format::bf16>, multiply_as<Format::int8>,
-                                 multiply_as<Format::int4>};
+  constexpr std::array by_format{Product<Format::fp32>::run, Product<Format::fp16>::run,
+                                 Product<Format::bf16>::run, Product<Format::int8>::run,
+                                 Product<Format::int4>::run};
   by_format[static_cast<size_t>(linear.weights.format)](linear, prepared, rows, tiles);
 }
 

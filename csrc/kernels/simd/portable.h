@@ -68,6 +68,13 @@ inline Floats upper_half(Floats x) {
   return x;
 }
 
+// Lanes 0 and 1 exchanged, 2 and 3, and so on.
+inline Floats swap_pairs(Floats x) {
+  Floats swapped;
+  for (int i = 0; i < 16; ++i) swapped[i] = x[i ^ 1];
+  return swapped;
+}
+
 inline float sum_of(Floats x) {
   float sum = 0;
   for (int i = 0; i < 16; ++i) sum += x[i];
@@ -87,46 +94,42 @@ inline void store_bytes(int8_t* to, Floats low, Floats high) {
   }
 }
 
-// Sums each lane's products of four weights with four inputs, over one block of a matrix.
+// Sums each lane's products of four unsigned weights with four inputs, over one block of a matrix.
+// Floats hold these sums exactly: they stay under 32 x 255 x 128, which is less than 2^24.
 class Dot {
  public:
   using Weights = std::array<Floats, 4>;
 
-  // `sum` is that of the block's inputs.
-  explicit Dot(int32_t /*sum*/ = 0) {}
+  explicit Dot(int32_t start = 0) : total_(splat(static_cast<float>(start))) {}
 
-  // Floats hold these sums exactly: they stay under 32 x 127 x 127, which is less than 2^24.
   void add(const Weights& weights, const int8_t* inputs) {
     for (int i = 0; i < 4; ++i) total_ += weights[i] * static_cast<float>(inputs[i]);
   }
   [[nodiscard]] Floats total() const { return total_; }
 
  protected:
-  // The signed field of `width` bits at `shift` in each of a lane's four bytes.
-  static Weights fields(Bits lanes, int shift, int width) {
+  // One field of each of a lane's four bytes.
+  static Weights fields(const std::byte* from, int shift, int32_t mask) {
     Weights weights;
     for (int i = 0; i < 4; ++i) {
-      const Ints field = (Ints)(lanes << (32 - 8 * i - shift - width)) >> (32 - width);
-      weights[i] = __builtin_convertvector(field, Floats);
+      weights[i] = __builtin_convertvector(read<Ints>(from) >> (8 * i + shift) & mask, Floats);
     }
     return weights;
   }
 
  private:
-  Floats total_{};
+  Floats total_;
 };
 
 struct ByteDot : Dot {
   using Dot::Dot;
-  static Weights load(const std::byte* from) { return fields(read<Bits>(from), 0, 8); }
+  static Weights load(const std::byte* from) { return fields(from, 0, 255); }
 };
 
 struct NibbleDot : Dot {
   using Dot::Dot;
-  static Weights low(const std::byte* from) { return fields(read<Bits>(from) ^ 0x88888888U, 0, 4); }
-  static Weights high(const std::byte* from) {
-    return fields(read<Bits>(from) ^ 0x88888888U, 4, 4);
-  }
+  static Weights low(const std::byte* from) { return fields(from, 0, 15); }
+  static Weights high(const std::byte* from) { return fields(from, 4, 15); }
 };
 
 }  // namespace kvd::portable

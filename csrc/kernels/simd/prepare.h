@@ -46,8 +46,9 @@ class NormalizedRow {
   float factor_ = 1;
 };
 
-inline void quantize(Floats low, Floats high, QuantizedBlock& block) {
-  const float largest = max_of(max(abs(low), abs(high)));
+inline void quantize(Floats low, Floats high, int32_t offset, QuantizedBlock& block) {
+  const auto reach = [](Floats x) { return max(abs(x), abs(x + swap_pairs(x))); };
+  const float largest = max_of(max(reach(low), reach(high)));
   const Floats factor = splat(largest > 1e-30F ? 127 / largest : 0);
   low = round(low * factor);
   high = round(high * factor);
@@ -55,7 +56,7 @@ inline void quantize(Floats low, Floats high, QuantizedBlock& block) {
   // Integers would hide a NaN or an infinity, so the scale carries it on.
   const float sum = sum_of(low + high);
   block.scale = std::isnan(sum) ? sum : largest * (1.0F / 127);
-  block.sum = std::isnan(sum) ? 0 : static_cast<int32_t>(sum);
+  block.correction = std::isnan(sum) ? 0 : -offset * static_cast<int32_t>(sum);
 }
 
 [[gnu::flatten]] inline void prepare(const Linear& linear, Range rows, std::byte* prepared) {
@@ -66,6 +67,7 @@ inline void quantize(Floats low, Floats high, QuantizedBlock& block) {
     if (is_quantized(linear.weights.format)) {
       for (Index i = 0; i < blocks; ++i) {
         quantize(input.at(i * kBlock), input.at(i * kBlock + kLanes),
+                 linear.weights.format == Format::int8 ? 128 : 8,
                  reinterpret_cast<QuantizedBlock*>(to)[i]);
       }
     } else {
