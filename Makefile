@@ -23,7 +23,7 @@ lint: install .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE)) tests/abi/check.cpp
 	echo $(filter csrc/%.cpp,$(NATIVE)) | \
 		xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(BIN)/clang-tidy --quiet -p $(BUILD)

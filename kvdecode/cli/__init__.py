@@ -28,9 +28,10 @@ for _command in (generate, build):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from importlib.metadata import distributions
 
-        print(f"kvdecode {version('kvdecode')}")
+        installed = next(iter(distributions(name="kvdecode")), None)
+        typer.echo(f"kvdecode {installed.version if installed else '(not installed)'}")
         raise typer.Exit
 
 
@@ -50,7 +51,7 @@ def main() -> None:
     try:
         _app(prog_name="kvdecode")
     except (KVDecodeError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr, flush=True)
+        typer.echo(f"Error: {error}", err=True)
         # Output that a full disk refused would fail again, noisily, in the flush at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(1)

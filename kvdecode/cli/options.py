@@ -63,8 +63,9 @@ class SamplingOptions:
     overflow: Annotated[str, Option(help="When the context is full: stop or shift.")] = "stop"
 
     def params(self) -> SamplingParams:
-        biases = dict(map(_parse_bias, self.logit_bias)) if self.logit_bias else None
-        return SamplingParams(**asdict(self) | {"logit_bias": biases})
+        fields = asdict(self)
+        fields["logit_bias"] = dict(map(_parse_bias, self.logit_bias)) if self.logit_bias else None
+        return SamplingParams(**fields)
 
 
 def _parse_bias(text: str) -> tuple[int, float]:

@@ -7,6 +7,9 @@
 
 #include "ort/abi.h"
 
+// ORT marks its functions with attributes, such as warn_unused_result, that are not part of a call.
+#pragma GCC diagnostic ignored "-Wignored-attributes"
+
 namespace kvd::ort {
 namespace {
 

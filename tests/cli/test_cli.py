@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -124,7 +125,7 @@ def test_build_keeps_the_users_files(folder, tmp_path):
         (["a", "--precision", "[/bold]"], "[/bold]"),
         (["abcdef", "--max-length", "4"], "6 tokens"),
         (["-"], "UTF-8"),
-        (["a\udcff"], ""),
+        (["a\udcff"], "surrogate"),
     ],
 )
 def test_bad_input_is_one_message(folder, arguments, words):
@@ -174,6 +175,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"numpy", "rich", "tokenizers", "huggingface_hub", "kvdecode._core"}
 
 
+@pytest.mark.skipif(not any(distributions(name="kvdecode")), reason="kvdecode is not installed")
 def test_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert run("--version").stdout.decode() == f"kvdecode {version}\n"
