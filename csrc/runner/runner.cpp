@@ -1,5 +1,7 @@
 #include "runner/runner.h"
 
+#include <limits>
+
 #include "base/error.h"
 #include "sampling/ranking.h"
 
@@ -9,9 +11,11 @@ std::vector<int32_t> Runner::step(std::span<const Row> rows) {
   Index results = 0;
   for (const Row& row : rows) {
     const Index least = row.sampler != nullptr ? 1 : 0;
-    require(!row.tokens.empty() && row.position >= 0 && least <= row.results &&
-                row.results <= std::ssize(row.tokens),
-            Fault::request, "A row has no tokens, or asks for results that it does not give.");
+    const Index count = std::ssize(row.tokens);
+    require(count > 0 && least <= row.results && row.results <= count, Fault::request,
+            "A row has no tokens, or asks for results that it does not give.");
+    require(0 <= row.position && row.position <= std::numeric_limits<int32_t>::max() - count,
+            Fault::request, "A row cannot start at position ", row.position, ".");
     results += row.results;
   }
   require(results <= max_results_, Fault::request, "A step asks for ", results,

@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
 }
 MAX_LAYERS = 4096
-MAX_HEAD_SIZE = 4096
+MAX_HEAD_SIZE = 512  # kMaxHeadSize in csrc/kernels/attention.h
 _FLOAT32_RANGE = 1e-37, 1e38
 
 

@@ -1,6 +1,6 @@
 """GPT-2 and its distillations."""
 
-from kvdecode.architectures.config import ACTIVATIONS, MAX_LAYERS, Config
+from kvdecode.architectures.config import ACTIVATIONS, MAX_HEAD_SIZE, MAX_LAYERS, Config
 from kvdecode.architectures.family import Family
 from kvdecode.architectures.spec import Layer, Spec
 
@@ -19,6 +19,8 @@ def _read(config: Config) -> Spec:
     if width % heads:
         config.invalid("n_head", f"a divisor of n_embd ({width})")
     head_size = width // heads
+    if head_size > MAX_HEAD_SIZE:
+        config.unsupported("n_head", f"Use a model whose heads are at most {MAX_HEAD_SIZE} wide.")
     scale = head_size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     scale_by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
+from kvdecode.errors import ModelError
 from kvdecode.manifest import Manifest
 from kvdecode.runtime import library
 from kvdecode.runtime.options import Options
@@ -34,13 +35,18 @@ class PagedRunner(Runner):
         limits = _limits(manifest, options, page_bytes, threads)
 
         cell, shape = _core.Type[self._dtype.name], (manifest.kv_heads, 2, plane)
-        native = _core.PagedRunner(
-            _core.SessionSettings(folder / manifest.graphs[kv_dtype], threads),
-            [_core.CacheSpec(f"past.{i}", f"present.{i}", cell, shape) for i in self._layers],
-            limits.pages,
-            manifest.vocab_size,
-            limits.step_results,
-        )
+        try:
+            native = _core.PagedRunner(
+                _core.SessionSettings(folder / manifest.graphs[kv_dtype], threads),
+                [_core.CacheSpec(f"past.{i}", f"present.{i}", cell, shape) for i in self._layers],
+                limits.pages,
+                manifest.vocab_size,
+                limits.step_results,
+            )
+        except ModelError as error:
+            raise ModelError(
+                f"The built model cannot be loaded ({error}). Delete {folder} to build it again."
+            ) from None
         super().__init__(
             name="paged",
             device="cpu",
