@@ -5,7 +5,10 @@ import os
 import pytest
 from hypothesis import settings
 
-# Set on import, because libraries read these when the test modules import them.
+from kvdecode import _core
+from kvdecode.runtime import library
+
+# Set on import, because libraries read these as soon as a test module loads them.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -38,3 +41,13 @@ def gpt2(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("gpt2")
     return folder, tiny_gpt2(folder)
+
+
+@pytest.fixture(params=_core.instruction_sets())
+def isa(request):
+    """Run a test on each instruction set that this CPU has."""
+    library.start()
+    before = _core.instruction_set()
+    _core.choose_instruction_set(request.param)
+    yield request.param
+    _core.choose_instruction_set(before)

@@ -1,0 +1,78 @@
+"""Real models against transformers, on English prose. Run with -s to see the figures."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from references import logits_of, mean_kl
+
+from kvdecode import LLM
+
+pytestmark = pytest.mark.hub
+
+MODELS = [
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+]
+PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+TOKENS = 1024  # all of GPT-2's positions
+PROMPT_TOKENS = 80
+
+
+@dataclass
+class Reference:
+    name: str
+    ids: list[int]
+    logits: np.ndarray
+    greedy: list[int]
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def reference(request):
+    name = request.param
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode(PROSE)[:TOKENS]
+    assert len(ids) == TOKENS
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompt = torch.tensor([ids[:PROMPT_TOKENS]])
+    greedy = model.generate(prompt, do_sample=False, min_new_tokens=64, max_new_tokens=64)
+    return Reference(name, ids, logits_of(model, ids), greedy[0, PROMPT_TOKENS:].tolist())
+
+
+def test_fp32_matches_transformers(reference):
+    with LLM(reference.name, precision="fp32") as llm:
+        assert llm.tokenize(PROSE)[:TOKENS] == reference.ids
+        error = abs(llm.logits(reference.ids) - reference.logits).max()
+        prompt = reference.ids[:PROMPT_TOKENS]
+        completion = llm.generate(prompt, temperature=0, min_tokens=64, max_tokens=64)
+    print(f"{reference.name} fp32: largest error {error:.1e}")
+    assert error < 5e-3
+    assert completion.token_ids == reference.greedy
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("auto", 1e-4), ("int8", 0.006)])
+def test_divergence_from_fp32(reference, precision, bound):
+    with LLM(reference.name, precision=precision) as llm:
+        divergence = mean_kl(reference.logits, llm.logits(reference.ids))
+    print(f"{reference.name} {precision}: mean KL {divergence:.2e}")
+    assert divergence < bound
+
+
+def test_a_cached_model_needs_neither_the_network_nor_its_download(tmp_path, monkeypatch):
+    with LLM(MODELS[1], precision="int8") as llm:
+        expected = llm.generate("The capital of France is", max_tokens=8).text
+    assert "Paris" in expected
+    code = (
+        "import os, sys\n"
+        "sys.addaudithook(lambda event, _: event.startswith('socket.') and os._exit(3))\n"
+        "from kvdecode import LLM\n"
+        "llm = LLM(sys.argv[1], precision='int8')\n"
+        "print(llm.generate('The capital of France is', max_tokens=8).text, end='')"
+    )
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    assert subprocess.check_output([sys.executable, "-c", code, MODELS[1]], text=True) == expected

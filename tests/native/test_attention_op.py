@@ -1,0 +1,77 @@
+"""Paged attention with rotary positions, against numpy in float64."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+from small_graphs import load, lookup, node, run
+
+TOKENS = 290
+PAGES = [7, 2, 11, 0, 5, 9, 3, 10, 1, 8]
+
+
+def rotated(x, frequencies):
+    """Turn [tokens, heads, size], whose first and second runs of dimensions make the pairs."""
+    pairs = len(frequencies)
+    angles = np.arange(len(x), dtype=np.float32)[:, None, None] * frequencies
+    turned = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * np.exp(1j * angles.astype(float))
+    return np.concatenate([turned.real, turned.imag, x[..., 2 * pairs :]], axis=-1)
+
+
+def reference(qkv, heads, kv_heads, scale, frequencies, dtype):
+    q, k, v = np.split(qkv.reshape(len(qkv), heads + 2 * kv_heads, -1), [heads, -kv_heads], axis=1)
+    q, k = rotated(q, frequencies), rotated(k, frequencies)
+    k, v = (np.repeat(x.astype(dtype), heads // kv_heads, axis=1).astype(float) for x in (k, v))
+    scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * scale
+    weights = softmax(np.where(np.tri(len(qkv), dtype=bool), scores, -np.inf), axis=-1)
+    return (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(qkv), -1)
+
+
+def attention(path, qkv, heads, kv_heads, size, scale, frequencies, dtype):
+    embed, constants = lookup("qkv", qkv)
+    inputs = ["qkv", "past", "cumulative_lengths", "past_lengths", "page_table", "rotary"]
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": size}
+    nodes = [
+        embed,
+        node("Rotary", ["position_ids", "frequencies"], ["rotary"]),
+        node("PagedAttention", inputs, ["logits", "present"], scale=scale, **sizes),
+    ]
+    cache = dtype, 12, (kv_heads, 2, 32 * (size + -size % 16))
+    constants["frequencies"] = frequencies
+    runner = load(path / "attention.onnx", nodes, constants, heads * size, len(qkv), 2, cache)
+    for page in range(12):
+        runner.page(0, page).view(dtype)[:] = np.nan
+    return runner
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "pairs", "scale"),
+    [
+        (1, 1, 1, 0, 1.0),
+        (6, 2, 18, 9, 0.3),
+        (7, 1, 64, 8, 0.125),
+        (50, 1, 8, 4, 0.4),
+        (2, 2, 80, 0, 5.0),
+        (1, 1, 512, 256, 0.05),
+    ],
+)
+def test_attention_matches_numpy_in_any_pieces(
+    tmp_path, isa, dtype, heads, kv_heads, size, pairs, scale
+):
+    rng = np.random.default_rng(size)
+    qkv = rng.standard_normal((TOKENS, (heads + 2 * kv_heads) * size), np.float32)
+    frequencies = rng.random(pairs, np.float32)
+    runner = attention(tmp_path, qkv, heads, kv_heads, size, scale, frequencies, dtype)
+
+    cuts = [0, 1, 31, 32, 33, 127, 128, 129, 250, 255, 257, 258, TOKENS]
+    pieces = [run(runner, range(a, b), a, PAGES) for a, b in pairwise(cuts)]
+    whole = run(runner, range(TOKENS), 0, PAGES)
+    np.testing.assert_array_equal(np.concatenate(pieces), whole)
+    # A rotated key that falls near a tie may round to the other neighbour in 16 bits.
+    tolerance = 5e-4 if dtype == "float16" and pairs else 1e-4
+    expected = reference(qkv, heads, kv_heads, scale, frequencies, dtype)
+    np.testing.assert_allclose(whole, expected, atol=tolerance)
+    for page in set(range(12)) - set(PAGES):
+        assert np.isnan(runner.page(0, page).view(dtype)).all()
