@@ -1,0 +1,1 @@
+"""Speed beside other engines. docs/performance.md gives the method."""
