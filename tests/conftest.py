@@ -11,6 +11,8 @@ from kvdecode.runtime import library
 # Set on import, because libraries read these as soon as a test module loads them.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# On a busy machine, spinning makes the references in torch many times slower.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
