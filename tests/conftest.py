@@ -1,6 +1,7 @@
 """What every suite shares: no usage reports, a cache of its own, and two tiny models."""
 
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -25,6 +26,7 @@ def session_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVDECODE_CACHE", str(folder))
         yield folder
+    shutil.rmtree(folder)  # real models fill gigabytes, and pytest keeps its last three runs
 
 
 @pytest.fixture(scope="session")
