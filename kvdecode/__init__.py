@@ -19,11 +19,15 @@ from kvdecode.params import SamplingParams
 from kvdecode.results import Completion, Delta, Stats, TokenLogprob
 
 if TYPE_CHECKING:
+    from kvdecode.async_llm import AsyncLLM
+    from kvdecode.context import Context
     from kvdecode.llm import LLM
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "Completion",
+    "Context",
     "ContextOverflowError",
     "Delta",
     "DeviceError",
@@ -37,7 +41,7 @@ __all__ = [
 ]
 
 # These load numpy and the native core, so they are imported on first use.
-_HOMES = {"LLM": "llm"}
+_HOMES = {"LLM": "llm", "AsyncLLM": "async_llm", "Context": "context"}
 
 if not TYPE_CHECKING:
 

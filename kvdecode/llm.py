@@ -4,15 +4,18 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import builder, hub, runtime
+from kvdecode.context import Context, Conversation, restore
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
+from kvdecode.engine.manual import Engine
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Logits
@@ -60,6 +63,7 @@ class LLM:
         config = read_generation_config(folder, text)
         self._prompts = Prompts(text, config, runner.vocab_size, runner.limits.max_length)
         self._loop = Loop(runner, prefix_cache)
+        self.engine = Engine(self._loop, self._prompts)
 
     def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any
@@ -130,6 +134,15 @@ class LLM:
         if len(scores):
             calls.read(self._loop, TokenSequence(ids), 0, len(scores), take)
         return scores
+
+    def context(self) -> Context:
+        """An empty sequence to build on."""
+        sequence = self._loop.edit(lambda: self._loop.scheduler.keep(TokenSequence([])))
+        return Context(self._loop, self._prompts, sequence, Conversation())
+
+    def restore(self, path: str | os.PathLike[str]) -> Context:
+        """The context that `Context.save` wrote with this model."""
+        return restore(self._loop, self._prompts, Path(path))
 
     def tokenize(
         self,

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 from kvdecode.engine.generation import Generation
@@ -78,3 +79,12 @@ def deltas(
     started = run()
     next(started)
     return started
+
+
+def drain(outbox: deque[Delta]) -> list[Delta]:
+    """Empty an outbox that other threads may be filling, or emptying too."""
+    taken = []
+    with suppress(IndexError):
+        while outbox:
+            taken.append(outbox.popleft())
+    return taken

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Loop:
-    """Thread-safe. `add`, `cancel` and `release` never wait: they leave a note for the next turn."""
+    """Thread-safe. `add`, `cancel` and `release` never wait: the next turn does their work."""
 
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
         self.runner = runner
@@ -47,7 +47,8 @@ class Loop:
 
         def note() -> None:
             self.scheduler.kept.pop(sequence, None)
-            self.pool.uncache(sequence)
+            if all(task.sequence is not sequence for task in self.scheduler.running):
+                self.pool.uncache(sequence)
 
         self._notes.append(note)
         self._settle_soon()
@@ -67,11 +68,12 @@ class Loop:
         if task.error is not None:
             raise task.error
 
-    def edit(self, work: Callable[[], T]) -> T:
+    def edit(self, work: Callable[[], T], *, even_closed: bool = False) -> T:
         """Change sequences or pages between two steps."""
 
         def turn() -> T:
-            self._check_open()
+            if not even_closed:
+                self._check_open()
             self._settle()
             try:
                 return work()
@@ -135,7 +137,7 @@ class Loop:
         # Nothing advances until this returns, so a Ctrl-C here only means that it runs again.
         try:
             tokens = self.runner.native.step(rows)
-        except KVDecodeError as error:
+        except (KVDecodeError, MemoryError) as error:
             if len(tasks) == 1:
                 self._finish(tasks[0], "error", error)
             else:  # One request's error is never another's: find out whose it is.

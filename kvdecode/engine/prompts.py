@@ -37,6 +37,10 @@ class Prompts:
             )
         return self._tokenizer
 
+    @property
+    def adds_bos(self) -> bool:
+        return self.tokenizer.encode("")[:1] == [self.config.bos_id]
+
     def encode(
         self,
         prompt: Prompt,

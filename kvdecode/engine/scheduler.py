@@ -21,9 +21,13 @@ class Scheduler:
         self.waiting: OrderedDict[Task, None] = OrderedDict()
         self.running: list[Task] = []
         self.kept: OrderedDict[TokenSequence, None] = OrderedDict()
-        """The sequences of contexts, which outlive their tasks. The least recently used is first."""
+        """The sequences of contexts, which outlive their tasks, the least recently used first."""
         self.preemptions = 0
         self.cached_tokens = 0
+
+    def keep(self, sequence: TokenSequence) -> TokenSequence:
+        self.kept[sequence] = None
+        return sequence
 
     def remove(self, task: Task) -> None:
         if task in self.waiting:

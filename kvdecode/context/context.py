@@ -1,0 +1,245 @@
+"""The public calls on one sequence."""
+
+import inspect
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvdecode.context.conversation import Conversation, common_length
+from kvdecode.context.saved import Saved
+from kvdecode.engine import calls
+from kvdecode.engine.generation import Generation
+from kvdecode.engine.loop import Loop
+from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.prompts import Prompts, is_chat
+from kvdecode.errors import ModelError, RequestError
+from kvdecode.params import Message, Prompt, SamplingParams, combine, is_whole
+from kvdecode.results import Completion, Delta
+
+
+@dataclass
+class _Reply:
+    """The latest generation. Tokens that it leaves in its outbox never reached the caller."""
+
+    task: Generation
+    before: list[int]
+    outbox: deque[Delta]
+    stream: weakref.ref[Generator[Delta, None, None]] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        stream = None if self.stream is None else self.stream()
+        if stream is None or inspect.getgeneratorstate(stream) == inspect.GEN_CLOSED:
+            return False
+        return self.task.finish_reason is None or bool(self.outbox)
+
+
+class Context:
+    """Tokens with their KV cache, from `LLM.context` or `LLM.restore`.
+
+    A call that fails or is interrupted leaves the tokens as they were, and a stream that is
+    closed early leaves just those that it gave. When pages run out, an idle context may lose its
+    KV and recompute it later; its results do not change.
+    """
+
+    def __init__(
+        self, loop: Loop, prompts: Prompts, sequence: TokenSequence, conversation: Conversation
+    ) -> None:
+        self._loop = loop
+        self._prompts = prompts
+        self._sequence = sequence
+        self._conversation = conversation
+        self._reply: _Reply | None = None
+        self._lock = threading.RLock()
+        self._release = weakref.finalize(self, loop.release, sequence)
+
+    @property
+    def token_ids(self) -> list[int]:
+        with self._lock:
+            self._absorb_reply()
+            return self._sequence.tokens.copy()
+
+    def append(
+        self,
+        prompt: Prompt,
+        *,
+        tools: Sequence[Message] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add text, ids or messages, and compute their KV.
+
+        Messages continue the conversation: what was generated since the last ones becomes the
+        assistant's message. `tools` and `template_args` are remembered for later turns.
+        """
+        with self._turn() as tokens:
+            before, conversation = tokens.copy(), self._conversation
+            if is_chat(prompt):
+                messages = cast(Sequence[Message], prompt)
+                conversation, ids = conversation.extended(
+                    self._prompts, tokens, messages, tools, template_args
+                )
+            else:
+                added = self._prompts.encode(prompt, tools, template_args, continues=bool(tokens))
+                ids = tokens + added
+            self._prompts.check_length(len(ids))
+            try:
+                self._become(ids)
+                self._catch_up()
+            except BaseException:
+                self._become(before)
+                raise
+            self._conversation = conversation
+
+    def logits(self) -> NDArray[np.float32]:
+        """The logits for the next token, as [vocabulary]."""
+        with self._turn() as tokens:
+            sequence = self._sequence if tokens else TokenSequence(self._prompts.started([]))
+            end = len(sequence.tokens)
+            rows: list[NDArray[np.float32]] = []
+            calls.read(self._loop, sequence, end - 1, end, lambda _, row: rows.append(row.copy()))
+            return rows[0]
+
+    def generate(self, params: SamplingParams | None = None, **settings: Any) -> Completion:
+        """Continue the sequence. The new tokens, the last one too, become part of it."""
+        with self._turn():
+            reply = self._begin_reply(combine(params, settings), streaming=False)
+            completion = calls.generate(self._loop, reply.task)
+            reply.outbox.clear()
+            return completion
+
+    def stream(
+        self, params: SamplingParams | None = None, **settings: Any
+    ) -> Generator[Delta, None, None]:
+        """Like `generate`, a token at a time. Finish or close it before the next call."""
+        with self._turn():
+            reply = self._begin_reply(combine(params, settings), streaming=True)
+            stream = calls.deltas(self._loop, [reply.task], reply.outbox)
+            reply.stream = weakref.ref(stream)
+            return stream
+
+    def rewind(self, length: int) -> None:
+        """Keep only the first `length` tokens."""
+        with self._turn() as tokens:
+            if not is_whole(length) or not 0 <= length <= len(tokens):
+                raise RequestError(f"length must be from 0 to {len(tokens)}, not {length!r}.")
+            self._become(tokens[:length])
+            self._conversation = self._conversation.rewound(self._prompts, tokens)
+
+    def fork(self) -> "Context":
+        """An independent copy. The two share each page until one of them writes to it."""
+        with self._turn():
+            loop = self._loop
+            sequence = loop.edit(lambda: loop.scheduler.keep(loop.pool.fork(self._sequence)))
+            return Context(loop, self._prompts, sequence, self._conversation)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the tokens, the conversation and the KV to a file, atomically."""
+        with self._turn() as tokens:
+            self._catch_up()
+            runner, sequence = self._loop.runner, self._sequence
+            length, kv = self._loop.edit(
+                lambda: (sequence.cached, runner.read_kv(sequence.pages, sequence.cached))
+            )
+            saved = Saved(
+                runner.fingerprint, runner.precision, tokens, self._conversation, length, kv
+            )
+            saved.write(Path(path))
+
+    def close(self) -> None:
+        """Free its pages. A context that is garbage collected does this by itself."""
+        if (reply := self._reply) is not None:
+            self._loop.cancel([reply.task])
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[list[int]]:
+        with self._lock:
+            if not self._release.alive:
+                raise RequestError("This context is closed.")
+            self._absorb_reply()
+            if self._reply is not None:
+                raise RequestError("This context is streaming. Finish or close that stream first.")
+            yield self._sequence.tokens
+
+    def _become(self, ids: list[int]) -> None:
+        """Hold these tokens, keeping the KV of those that do not change."""
+        sequence = self._sequence
+
+        def change() -> None:
+            kept = common_length(sequence.tokens, ids)
+            self._loop.pool.rewind(sequence, kept)
+            sequence.tokens.extend(ids[kept:])
+
+        self._loop.edit(change, even_closed=True)
+
+    def _catch_up(self) -> None:
+        """Compute all but the last token, which goes with the next call that wants its logits."""
+        end = len(self._sequence.tokens) - 1
+        if self._sequence.cached < end:
+            calls.read(self._loop, self._sequence, end, end)
+
+    def _begin_reply(self, params: SamplingParams, streaming: bool) -> _Reply:
+        if not self._sequence.tokens:
+            self._become(self._prompts.started([]))
+        before = self._sequence.tokens.copy()
+        outbox: deque[Delta] = deque()
+        task = Generation(self._prompts, self._sequence, params, outbox, streaming=streaming)
+        self._reply = _Reply(task, before, outbox)
+        return self._reply
+
+    def _absorb_reply(self) -> None:
+        if (reply := self._reply) is None or reply.is_open:
+            return
+        if reply.task.finish_reason is None:
+            self._loop.cancel([reply.task])
+            self._loop.edit(lambda: None, even_closed=True)
+        generated = cast(Completion, reply.task.completion).token_ids
+        unseen = sum(len(delta.token_ids) for delta in reply.outbox)
+        whole = reply.before + generated[: len(generated) - unseen]
+        tokens = self._sequence.tokens
+        if unseen and len(whole) <= self._prompts.max_length:
+            self._become(whole)
+        elif len(tokens) != len(whole):
+            self._conversation = self._conversation.shifted(self._prompts, whole, len(tokens))
+        self._reply = None
+
+
+def restore(loop: Loop, prompts: Prompts, path: Path) -> Context:
+    saved, runner = Saved.read(path), loop.runner
+    if saved.fingerprint != runner.fingerprint:
+        raise ModelError(f"{path} was saved with another model. Load that model to restore it.")
+    if saved.precision != runner.precision:
+        raise ModelError(
+            f"{path} was saved with this model at precision {saved.precision!r}, not "
+            f"{runner.precision!r}. Load it at that precision to restore it."
+        )
+    prompts.check_length(len(saved.token_ids))
+    sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)))
+
+    def fill() -> None:
+        # KV that has another dtype or layout, or finds no room, is recomputed when it is needed.
+        loop.scheduler.keep(sequence)
+        length = saved.kv_length
+        if loop.scheduler.reserve(sequence, length):
+            if runner.write_kv(sequence.pages, length, saved.kv):
+                sequence.cached, sequence.private = length, True
+            loop.pool.uncache(sequence, sequence.cached)
+
+    context = Context(loop, prompts, sequence, saved.conversation)
+    loop.edit(fill)
+    return context

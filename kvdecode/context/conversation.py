@@ -1,0 +1,78 @@
+"""The messages behind a context's tokens."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kvdecode.engine.prompts import Prompts
+from kvdecode.params import Message
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Templates may rewrite earlier turns, so each append renders all the messages again."""
+
+    start: int | None = None
+    """How many plain tokens come before the first message. None until there is one."""
+    messages: list[Message] = field(default_factory=list)
+    marks: list[tuple[int, int]] = field(default_factory=list)
+    """Lengths in tokens and in messages after each append. What follows the last is a reply."""
+    tools: Sequence[Message] | None = None
+    template_args: Mapping[str, Any] | None = None
+
+    def extended(
+        self,
+        prompts: Prompts,
+        tokens: list[int],
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None,
+        template_args: Mapping[str, Any] | None,
+    ) -> tuple["Conversation", list[int]]:
+        """The conversation with the reply so far and these messages, and all of its tokens."""
+        messages = [*self._with_reply(prompts, tokens), *messages]
+        tools = self.tools if tools is None else tools
+        template_args = self.template_args if template_args is None else template_args
+        rendered = prompts.encode(messages, tools, template_args, continues=True)
+        start = len(tokens) if self.start is None else self.start
+        if start and rendered[:1] == tokens[:1] == [prompts.config.bos_id] and prompts.adds_bos:
+            del rendered[0]
+        ids = tokens[:start] + rendered
+        kept = common_length(tokens, ids)
+        marks = [mark for mark in self.marks if mark[0] <= kept] + [(len(ids), len(messages))]
+        messages, tools, template_args = copy.deepcopy((messages, tools, template_args))
+        return Conversation(start, messages, marks, tools, template_args), ids
+
+    def rewound(self, prompts: Prompts, tokens: list[int]) -> "Conversation":
+        """The conversation of what is left of the tokens. A message that is cut is forgotten."""
+        if self.start is None or len(tokens) <= self.start:
+            return Conversation()
+        marks = [mark for mark in self.marks if mark[0] <= len(tokens)]
+        end, count = marks[-1] if marks else (self.start, 0)
+        if marks and count < len(self.messages):
+            is_reply = self.messages[count]["role"] == "assistant"
+            if not is_reply or not prompts.eos_ids.isdisjoint(tokens[end:]):
+                count += is_reply
+                marks.append((len(tokens), count))
+        return replace(self, messages=self.messages[:count], marks=marks)
+
+    def shifted(self, prompts: Prompts, whole: list[int], length: int) -> "Conversation":
+        """The conversation once a shift has left only `length` of the `whole` tokens."""
+        if not self.marks:
+            return Conversation()
+        messages = self._with_reply(prompts, whole)
+        return replace(self, start=0, messages=messages, marks=[(length, len(messages))])
+
+    def _with_reply(self, prompts: Prompts, tokens: list[int]) -> list[Message]:
+        reply = tokens[self.marks[-1][0] :] if self.marks else []
+        if not reply:
+            return self.messages
+        text = prompts.tokenizer.decode(token for token in reply if token not in prompts.eos_ids)
+        return [*self.messages, {"role": "assistant", "content": text}]
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:
+        return shorter
+    return next(i for i in range(shorter) if first[i] != second[i])

@@ -1,0 +1,109 @@
+"""A saved context: one safetensors file. docs/python.md describes the format."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from kvdecode.atomic import atomic_file
+from kvdecode.context.conversation import Conversation
+from kvdecode.errors import ModelError, RequestError
+from kvdecode.params import Message
+
+FORMAT = "kvdecode-context"
+VERSION = 1
+
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Saved:
+    fingerprint: str
+    precision: str
+    token_ids: list[int]
+    conversation: Conversation
+    kv_length: int
+    kv: Arrays
+
+    def write(self, path: Path) -> None:
+        tensors = {"token_ids": np.array(self.token_ids, np.int32)}
+        tensors |= {f"kv.{name}": array for name, array in self.kv.items()}
+        metadata = {
+            "format": FORMAT,
+            "version": str(VERSION),
+            "fingerprint": self.fingerprint,
+            "precision": self.precision,
+            "kv_length": str(self.kv_length),
+            "conversation": json.dumps(asdict(self.conversation), default=dict),
+        }
+        metadata["sha256"] = _checksum(metadata, tensors)
+        try:
+            with atomic_file(path) as staging:
+                safetensors.numpy.save_file(tensors, staging, metadata)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise RequestError(f"The context could not be saved to {path}: {error}.") from error
+
+    @classmethod
+    def read(cls, path: Path) -> "Saved":
+        if not path.is_file():
+            raise ModelError(f"There is no saved context at {path}.")
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = dict(file.metadata() or {})
+                _check_format(path, metadata)
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if metadata.pop("sha256", None) != _checksum(metadata, tensors):
+                raise ValueError("its checksum does not match")
+            ids = tensors.pop("token_ids")
+            if ids.ndim != 1 or ids.dtype != np.int32:
+                raise ValueError("its token ids are not a list of int32")
+            if not 0 <= (kv_length := int(metadata["kv_length"])) <= len(ids):
+                raise ValueError("it has KV for more tokens than it holds")
+            return cls(
+                metadata["fingerprint"],
+                metadata["precision"],
+                ids.tolist(),
+                _conversation(json.loads(metadata["conversation"]), len(ids)),
+                kv_length,
+                {name.removeprefix("kv."): array for name, array in tensors.items()},
+            )
+        except OSError as error:
+            raise ModelError(f"{path} cannot be read: {error}.") from error
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise ModelError(
+                f"{path} is damaged, or is not a saved context: {error}. Save the context again."
+            ) from error
+
+
+def _check_format(path: Path, metadata: Mapping[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise ModelError(f"{path} is a safetensors file, but not a context that kvdecode saved.")
+    if (version := int(metadata["version"])) > VERSION:
+        raise ModelError(
+            f"{path} has format version {version}, and this kvdecode reads up to {VERSION}. "
+            "Upgrade kvdecode."
+        )
+
+
+def _checksum(metadata: Mapping[str, str], tensors: Arrays) -> str:
+    layout = {name: [array.dtype.name, array.shape] for name, array in tensors.items()}
+    digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _conversation(fields: dict[str, Any], length: int) -> Conversation:
+    marks = [(int(tokens), int(messages)) for tokens, messages in fields["marks"]]
+    start = None if fields["start"] is None else int(fields["start"])
+    messages: list[Message] = [{"role": given["role"], **given} for given in fields["messages"]]
+    if not all(0 <= end <= length for end in (start or 0, *(tokens for tokens, _ in marks))):
+        raise ValueError("its conversation does not match its tokens")
+    return Conversation(start, messages, marks, fields["tools"], fields["template_args"])
