@@ -1,0 +1,13 @@
+"""A foreign export, once its files are found and checked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Export:
+    graph: Path
+    start_graph: Path | None
+    """For a two-file decoder, the one without a past."""
+    text_folders: tuple[Path, ...]
+    """Where its configs and tokenizer may be, the nearest first."""
