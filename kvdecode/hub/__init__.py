@@ -1,6 +1,6 @@
 """From a model's name or folder to checked local files, and the cache of built models."""
 
-from kvdecode.hub.cache import cached
+from kvdecode.hub.cache import cached, recall, remember
 from kvdecode.hub.files import TEXT_FILES, read_json, read_text, refuse_lfs_pointer
 from kvdecode.hub.names import locate
 from kvdecode.hub.source import Source
@@ -12,5 +12,7 @@ __all__ = [
     "locate",
     "read_json",
     "read_text",
+    "recall",
     "refuse_lfs_pointer",
+    "remember",
 ]

@@ -14,9 +14,11 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from kvdecode.atomic import atomic_folder
+from kvdecode.atomic import atomic_file, atomic_folder
 from kvdecode.errors import ModelError
+from kvdecode.hub.files import read_json
 
 _RECORD = ".entry.json"
 _LEFTOVER = re.compile(r"\.([0-9a-f]{32})\.\w+\.(tmp|old)")
@@ -24,9 +26,8 @@ _LEFTOVER = re.compile(r"\.([0-9a-f]{32})\.\w+\.(tmp|old)")
 
 def cached(key: Mapping[str, object], make: Callable[[Path], None]) -> Path:
     """The folder that `make` filled for this key, now or before. The key's values are JSON."""
-    canonical = json.dumps(dict(key), sort_keys=True)
-    root = _root()
-    entry = root / hashlib.sha256(canonical.encode()).hexdigest()[:32]
+    entry = _entry(key)
+    root = entry.parent
     if _is_whole(entry):
         return entry
     try:
@@ -39,6 +40,28 @@ def cached(key: Mapping[str, object], make: Callable[[Path], None]) -> Path:
             "Free some space, or set KVDECODE_CACHE to a writable folder with room."
         ) from error
     return entry
+
+
+def remember(key: Mapping[str, object], value: Mapping[str, object]) -> None:
+    """Keep a small JSON object that saves work. A cache that cannot be written just forgets."""
+    with suppress(OSError, ModelError):
+        path = _entry(key).with_suffix(".json")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as staging:
+            staging.write_text(json.dumps(dict(value)))
+
+
+def recall(key: Mapping[str, object]) -> dict[str, Any] | None:
+    """What `remember` last kept for this key."""
+    try:
+        return read_json(_entry(key).with_suffix(".json"))
+    except ModelError:
+        return None
+
+
+def _entry(key: Mapping[str, object]) -> Path:
+    canonical = json.dumps(dict(key), sort_keys=True)
+    return _root() / hashlib.sha256(canonical.encode()).hexdigest()[:32]
 
 
 def _root() -> Path:

@@ -10,6 +10,7 @@ from kvdecode.errors import ModelError
 TEXT_FILES = (
     "config.json",
     "generation_config.json",
+    "genai_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -17,8 +17,9 @@ class Folder(Source):
 
     folder: Path
 
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
+    def __init__(self, path: Path, graph: str | None = None) -> None:
+        self.name = str(path / (graph or ""))
+        self.graph = graph
         self.folder = path.resolve()
 
     def key(self) -> str:

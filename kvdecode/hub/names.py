@@ -1,4 +1,4 @@
-"""Decide whether a name means a folder or a hub repository."""
+"""Decide whether a name means a folder, an ONNX file or a hub repository."""
 
 import os
 import re
@@ -15,18 +15,20 @@ _HUB_ID = re.compile(rf"(?!.*(--|\.\.|\.git$))({_PART}/)?{_PART}", re.ASCII)
 _PATH_LIKE = re.compile(r"^[./~]|\\|/$|^[^:]*/.*/|\.(onnx|safetensors|gguf|json)$")
 # Git's own rules, which also keep a revision from naming a path outside the hub cache.
 _BAD_REVISION = re.compile(r"^$|^[/.]|/$|/[/.]|\.\.|[\x00-\x20~^:?*\[\\]")
-_WANTED = "a model's folder, or a hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct'"
+_WANTED = (
+    "a model's folder or .onnx file, or a hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct'"
+)
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source:
-    """Find a model without using the network. An existing folder wins over a hub id."""
+    """Find a model without using the network. An existing path wins over a hub id."""
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ModelError(f"{model!r} does not name a model. Give {_WANTED}.")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises on an unknown user)
-    if _is_folder(path):
+    if local := _local(path):
         if revision is not None:
-            raise ModelError(f"{path} is a local folder, so it has no revision. Leave that out.")
-        return Folder(path)
+            raise ModelError(f"{path} is local, so it has no revision. Leave that out.")
+        return local
     if not isinstance(model, str) or _PATH_LIKE.search(model):
         raise ModelError(f"{path.absolute()} does not exist. Give {_WANTED}.")
     if not _HUB_ID.fullmatch(model):
@@ -36,14 +38,16 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source
     return Repository(model, revision or "main")
 
 
-def _is_folder(path: Path) -> bool:
-    """True for a folder and false for nothing; anything else is an error."""
+def _local(path: Path) -> Folder | None:
+    """A folder or an ONNX file, or None for nothing; anything else is an error."""
     try:
         mode = path.stat().st_mode
     except PermissionError as error:
         raise ModelError(f"{path} cannot be read. Check its folders' permissions.") from error
     except (OSError, ValueError):
-        return False
-    if not stat.S_ISDIR(mode):
-        raise ModelError(f"{path} is a file. Give the folder that holds the model.")
-    return True
+        return None
+    if stat.S_ISDIR(mode):
+        return Folder(path)
+    if stat.S_ISREG(mode) and path.suffix.lower() == ".onnx":
+        return Folder(path.parent, path.name)
+    raise ModelError(f"{path} is a file. Give the folder that holds the model, or its .onnx file.")

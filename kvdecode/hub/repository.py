@@ -30,7 +30,6 @@ class Repository(Source):
         self._endpoint = (os.environ.get("HF_ENDPOINT") or _DEFAULT_ENDPOINT).rstrip("/")
         self._commit = revision if _COMMIT.fullmatch(revision) else None
         self._listing: list[str] | None = None
-        self._cache_only: str | None = None  # why the hub cannot be asked, and the cure
 
     def key(self) -> str:
         key = f"{self.name}@{self._revision}"
@@ -50,7 +49,7 @@ class Repository(Source):
                     f"{self.name} has no {name} at revision {self._revision}. "
                     "Try another revision or model."
                 )
-        if self._cache_only is None:
+        if self.cache_only is None:
             for name in names:
                 self._download(name)
             self._remember(files)
@@ -90,16 +89,16 @@ class Repository(Source):
         except Exception as error:  # the HTTP library, and so its errors, vary with the version
             if refusal := self._refusal(error):
                 raise refusal from error
-            self._cache_only = self._outage(error)
+            self.cache_only = self._outage(error)
             self._commit = self._cached_commit()
             files = list_files(self._at_commit("snapshots")) if self._commit else []
             if not files:
                 raise ModelError(
                     f"{self.name} (revision {self._revision}) is neither a folder nor in the hub "
-                    f"cache, and {self._cache_only}"
+                    f"cache, and {self.cache_only}"
                 ) from error
             return files
-        self._commit, self._cache_only = info.sha, None
+        self._commit, self.cache_only = info.sha, None
         return sorted(sibling.rfilename for sibling in info.siblings or [])
 
     def _download(self, name: str) -> None:
@@ -141,9 +140,9 @@ class Repository(Source):
         return commit if _COMMIT.fullmatch(commit) else None
 
     def _not_cached(self, what: str) -> ModelError | None:
-        if self._cache_only is None:
+        if self.cache_only is None:
             return None
-        return ModelError(f"The hub cache has no {what} for {self.name}, and {self._cache_only}")
+        return ModelError(f"The hub cache has no {what} for {self.name}, and {self.cache_only}")
 
     def _refusal(self, error: BaseException) -> ModelError | None:
         """The error for an answer that trying again would not change."""

@@ -21,6 +21,12 @@ class Source(ABC):
     folder: Path | None = None
     """Set for a local model only."""
 
+    graph: str | None = None
+    """The ONNX file in `folder`, if that is what the user named."""
+
+    cache_only: str | None = None
+    """If `files` lists only what is cached: why the hub cannot be asked, and the cure."""
+
     @abstractmethod
     def key(self) -> str:
         """An identity to cache builds under. It is cheap and needs no network."""
@@ -36,6 +42,10 @@ class Source(ABC):
     @abstractmethod
     def text_folder(self) -> Path:
         """A folder with those of `TEXT_FILES` that the model has."""
+
+    def has_checkpoint(self) -> bool:
+        files = self.files()
+        return _WEIGHTS in files or _INDEX in files
 
     def checkpoint(self) -> Path:
         """A folder with the text files and the safetensors weights. Nothing else is fetched.
@@ -72,7 +82,7 @@ class Source(ABC):
                 f"AutoModelForCausalLM.from_pretrained({self.name!r}).save_pretrained('converted')"
                 ", and the same with AutoTokenizer."
             )
-        return ModelError(f"{problem}. Give a model with config.json and safetensors weights.")
+        return ModelError(f"{problem}. Give a model with safetensors weights or an ONNX file.")
 
 
 def _shards(index: Path) -> list[str]:

@@ -1,6 +1,7 @@
 """The defaults for generation that a model ships with."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,27 @@ class GenerationConfig:
     sampling: dict[str, float | int]
 
 
-def read_generation_config(folder: Path, tokenizer: Tokenizer | None) -> GenerationConfig:
-    """Gather the defaults. The files often disagree on EOS, so an id in any of them counts."""
-    generation_path, model_path = folder / "generation_config.json", folder / "config.json"
-    generation, model = read_optional(generation_path), read_optional(model_path)
-    sources = [(generation_path, generation), (model_path, model)]
-    if isinstance(model.get("text_config"), dict):
-        sources.append((model_path, model["text_config"]))
+def read_generation_config(
+    folders: Path | Sequence[Path], tokenizer: Tokenizer | None
+) -> GenerationConfig:
+    """Gather the defaults, taking each file from the first folder that has it.
+
+    The files often disagree on EOS, so an id in any of them counts. Sampling follows one file:
+    genai_config.json, if it is nearer than any generation_config.json.
+    """
+    folders = [folders] if isinstance(folders, Path) else folders
+    generation_path, generation = _nearest(folders, "generation_config.json")
+    genai_path, genai = _nearest(folders, "genai_config.json")
+    model_path, model = _nearest(folders, "config.json")
+    sources = [
+        (generation_path, generation),
+        (genai_path, _section(genai, "model")),
+        (model_path, model),
+        (model_path, _section(model, "text_config")),
+    ]
+    nearer = folders.index(genai_path.parent) < folders.index(generation_path.parent)
+    if genai and (nearer or not generation):
+        generation_path, generation = genai_path, _section(genai, "search")
     bos = [i for path, config in sources for i in _ids(path, config, "bos_token_id")]
     eos = [i for path, config in sources for i in _ids(path, config, "eos_token_id")]
     if tokenizer and tokenizer.bos_id is not None:
@@ -48,6 +63,16 @@ def read_generation_config(folder: Path, tokenizer: Tokenizer | None) -> Generat
             if generation.get(key) is not None
         },
     )
+
+
+def _nearest(folders: Sequence[Path], name: str) -> tuple[Path, dict[str, Any]]:
+    path = next((f for f in folders if (f / name).is_file()), folders[-1]) / name
+    return path, read_optional(path)
+
+
+def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    section = config.get(key)
+    return section if isinstance(section, dict) else {}
 
 
 def _ids(path: Path, config: dict[str, Any], key: str) -> list[int]:

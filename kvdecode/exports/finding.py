@@ -1,0 +1,178 @@
+"""From a source to the one export that was asked for, with only its files fetched."""
+
+from pathlib import Path, PurePosixPath
+
+from kvdecode import hub
+from kvdecode.builder.record import RECORD_FILE
+from kvdecode.errors import ModelError, RequestError
+from kvdecode.exports import variants
+from kvdecode.exports.export import Export
+
+_PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
+_GENAI_CONFIG = "genai_config.json"
+
+
+def find_export(
+    source: hub.Source, precision: str, device: str, variant: str | None
+) -> Export | None:
+    """The export to run, or None where the source is a checkpoint or a built model.
+
+    A choice on the hub is remembered, so that the next load needs no network.
+    """
+    if precision not in _PRECISIONS:
+        raise RequestError(f"precision is {precision!r}. Use one of: {', '.join(_PRECISIONS)}.")
+    if variant is not None and not (isinstance(variant, str) and variant):
+        raise RequestError(f"variant is {variant!r}. Give the name of an ONNX file or its folder.")
+    if source.graph is not None and variant is not None:
+        raise RequestError(f"{source.name} is one file, so it has no variants. Leave that out.")
+    device = device.partition(":")[0].replace("auto", "cpu")
+    export = _find_on_hub if source.folder is None else _find_in_folder
+    return export(source, precision, device, variant)
+
+
+def _find_in_folder(
+    source: hub.Source, precision: str, device: str, variant: str | None
+) -> Export | None:
+    folder = source.fetch([])
+    if source.graph is None:
+        files = source.files()
+        chosen = _choose(source, precision, device, variant)
+    else:
+        files = [path.name for path in folder.glob("*")] or [source.graph]
+        chosen = variants.pair(source.graph, files)[0]
+    if chosen is None:
+        return None
+    _refuse_encoder_decoder(source, chosen, files)
+    _check_precision(source, folder / chosen, precision)
+    return _export(folder, chosen, variants.pair(chosen, files)[1])
+
+
+def _find_on_hub(
+    source: hub.Source, precision: str, device: str, variant: str | None
+) -> Export | None:
+    checkpoint_key = {"checkpoint": source.key()}
+    if variant is None and hub.recall(checkpoint_key) is not None:
+        return None
+    key = {"export": source.key(), "precision": precision, "device": device, "variant": variant}
+    match hub.recall(key):
+        case {"root": str(root), "graph": str(graph), "start": start, "files": [*files]}:
+            if all(Path(root, name).exists() for name in files):
+                return _export(Path(root), graph, start)
+
+    chosen = _choose(source, precision, device, variant)
+    if chosen is None:
+        if _has_weights(source):
+            hub.remember(checkpoint_key, {})
+        return None
+    _refuse_encoder_decoder(source, chosen, source.files())
+    start = variants.pair(chosen, source.files())[1]
+    folder, files = _download(source, [chosen, start] if start else [chosen], precision)
+    if source.cache_only is None:  # else a better variant, or a tokenizer, may be out of sight
+        hub.remember(key, {"root": str(folder), "graph": chosen, "start": start, "files": files})
+    return _export(folder, chosen, start)
+
+
+def _choose(source: hub.Source, precision: str, device: str, variant: str | None) -> str | None:
+    if variant is None and _has_weights(source):
+        return None
+    graphs = _graphs(source)
+    if variant is None and not graphs:
+        return None
+    names = variants.choices(graphs) if variant is None else variants.named(variant, graphs)
+    if not names:
+        raise _no_choice(source, f"has no variant {variant!r}")
+    if len(names) > 1 or source.folder is None:
+        names = variants.suitable(variants.choices(names), precision, device)
+    if not names:
+        wanted = f"{precision} export for {device}" + (f" in {variant}" if variant else "")
+        raise _no_choice(source, f"has no {wanted}")
+    names = variants.best(_configured(source, names), device)
+    if len(names) > 1:
+        _refuse_encoder_decoder(source, names[0], graphs)
+        raise _no_choice(source, "has several ONNX files, and no name says which to run")
+    return names[0]
+
+
+def _has_weights(source: hub.Source) -> bool:
+    return source.has_checkpoint() or RECORD_FILE in source.files()
+
+
+def _graphs(source: hub.Source) -> list[str]:
+    files = (name for name in source.files() if name.lower().endswith(".onnx"))
+    return [name for name in files if not PurePosixPath(name).name.startswith(".")]
+
+
+def _configured(source: hub.Source, names: list[str]) -> list[str]:
+    """Of several graphs in a folder, keep the one that its genai_config.json names."""
+    for folder in sorted({PurePosixPath(name).parent for name in names}):
+        rivals = {name for name in names if PurePosixPath(name).parent == folder}
+        config = str(folder / _GENAI_CONFIG)
+        if len(rivals) > 1 and config in source.files():
+            match hub.read_json(source.fetch([config]) / config):
+                case {"model": {"decoder": {"filename": str(file)}}}:
+                    if (decoder := str(folder / file)) in rivals:
+                        names = [name for name in names if name == decoder or name not in rivals]
+    return names
+
+
+def _no_choice(source: hub.Source, problem: str) -> ModelError:
+    message = f"{source.name} {problem}. "
+    if names := variants.choices(_graphs(source)):
+        message += f"Set variant to one of these, with precision 'auto': {', '.join(names)}."
+    else:
+        message += "It has no ONNX files, so leave variant out."
+    if source.cache_only is not None:
+        message += f" Only the hub cache was searched, because {source.cache_only}"
+    return ModelError(message)
+
+
+def _refuse_encoder_decoder(source: hub.Source, chosen: str, files: list[str]) -> None:
+    path = PurePosixPath(chosen)
+    beside = [p for p in map(PurePosixPath, files) if p.parent == path.parent]
+    encoders = [p for p in beside if p.match("encoder*.onnx")]
+    if encoders and path.name.startswith("decoder"):
+        raise ModelError(
+            f"{source.name} is an encoder-decoder model, like T5 or Whisper: {path.name} has "
+            f"{encoders[0].name} beside it. Give a decoder-only model, such as GPT-2 or Llama."
+        )
+
+
+def _check_precision(source: hub.Source, graph: Path, precision: str) -> None:
+    """Names can lie, so the graph has the last word. It is read once for each version."""
+    if precision == "auto":
+        return
+    hub.refuse_lfs_pointer(graph)
+    status = graph.stat()
+    key = {"weights": str(graph), "size": status.st_size, "time": status.st_mtime_ns}
+    if (known := hub.recall(key)) is None:
+        from kvdecode.exports.graph_file import weight_precision
+
+        hub.remember(key, known := {"precision": weight_precision(graph)})
+    if (found := known.get("precision")) != precision:
+        problem = f"has {found} weights, not {precision}, and an export is run as it is"
+        if source.graph is None and len(_graphs(source)) > 1:
+            raise _no_choice(source, f"has {found} weights in {graph.name}, not {precision}")
+        raise ModelError(
+            f"{graph} {problem}. Leave precision out, or give the model's safetensors checkpoint."
+        )
+
+
+def _download(source: hub.Source, graphs: list[str], precision: str) -> tuple[Path, list[str]]:
+    """Fetch the graphs, their data and the text files on the way up to the repository's top."""
+    from kvdecode.exports.graph_file import data_files
+
+    listed = source.files()
+    text = (str(f / name) for f in PurePosixPath(graphs[0]).parents for name in hub.TEXT_FILES)
+    names = [*graphs, *(name for name in text if name in listed)]
+    folder = source.fetch(names)
+    _check_precision(source, folder / graphs[0], precision)
+    paths = {path for graph in graphs for path in data_files(folder / graph)}
+    data = sorted(path.relative_to(folder).as_posix() for path in paths)
+    return source.fetch(data), names + data
+
+
+def _export(root: Path, graph: str, start: str | None) -> Export:
+    folders = [root / folder for folder in PurePosixPath(graph).parents]
+    if root.name == "onnx":  # given directly, though the tokenizer is by custom one level up
+        folders.append(root.parent)
+    return Export(root / graph, root / start if start else None, tuple(folders))
