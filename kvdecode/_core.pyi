@@ -1,9 +1,12 @@
 import enum
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvdecode.contract import Contract
 
 PAGE_TOKENS: int
 NO_TOKEN: int
@@ -46,7 +49,19 @@ class Type(enum.Enum):
     float16 = ...
 
 class SessionSettings:
-    def __init__(self, graph: os.PathLike[str], threads: int) -> None: ...
+    def __init__(
+        self,
+        graph: os.PathLike[str] | bytes,
+        threads: int,
+        optimize: bool = False,
+        config: Mapping[str, str | bytes] = ...,
+    ) -> None: ...
+
+class Session:
+    def __init__(self, settings: SessionSettings) -> None: ...
+    def run(
+        self, feeds: Mapping[str, NDArray[Any]], outputs: Sequence[str]
+    ) -> list[NDArray[Any]]: ...
 
 class CacheSpec:
     def __init__(self, past: str, present: str, type: Type, shape: Sequence[int], /) -> None: ...
@@ -78,3 +93,17 @@ class PagedRunner(Runner):
         vocab_size: int,
         max_results: int,
     ) -> None: ...
+
+class ExportRunner(Runner):
+    def __init__(
+        self,
+        contract: Contract,
+        session: Session,
+        start_session: Session | None,
+        pages: int,
+        banks: int,
+        bank_tokens: int,
+        max_results: int,
+    ) -> None: ...
+    def set_hidden(self, rows: NDArray[np.float32], /) -> None:
+        """For a graph that takes hidden states: the rows that the next step's tokens index."""

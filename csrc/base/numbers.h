@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 
 namespace kvd {
@@ -24,7 +25,12 @@ inline float widen(Half half) {
 
 inline float widen_bfloat(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
-// Rounds to the nearest value, ties to even.
+// Both round to the nearest value, ties to even.
+inline uint16_t narrow_bfloat(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return std::isnan(value) ? 0x7fc0U : (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
+}
+
 inline Half narrow(float value) {
   const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 16) & 0x8000U;
   const uint32_t magnitude = std::bit_cast<uint32_t>(value) & 0x7fffffffU;

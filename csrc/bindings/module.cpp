@@ -1,19 +1,14 @@
-// kvdecode._core. kvdecode/_core.pyi describes it.
+// kvdecode._core: errors, sampling and the paged runner.
 #include <pybind11/native_enum.h>
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-#include <pybind11/stl/filesystem.h>
 
 #include <algorithm>
 
-#include "bindings/gil.h"
+#include "bindings/bindings.h"
 #include "kernels/table.h"
 #include "runner/paged.h"
 #include "sampling/ranking.h"
 
-namespace py = pybind11;
-using namespace py::literals;
+using namespace pybind11::literals;
 
 namespace kvd {
 namespace {
@@ -91,10 +86,19 @@ void bind_graphs(py::module_& module) {
       .value("float16", ort::Type::float16)
       .finalize();
   py::class_<ort::SessionSettings>(module, "SessionSettings")
-      .def(py::init([](std::filesystem::path graph, int threads) {
-             return ort::SessionSettings{std::move(graph), threads, ort::Optimization::none, {}};
+      .def(py::init([](const py::object& graph, int threads, bool optimize,
+                       std::map<std::string, std::string> config) {
+             using ort::Optimization;
+             ort::SessionSettings settings{
+                 {}, threads, optimize ? Optimization::all : Optimization::none, std::move(config)};
+             if (py::isinstance<py::bytes>(graph)) {
+               settings.graph = graph.cast<std::string>();
+             } else {
+               settings.graph = graph.cast<std::filesystem::path>();
+             }
+             return settings;
            }),
-           "graph"_a, "threads"_a);
+           "graph"_a, "threads"_a, "optimize"_a = false, "config"_a = py::dict());
   py::class_<CacheSpec>(module, "CacheSpec")
       .def(py::init<std::string, std::string, ort::Type, std::vector<Index>>());
 }
@@ -110,7 +114,7 @@ void bind_runners(py::module_& module) {
            })
       .def("page",
            [](const py::object& self, size_t cache, Index number) {
-             const auto page = self.cast<const Runner&>().page(cache, number);
+             const auto page = self.cast<Runner&>().page(cache, number);
              return py::array_t<uint8_t>(std::ssize(page), reinterpret_cast<uint8_t*>(page.data()),
                                          self);
            })
@@ -131,7 +135,7 @@ void bind_runners(py::module_& module) {
 }  // namespace kvd
 
 PYBIND11_MODULE(_core, module) {
-  py::register_local_exception_translator(kvd::translate);
+  pybind11::register_local_exception_translator(kvd::translate);
   module.attr("PAGE_TOKENS") = kvd::kPageTokens;
   module.def("load_ort", kvd::ort::load);
   module.def("instruction_sets", kvd::instruction_sets);
@@ -140,4 +144,5 @@ PYBIND11_MODULE(_core, module) {
   kvd::bind_sampling(module);
   kvd::bind_graphs(module);
   kvd::bind_runners(module);
+  kvd::bind_exports(module);
 }

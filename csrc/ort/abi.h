@@ -55,6 +55,7 @@ using PathChar = std::filesystem::path::value_type;
   X(3, Status, CreateEnv, (int, const char*, OrtEnv**)) \
   X(6, Status, DisableTelemetryEvents, (const OrtEnv*)) \
   X(7, Status, CreateSession, (const OrtEnv*, const PathChar*, const OrtSessionOptions*, OrtSession**)) \
+  X(8, Status, CreateSessionFromArray, (const OrtEnv*, const void*, size_t, const OrtSessionOptions*, OrtSession**)) \
   X(9, Status, Run, (OrtSession*, const OrtRunOptions*, const char* const*, const OrtValue* const*, size_t, const char* const*, size_t, OrtValue**)) \
   X(10, Status, CreateSessionOptions, (OrtSessionOptions**)) \
   X(17, Status, DisableMemPattern, (OrtSessionOptions*)) \

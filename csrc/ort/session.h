@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "ort/library.h"
@@ -11,7 +12,7 @@
 namespace kvd::ort {
 
 struct SessionSettings {
-  std::filesystem::path graph;
+  std::variant<std::filesystem::path, std::string> graph;  // a file, or its bytes
   int threads = 1;
   Optimization optimization = Optimization::none;
   std::map<std::string, std::string> config;
@@ -33,8 +34,9 @@ class Session {
   // `custom_ops` may be null, and must outlive the session.
   Session(const SessionSettings& settings, OrtCustomOpDomain* custom_ops);
 
-  // Results are written into the outputs' own memory.
-  void run(const Bindings& inputs, Bindings& outputs);
+  // An output is written into the memory that is bound to it. ORT makes those that are bound to
+  // null, and they are returned in order.
+  std::vector<Owned<OrtValue>> run(const Bindings& inputs, const Bindings& outputs);
 
  private:
   Owned<OrtSession> session_;

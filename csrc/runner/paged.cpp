@@ -46,7 +46,7 @@ PagedRunner::PagedRunner(const ort::SessionSettings& settings, std::vector<Cache
   }
 }
 
-std::span<std::byte> PagedRunner::page(size_t cache, Index number) const {
+std::span<std::byte> PagedRunner::page(size_t cache, Index number) {
   require(cache < buffers_.size() && 0 <= number && number < pages_, Fault::request,
           "There is no page ", number, " in cache ", cache, ".");
   const size_t size = buffers_[cache].size() / pages_;

@@ -14,7 +14,7 @@ class PagedRunner : public Runner {
   PagedRunner(const ort::SessionSettings& settings, std::vector<CacheSpec> caches, Index pages,
               Index vocab_size, Index max_results);
 
-  [[nodiscard]] std::span<std::byte> page(size_t cache, Index number) const override;
+  std::span<std::byte> page(size_t cache, Index number) override;
 
  private:
   void forward(std::span<const Row> rows) override;

@@ -54,7 +54,7 @@ class Runner {
   [[nodiscard]] size_t kv_bytes() const;
 
   // The memory of one page in one cache.
-  [[nodiscard]] virtual std::span<std::byte> page(size_t cache, Index number) const = 0;
+  virtual std::span<std::byte> page(size_t cache, Index number) = 0;
 
  protected:
   virtual void forward(std::span<const Row> rows) = 0;

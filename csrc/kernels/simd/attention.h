@@ -27,8 +27,7 @@ inline void remember(HeadLayout head, const float* key, const float* value, std:
                                                                           slot);
 }
 
-// `Rows` queries of a segment. A query's weight for a token that only later ones see is exactly
-// zero, which leaves its sums as they would be alone.
+// `Rows` queries of a segment. Each one's sums are those that it would have alone.
 template <class Cell, int Rows>
 class QueryTile {
  public:
@@ -99,14 +98,25 @@ class QueryTile {
   void mix(Index d) {
     const Index stride = head_.padded();
     Sums<Rows, Width> sums{};
-    for (Index start = 0; start < tokens_; start += kPageTokens) {
+    const Index common = segment_.visible[first_];
+    for (Index start = 0; start < common; start += kPageTokens) {
       const Cell* cells = keys(start) + plane() + d;
-      const Index end = std::min(tokens_, start + kPageTokens);
+      const Index end = std::min(common, start + kPageTokens);
       for (Index token = start; token < end; ++token, cells += stride) {
         accumulate<Rows, Width>(
             sums, [&](int row) { return scores_[row][token]; },
             [&](int i) { return load(cells + i * kLanes); });
       }
+    }
+    // A weight of zero would not hide a later token's value if that has overflowed.
+    for (Index token = common; token < tokens_; ++token) {
+      const Cell* cells = keys(token) + plane() + token % kPageTokens * stride + d;
+      unroll<Rows>([&](int row) {
+        if (token >= segment_.visible[first_ + row]) return;
+        unroll<Width>([&](int i) {
+          sums[row][i] = fma(splat(scores_[row][token]), load(cells + i * kLanes), sums[row][i]);
+        });
+      });
     }
     unroll<Rows>([&](int row) {
       unroll<Width>([&](int i) { store(partial(row) + d + i * kLanes, sums[row][i]); });

@@ -1,0 +1,225 @@
+#include "runner/banks.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/attention.h"
+
+namespace kvd {
+
+using contract::Layout;
+
+Banks::Banks(const contract::Contract& contract, Sizes sizes, const Allocate& allocate)
+    : contract_(contract),
+      bank_tokens_(sizes.bank_tokens),
+      banks_(sizes.banks),
+      stamps_(sizes.pages) {
+  for (const contract::Cache& cache : contract.caches) {
+    const size_t time = cache.time_axis;
+    const size_t batch = cache.batch_axis.value_or(0);
+    require(std::max(time, batch) < cache.shape.size() && cache.shape[time] == 1 &&
+                cache.batch_axis != time && std::ranges::min(cache.shape) > 0 &&
+                (cache.batch_axis || !contract.batches),
+            Fault::model, "The axes of ", cache.past, " do not fit its shape.");
+    const auto product = [&](size_t begin, size_t end) {
+      return ort::elements(std::span(cache.shape).subspan(begin, end - begin));
+    };
+    const auto [first, second] = std::minmax(batch, time);
+    Geometry geometry{product(0, first),
+                      product(first, second),
+                      product(second, cache.shape.size()) * ort::size_of(cache.type),
+                      batch <= time,
+                      {}};
+    geometry.pages = allocate(sizes.pages * kPageTokens * geometry.token_bytes());
+    geometries_.push_back(geometry);
+    for (Bank& bank : banks_) {
+      const size_t size = sizes.bank_tokens * geometry.token_bytes();
+      const auto past = allocate(size);
+      bank.regions.push_back({past, contract.layout == Layout::shared ? past : allocate(size)});
+    }
+  }
+}
+
+bool Banks::fits(Index sequences, Index length) const {
+  return sequences * (length + contract_.least_past + contract_.call.fixed_tokens) <= bank_tokens_;
+}
+
+Index Banks::columns_for(std::span<const Piece> pieces) const {
+  if (contract_.layout == Layout::shared) {
+    return std::min(contract_.max_length, bank_tokens_ / std::ssize(pieces));
+  }
+  if (contract_.layout != Layout::growing) return contract_.window;
+  const Index longest = std::ranges::max(pieces, {}, &Piece::position).position;
+  return longest == 0 && contract_.start ? 0 : longest + contract_.least_past;
+}
+
+Index Banks::offset_for(const Piece& piece, Index columns) const {
+  const bool left_padded =
+      contract_.layout == Layout::growing || contract_.layout == Layout::rolling;
+  return left_padded ? columns - piece.position : 0;
+}
+
+// How many of the tokens before a piece the lane holds.
+Index Banks::agreed(const Lane& lane, const Piece& piece) const {
+  const Index length = std::min(lane.length, piece.position);
+  for (Index i = 0; i * kPageTokens < length; ++i) {
+    if (lane.pages[i] != piece.pages[i] || lane.stamps[i] != stamps_[piece.pages[i]]) {
+      return i * kPageTokens;
+    }
+  }
+  return length;
+}
+
+// How many tokens the bank holds just where these pieces need them.
+Index Banks::reusable(const Bank& bank, std::span<const Piece> pieces) const {
+  if (bank.lanes.size() != pieces.size() || bank.columns != columns_for(pieces)) return 0;
+  Index total = 0;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const Lane& lane = bank.lanes[i];
+    if (lane.offset != offset_for(pieces[i], bank.columns)) return 0;
+    total += agreed(lane, pieces[i]);
+  }
+  return total;
+}
+
+Bank& Banks::load(std::span<const Piece> pieces, const Bank* spare) {
+  const auto merit = [&](const Bank& bank) {
+    return std::tuple(&bank != spare, reusable(bank, pieces), ~bank.last_used);
+  };
+  Bank& bank = *std::ranges::max_element(banks_, {}, merit);
+  bank.last_used = ++clock_;
+  if (reusable(bank, pieces) == 0) arrange(bank, pieces);
+
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    Lane& lane = bank.lanes[i];
+    const Piece& piece = pieces[i];
+    require(piece.position <= bank.columns &&
+                (contract_.layout != Layout::scattered || piece.end() <= bank.columns),
+            Fault::request, "A sequence is longer than the graph's window.");
+    const Index kept = agreed(lane, piece);
+    if (kept < piece.position) save_all();
+    // What is about to be overwritten, or to roll out of the window, may be needed again.
+    if (kept < lane.length || (contract_.layout == Layout::rolling && lane.offset < piece.count)) {
+      save(bank);
+    }
+    lane.pages.assign(piece.pages.begin(), piece.pages.end());
+    lane.stamps.resize(lane.pages.size());
+    if (kept < piece.position) {
+      for (Index page = kept / kPageTokens; page * kPageTokens < piece.position; ++page) {
+        lane.stamps[page] = stamps_[lane.pages[page]];
+      }
+      move(Way::to_lane, bank, i, kept, piece.position);
+      lane.saved = piece.position;
+    }
+    lane.length = piece.position;
+    lane.saved = std::min(lane.saved, lane.length);
+  }
+  return bank;
+}
+
+// Empties the bank and gives it the shape that these pieces need.
+void Banks::arrange(Bank& bank, std::span<const Piece> pieces) {
+  const Index columns = columns_for(pieces);
+  require(columns * std::ssize(pieces) <= bank_tokens_, Fault::request,
+          "A run does not fit its bank.");
+  save(bank);
+  bank.columns = columns;
+  bank.lanes.assign(pieces.size(), {});
+  bool padded = false;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    bank.lanes[i].offset = offset_for(pieces[i], columns);
+    padded = padded || pieces[i].position < columns;
+  }
+  // A mask hides a number, but not a NaN. Shared buffers are never read beyond their lengths.
+  if (!padded || contract_.layout == Layout::shared) return;
+  for (size_t cache = 0; cache < geometries_.size(); ++cache) {
+    std::memset(bank.regions[cache][0].data(), 0,
+                pieces.size() * columns * geometries_[cache].token_bytes());
+  }
+}
+
+void Banks::bind(const Bank& bank, Index fed, ort::Bindings* pasts, ort::Bindings& presents,
+                 std::vector<ort::Value>& views) const {
+  for (size_t i = 0; i < contract_.caches.size(); ++i) {
+    const contract::Cache& cache = contract_.caches[i];
+    std::vector<Index> shape = cache.shape;
+    if (cache.batch_axis) shape[*cache.batch_axis] *= std::ssize(bank.lanes);
+    shape[cache.time_axis] = bank.columns;
+    views.push_back(ort::view(bank.regions[i][0], cache.type, shape));
+    if (pasts != nullptr) pasts->add(cache.past.c_str(), views.back().get());
+    if (contract_.layout == Layout::growing) shape[cache.time_axis] += fed;
+    if (contract_.layout != Layout::shared) {
+      views.push_back(ort::view(bank.regions[i][1], cache.type, shape));
+    }
+    presents.add(cache.present.c_str(), views.back().get());
+  }
+}
+
+void Banks::commit(Bank& bank, std::span<const Piece> pieces, Index fed) {
+  for (auto& [past, present] : bank.regions) std::swap(past, present);
+  if (contract_.layout == Layout::growing) bank.columns += fed;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    Lane& lane = bank.lanes[i];
+    const Piece& piece = pieces[i];
+    if (contract_.layout == Layout::rolling) lane.offset -= piece.count;
+    lane.length = piece.end();
+    for (Index page = piece.position / kPageTokens; page * kPageTokens < piece.end(); ++page) {
+      lane.stamps[page] = stamps_[lane.pages[page]] = ++clock_;
+    }
+  }
+}
+
+void Banks::save(Bank& bank) {
+  for (size_t i = 0; i < bank.lanes.size(); ++i) {
+    Lane& lane = bank.lanes[i];
+    while (lane.saved < lane.length) {
+      const Index page = lane.saved / kPageTokens;
+      const Index end = std::min(lane.length, (page + 1) * kPageTokens);
+      // A page that has been written since belongs to another sequence now.
+      if (lane.stamps[page] == stamps_[lane.pages[page]])
+        move(Way::to_pages, bank, i, lane.saved, end);
+      lane.saved = end;
+    }
+  }
+}
+
+void Banks::save_all() {
+  for (Bank& bank : banks_) save(bank);
+}
+
+std::span<std::byte> Banks::page(size_t cache, Index number) {
+  save_all();
+  stamps_.at(number) = ++clock_;
+  const Geometry& geometry = geometries_.at(cache);
+  const size_t size = kPageTokens * geometry.token_bytes();
+  return geometry.pages.subspan(number * size, size);
+}
+
+void Banks::move(Way way, const Bank& bank, size_t lane_index, Index begin, Index end) const {
+  const Lane& lane = bank.lanes[lane_index];
+  const Index lanes = std::ssize(bank.lanes);
+  const auto number = static_cast<Index>(lane_index);
+  for (size_t cache = 0; cache < geometries_.size(); ++cache) {
+    const Geometry& g = geometries_[cache];
+    for (Index token = begin, run = 0; token < end; token += run) {
+      run = g.lanes_first ? std::min(end - token, kPageTokens - token % kPageTokens) : 1;
+      const Index column = lane.offset + token;
+      const Index page = lane.pages[token / kPageTokens];
+      for (Index group = 0; group < g.outer * g.middle; ++group) {
+        const Index outer = group / g.middle;
+        const Index middle = group % g.middle;
+        const Index in_bank =
+            g.lanes_first ? ((outer * lanes + number) * g.middle + middle) * bank.columns + column
+                          : ((outer * bank.columns + column) * g.middle + middle) * lanes + number;
+        const Index in_pages =
+            (page * g.outer * g.middle + group) * kPageTokens + token % kPageTokens;
+        std::byte* from = &g.pages[in_pages * g.inner_bytes];
+        std::byte* to = &bank.regions[cache][0][in_bank * g.inner_bytes];
+        if (way == Way::to_pages) std::swap(from, to);
+        std::memcpy(to, from, run * g.inner_bytes);
+      }
+    }
+  }
+}
+
+}  // namespace kvd

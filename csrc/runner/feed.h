@@ -1,0 +1,55 @@
+// The inputs and the output of one run of a foreign export, other than its caches.
+#pragma once
+
+#include <span>
+
+#include "base/platform.h"
+#include "runner/banks.h"
+
+namespace kvd {
+
+// What each sequence was fed, ids or hidden rows, by page. Any run can be made again from it.
+class History {
+ public:
+  History(Index pages, Index token_bytes);
+
+  [[nodiscard]] Index token_bytes() const { return token_bytes_; }
+  [[nodiscard]] std::span<std::byte> page(Index number) const;
+  [[nodiscard]] std::byte* at(std::span<const int32_t> pages, Index position) const;
+
+ private:
+  Index token_bytes_;
+  Reservation memory_;
+};
+
+struct Feed {
+  const contract::Contract& contract;
+  const contract::Call& call;
+  const History& history;
+  std::span<const Piece> pieces;  // all of one count
+  const Bank* bank;               // null without a cache
+
+  // The size of the "new" axis.
+  [[nodiscard]] Index fed() const {
+    return call.fixed_tokens != 0 ? call.fixed_tokens : pieces[0].count;
+  }
+
+  // Fills `memory` with an input, and returns a view of it.
+  ort::Value input(const contract::Input& input, Reservation& memory) const;
+  // Copies the wanted rows of the graph's output to each piece's results, as floats.
+  void collect(const ort::Tensor& output) const;
+
+ private:
+  struct Place {
+    Index lane = 0;
+    Index token = 0;
+    Index column = 0;
+    Index feature = 0;
+  };
+
+  [[nodiscard]] Index size(Index axis) const;
+  [[nodiscard]] double value(const contract::Input& input, Place place) const;
+  [[nodiscard]] bool sees(const contract::Input& mask, Place place) const;
+};
+
+}  // namespace kvd

@@ -1,0 +1,181 @@
+"""The runners for foreign exports. csrc/runner/banks.h explains their memory."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches numpy the name "bfloat16")
+import numpy as np
+from numpy.typing import NDArray
+
+from kvdecode import _core
+from kvdecode.contract import Cache, Contract
+from kvdecode.errors import RequestError
+from kvdecode.runtime.options import Options
+from kvdecode.runtime.runner import PAGE_TOKENS, Limits, Row, Runner
+from kvdecode.runtime.session import Session
+
+_SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_DEFAULT_BATCH = 16
+_CHUNK = 512
+_RESULT_BYTES = 128 << 20
+
+
+class Embedding(int):
+    """A row of hidden states in a token's place, so that the engine handles both alike."""
+
+    row: NDArray[np.float32]
+
+    def __new__(cls, row: NDArray[np.float32]) -> "Embedding":
+        token = super().__new__(cls, -1)
+        token.row = row
+        return token
+
+
+class ExportRunner(Runner):
+    native: _core.ExportRunner
+
+    def __init__(
+        self,
+        contract: Contract,
+        session: Session,
+        start_session: Session | None,
+        options: Options,
+        *,
+        precision: str,
+        fingerprint: str,
+    ) -> None:
+        self._contract = contract
+        dtypes = {_SHORT_NAMES.get(cache.dtype, cache.dtype) for cache in contract.caches}
+        kv_dtype = "+".join(sorted(dtypes)) or "none"
+        if dtypes and options.kv_dtype not in ("auto", kv_dtype):
+            raise RequestError(
+                f"kv_dtype is {options.kv_dtype!r}, but this export's cache is {kv_dtype}, and "
+                "that is part of its graph. Leave kv_dtype out."
+            )
+        token_bytes = sum(
+            math.prod(cache.shape) * np.dtype(cache.dtype).itemsize for cache in contract.caches
+        )
+        limits, banks, bank_tokens = _plan(contract, options, token_bytes)
+        native = _core.ExportRunner(
+            replace(contract, max_length=limits.max_length),
+            session,
+            start_session,
+            limits.pages,
+            banks,
+            bank_tokens,
+            limits.step_results,
+        )
+        super().__init__(
+            name=contract.runner,
+            device="cpu",
+            precision=precision,
+            kv_dtype=kv_dtype,
+            threads=options.thread_count(),
+            fingerprint=fingerprint,
+            vocab_size=contract.width,
+            hidden_size=contract.hidden_size,
+            token_bytes=token_bytes,
+            caches=len(contract.caches) + 1,
+            limits=limits,
+            native=native,
+        )
+
+    def step(self, rows: Sequence[Row]) -> list[int]:
+        if self.hidden_size is None:
+            return self.native.step(rows)
+        hidden: list[NDArray[np.float32]] = []
+        indexed: list[Row] = []
+        for tokens, position, pages, results, _ in rows:
+            places = list(range(len(hidden), len(hidden) + len(tokens)))
+            hidden += [token.row for token in tokens if isinstance(token, Embedding)]
+            indexed.append((places, position, pages, results, None))
+        self.native.set_hidden(np.stack(hidden))
+        return self.native.step(indexed)
+
+    def _page_views(self, page: int) -> Iterator[tuple[str, NDArray[Any]]]:
+        caches = self._contract.caches
+        for index, cache in enumerate(caches):
+            cells = self.native.page(index, page).view(cache.dtype)
+            yield cache.past, cells.reshape(_groups(cache), PAGE_TOKENS, -1).transpose(1, 0, 2)
+        fed = self.native.page(len(caches), page).view("float32" if self.hidden_size else "int32")
+        yield "the input", fed.reshape(PAGE_TOKENS, -1)
+
+
+def rehearse(
+    contract: Contract,
+    session: Session,
+    start_session: Session | None,
+    steps: Sequence[Mapping[int, list[int] | NDArray[np.float32]]],
+) -> list[list[NDArray[np.float32]]]:
+    """Try a contract on a small runner. Each step appends to some numbered sequences.
+
+    Returns the outputs of each step's rows.
+    """
+    lengths = dict.fromkeys((number for step in steps for number in step), 0)
+    longest = max(sum(len(step.get(number, ())) for step in steps) for number in lengths)
+    options = Options(max_length=min(longest + 1, contract.max_length), threads=1)
+    runner = ExportRunner(contract, session, start_session, options, precision="", fingerprint="")
+    each = -(-longest // PAGE_TOKENS)
+    pages = {number: list(range(i * each, (i + 1) * each)) for i, number in enumerate(lengths)}
+
+    outputs = []
+    for step in steps:
+        rows: list[Row] = []
+        for number, fed in step.items():
+            tokens: list[int] = fed if isinstance(fed, list) else list(map(Embedding, fed))
+            rows.append((tokens, lengths[number], pages[number], len(tokens), None))
+            lengths[number] += len(tokens)
+        runner.step(rows)
+        ends = np.cumsum([len(fed) for fed in step.values()])
+        outputs.append(np.split(runner.logits[: ends[-1]].copy(), ends[:-1]))
+    return outputs
+
+
+def _groups(cache: Cache) -> int:
+    return math.prod(cache.shape[: max(cache.time_axis, cache.batch_axis or 0)])
+
+
+def _plan(contract: Contract, options: Options, token_bytes: int) -> tuple[Limits, int, int]:
+    """Divide the KV budget between pages and banks. Returns the banks' number and tokens too."""
+    token_bytes = max(token_bytes, 4)
+    regions = 1 if contract.layout == "shared" else 2
+    padding = contract.least_past + contract.call.fixed_tokens
+
+    def bank_for(length: int) -> int:
+        return contract.window or length + padding
+
+    def tokens_for(length: int) -> int:
+        return -(-length // PAGE_TOKENS) * PAGE_TOKENS + regions * bank_for(length)
+
+    length = options.wanted_length(contract.max_length)
+    max_batch = int(options.max_batch or _DEFAULT_BATCH)
+    sequences = max(max_batch, _DEFAULT_BATCH)
+    budget = options.kv_budget(tokens_for(length) * token_bytes, sequences) // token_bytes
+    if budget < tokens_for(length):
+        beside_bank = budget - regions * bank_for(0)
+        room = beside_bank // (1 if contract.window else 1 + regions)
+        least = tokens_for(PAGE_TOKENS) * token_bytes
+        length = options.cut_length(length, room - room % PAGE_TOKENS, least)
+
+    # A graph that batches needs one bank for decoding and one for prompts. Otherwise each
+    # sequence would like its own.
+    full = min(budget // tokens_for(length), max_batch + 1)
+    banks = min(full, 2) if contract.batches else full
+    bank_tokens = bank_for(length) * full // banks
+    pages = (budget - regions * banks * bank_tokens) // PAGE_TOKENS
+
+    chunk = _CHUNK if contract.continues_with_many and contract.layout != "none" else length
+    if not contract.starts_with_many:
+        chunk = PAGE_TOKENS
+    prompt_results = min(max(_RESULT_BYTES // (4 * contract.width), 16), _CHUNK)
+    limits = Limits(
+        max_length=length,
+        max_batch=max_batch,
+        pages=pages,
+        page_tokens=PAGE_TOKENS,
+        step_tokens=chunk,
+        step_results=max_batch + prompt_results,
+    )
+    return limits, banks, bank_tokens
