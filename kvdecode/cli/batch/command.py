@@ -1,0 +1,102 @@
+"""The command's arguments, and the order of its work."""
+
+import os
+import stat
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Option, echo
+
+from kvdecode.cli import lines
+from kvdecode.cli.batch.output import Output, digest
+from kvdecode.cli.batch.rows import Defaults, Format, read_rows
+from kvdecode.cli.batch.window import complete
+from kvdecode.cli.options import ModelOptions, SamplingOptions
+from kvdecode.errors import RequestError
+from kvdecode.progress import progress
+
+if TYPE_CHECKING:
+    from kvdecode.llm import LLM
+
+_TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "*.jinja")
+
+
+def batch(
+    names: Annotated[
+        list[str],
+        Argument(metavar="[MODEL] IN OUT", help="A model, the prompts (- is stdin), the results."),
+    ],
+    *,
+    model: Annotated[str | None, Option(help="The model, in place of MODEL.")] = None,
+    format: Annotated[Format, Option(help="Of IN: JSON Lines, or a prompt a line.")] = Format.AUTO,
+    chat: Annotated[bool, Option("--chat", help="Send text prompts as a user's message.")] = False,
+    system: Annotated[str | None, Option(help="The system message, with --chat.")] = None,
+    sampling: SamplingOptions,
+    loading: ModelOptions,
+) -> None:
+    """Complete a file of prompts into JSON Lines. Run it again to resume."""
+    names = names if model is None else [model, *names]
+    if len(names) != 3:
+        raise BadParameter("Give MODEL IN OUT, or IN OUT with --model MODEL.")
+    if system is not None and not chat:
+        raise RequestError("--system is a chat message. Add --chat, or put it in the prompts.")
+    model, source, target = names
+    defaults = Defaults(sampling.params(), chat, system)
+
+    with ExitStack() as stack:
+        descriptor = _open(source, stack)
+        total = _count(descriptor)
+        rows = read_rows(lines.read_lines(descriptor), source, format)
+        output = stack.enter_context(Output(target, os.fstat(descriptor)))
+        llm = stack.enter_context(loading.load(model))
+        rows = output.resume(rows, digest([_identity(model, loading, llm), asdict(defaults)]))
+        if kept := output.rows:
+            echo(f"Resuming: {target} already has {kept} rows.", err=True)
+        with progress("Generating", None if total is None else total - kept) as advance:
+            for row, result in complete(llm, rows, defaults):
+                output.write(row, result)
+                advance(1)
+
+    echo(f"{target} has {output.rows} rows: {output.rows - kept} new.", err=True)
+    if output.failures:
+        summary = f"{output.failures} of {output.rows} rows failed. {output.first_failure}"
+        if output.failures == output.rows:
+            raise RequestError(summary)
+        echo(f"Warning: {summary}", err=True)
+
+
+def _open(source: str, stack: ExitStack) -> int:
+    if source == "-":
+        return lines.stdin()
+    try:
+        return stack.enter_context(Path(source).open("rb")).fileno()
+    except OSError as error:
+        raise RequestError(f"The input {source} cannot be read: {error.strerror}.") from None
+
+
+def _count(descriptor: int) -> int | None:
+    """How many rows the progress bar has to go. A pipe cannot be read twice."""
+    if not os.isatty(2) or not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        return None
+    start = os.lseek(descriptor, 0, os.SEEK_CUR)
+    total = sum(1 for _ in lines.read_lines(descriptor))
+    os.lseek(descriptor, start, os.SEEK_SET)
+    return total
+
+
+def _identity(model: str, loading: ModelOptions, llm: "LLM") -> list[object]:
+    """What about the model can change a result. Its path, the threads and the batch cannot."""
+    from kvdecode import builder, hub
+    from kvdecode.manifest import Manifest
+
+    folder = builder.prepare(hub.locate(model, loading.revision), loading.precision)
+    texts = sorted(path for pattern in _TEXT_FILES for path in folder.glob(pattern))
+    stats = llm.stats()
+    return [
+        Manifest.read(folder).fingerprint,
+        [digest(path.read_text("latin-1")) for path in texts],
+        loading.tokenizer,
+        [stats.precision, stats.kv_dtype, stats.max_length],
+    ]
