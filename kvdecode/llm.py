@@ -1,6 +1,7 @@
 """The public calls on a model."""
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -10,7 +11,7 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kvdecode import builder, hub, runtime
+from kvdecode import runtime
 from kvdecode.context import Context, Conversation, restore
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
@@ -19,17 +20,17 @@ from kvdecode.engine.manual import Engine
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Logits
-from kvdecode.errors import ModelError, RequestError
+from kvdecode.errors import RequestError
+from kvdecode.loading import load
 from kvdecode.params import Message, Prompt, SamplingParams
 from kvdecode.progress import progress
 from kvdecode.results import Completion, Delta, Stats
-from kvdecode.text import Tokenizer, read_generation_config
 
 
 class LLM:
     """A loaded model. It is thread-safe: calls from several threads share batches.
 
-    `model` is a hub id or a folder. docs/python.md describes the other arguments.
+    `model` is a hub id, a folder or an .onnx file. docs/python.md describes the other arguments.
     """
 
     def __init__(
@@ -44,7 +45,9 @@ class LLM:
         kv_dtype: str = "auto",
         threads: int | None = None,
         prefix_cache: bool = True,
+        rewrite: bool = True,
         revision: str | None = None,
+        variant: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
     ) -> None:
         options = runtime.Options(
@@ -55,14 +58,32 @@ class LLM:
             kv_dtype=kv_dtype,
             threads=threads,
         )
-        folder = builder.prepare(hub.locate(model, revision), precision)
-        runner = runtime.PagedRunner(folder, options)
-        text = Tokenizer.load(folder if tokenizer is None else hub.locate(tokenizer).text_folder())
-        if text is None and tokenizer is not None:
-            raise ModelError(f"{tokenizer} has no tokenizer.json. Name a source that has one.")
-        config = read_generation_config(folder, text)
-        self._prompts = Prompts(text, config, runner.vocab_size, runner.limits.max_length)
-        self._loop = Loop(runner, prefix_cache)
+        for name, flag in (("prefix_cache", prefix_cache), ("rewrite", rewrite)):
+            if not isinstance(flag, bool):
+                raise RequestError(f"{name} must be True or False, not {flag!r}.")
+        loaded = load(
+            model,
+            options,
+            precision=precision,
+            revision=revision,
+            variant=variant,
+            tokenizer=tokenizer,
+        )
+        runner = loaded.runner
+        if runner.name == "recompute":
+            warnings.warn(
+                f"{model} has no KV cache, so every token recomputes the whole sequence, which is "
+                "slow. Export it with its past (optimum's task text-generation-with-past).",
+                stacklevel=2,
+            )
+        self._prompts = Prompts(
+            loaded.tokenizer,
+            loaded.config,
+            runner.vocab_size,
+            runner.limits.max_length,
+            takes_ids=runner.hidden_size is None,
+        )
+        self._loop = Loop(runner, prefix_cache and runner.hidden_size is None)
         self.engine = Engine(self._loop, self._prompts)
 
     def generate(

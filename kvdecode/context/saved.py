@@ -31,10 +31,13 @@ class Saved:
     conversation: Conversation
     kv_length: int
     kv: Arrays
+    embeddings: NDArray[np.float32] | None
 
     def write(self, path: Path) -> None:
         tensors = {"token_ids": np.array(self.token_ids, np.int32)}
         tensors |= {f"kv.{name}": array for name, array in self.kv.items()}
+        if self.embeddings is not None:
+            tensors["embeddings"] = self.embeddings
         metadata = {
             "format": FORMAT,
             "version": str(VERSION),
@@ -66,6 +69,9 @@ class Saved:
                 raise ValueError("its token ids are not a list of int32")
             if not 0 <= (kv_length := int(metadata["kv_length"])) <= len(ids):
                 raise ValueError("it has KV for more tokens than it holds")
+            embeddings = tensors.pop("embeddings", None)
+            if embeddings is not None and embeddings.shape[:1] != ids.shape:
+                raise ValueError("its embeddings do not match its tokens")
             return cls(
                 metadata["fingerprint"],
                 metadata["precision"],
@@ -73,6 +79,7 @@ class Saved:
                 _conversation(json.loads(metadata["conversation"]), len(ids)),
                 kv_length,
                 {name.removeprefix("kv."): array for name, array in tensors.items()},
+                embeddings,
             )
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error}.") from error

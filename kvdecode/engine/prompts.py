@@ -21,7 +21,10 @@ class Prompts:
         config: GenerationConfig,
         vocab_size: int,
         max_length: int,
+        *,
+        takes_ids: bool = True,
     ) -> None:
+        self._takes_ids = takes_ids
         self._tokenizer = tokenizer
         self.config = config
         self.vocab_size = vocab_size
@@ -50,6 +53,7 @@ class Prompts:
         continues: bool = False,
     ) -> list[int]:
         """Text that `continues` a sequence gets no BOS."""
+        self.check_takes_ids()
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if is_chat(given):
             last = given[-1]
@@ -76,6 +80,7 @@ class Prompts:
 
     def started(self, ids: list[int]) -> list[int]:
         """The ids, or BOS in place of none."""
+        self.check_takes_ids()
         if ids:
             return ids
         if self.config.bos_id is None:
@@ -83,6 +88,13 @@ class Prompts:
                 "The prompt is empty, and this model has no BOS token to start from."
             )
         return self.check_ids([self.config.bos_id], "The model's bos_token_id")
+
+    def check_takes_ids(self) -> None:
+        if not self._takes_ids:
+            raise RequestError(
+                "This graph takes hidden states, not tokens. Feed it with "
+                "llm.context().append_embeddings(array)."
+            )
 
     def check_ids(self, ids: Iterable[Any], where: str) -> list[int]:
         checked = []

@@ -1,0 +1,70 @@
+"""From a model's name to a live runner and its tokenizer."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvdecode import builder, exports, hub, runtime
+from kvdecode.contract import Contract
+from kvdecode.errors import ModelError
+from kvdecode.exports.finding import find_export
+from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: runtime.Runner
+    tokenizer: Tokenizer | None
+    config: GenerationConfig
+    files: Sequence[Path]
+    contract: Contract | None = None
+    """None for a graph that kvdecode built."""
+    repairs: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+
+def load(
+    model: str | os.PathLike[str],
+    options: runtime.Options,
+    *,
+    precision: str = "auto",
+    revision: str | None = None,
+    variant: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+) -> Loaded:
+    source = hub.locate(model, revision)
+    export = find_export(source, precision, options.device, variant)
+    if export is None:
+        folder = builder.prepare(source, precision)
+        runner = runtime.PagedRunner(folder, options)
+        return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
+
+    opened = exports.open_export(export, options)
+    return Loaded(
+        opened.runner,
+        *_text(source, opened.runner, export.text_folders, tokenizer),
+        [path for path in (export.graph, export.start_graph) if path is not None],
+        opened.contract,
+        opened.repairs,
+        opened.notes,
+    )
+
+
+def _text(
+    source: hub.Source,
+    runner: runtime.Runner,
+    folders: Sequence[Path],
+    other: str | os.PathLike[str] | None,
+) -> tuple[Tokenizer | None, GenerationConfig]:
+    places = folders if other is None else [hub.locate(other).text_folder()]
+    tokenizer = next(filter(None, map(Tokenizer.load, places)), None)
+    if tokenizer is None and other is not None:
+        raise ModelError(f"{other} has no tokenizer.json. Name a source that has one.")
+    if tokenizer and runner.hidden_size is None and tokenizer.vocab_size > runner.vocab_size:
+        raise ModelError(
+            f"The tokenizer.json of {other or source.name} has {tokenizer.vocab_size} tokens, but "
+            f"the model's vocabulary has only {runner.vocab_size}. It belongs to another model, or "
+            "tokens were added without resizing the embeddings. Name the right one with tokenizer=."
+        )
+    return tokenizer, read_generation_config(folders, tokenizer)
