@@ -17,7 +17,7 @@ from kvdecode.results import Completion, Delta
 class _Reader(NamedTuple):
     task: Generation
     events: asyncio.AbstractEventLoop
-    queue: asyncio.Queue[Delta | Exception]
+    queue: asyncio.Queue[Delta | BaseException]
 
 
 class AsyncLLM:
@@ -69,7 +69,7 @@ class AsyncLLM:
         try:
             while True:
                 delta = await reader.queue.get()
-                if isinstance(delta, Exception):
+                if isinstance(delta, BaseException):
                     raise delta
                 yield delta
                 if delta.finish_reason is not None:
@@ -91,7 +91,7 @@ class AsyncLLM:
         while True:
             try:
                 self.llm._loop.step_unless(self._outbox.__len__)
-            except Exception as error:  # Nobody may be left waiting.
+            except BaseException as error:  # Nobody may be left waiting.
                 for reader in list(self._readers.values()):
                     self._deliver(reader, error)
             with self._lock:
@@ -103,7 +103,7 @@ class AsyncLLM:
                     self._driving = False
                     return
 
-    def _deliver(self, reader: _Reader, item: Delta | Exception) -> None:
+    def _deliver(self, reader: _Reader, item: Delta | BaseException) -> None:
         try:
             reader.events.call_soon_threadsafe(reader.queue.put_nowait, item)
         except RuntimeError:  # Its event loop has closed.

@@ -1,20 +1,21 @@
 """The public calls on one sequence."""
 
+import functools
 import inspect
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from kvdecode.context.conversation import Conversation, common_length
+from kvdecode.context.embeddings import as_embeddings, stacked
 from kvdecode.context.saved import Saved
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
@@ -25,13 +26,15 @@ from kvdecode.errors import ModelError, RequestError
 from kvdecode.params import Message, Prompt, SamplingParams, combine, is_whole
 from kvdecode.results import Completion, Delta
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 @dataclass
 class _Reply:
     """The latest generation. Tokens that it leaves in its outbox never reached the caller."""
 
     task: Generation
-    before: list[int]
     outbox: deque[Delta]
     stream: weakref.ref[Generator[Delta, None, None]] | None = None
 
@@ -41,6 +44,31 @@ class _Reply:
         if stream is None or inspect.getgeneratorstate(stream) == inspect.GEN_CLOSED:
             return False
         return self.task.finish_reason is None or bool(self.outbox)
+
+
+def _all_or_nothing(
+    method: Callable[Concatenate["Context", P], T],
+) -> Callable[Concatenate["Context", P], T]:
+    """One call at a time on a context, undone if it raises."""
+
+    @functools.wraps(method)
+    def call(self: "Context", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        self._loop.check_caller()
+        with self._lock:
+            if not self._release.alive:
+                raise RequestError("This context is closed.")
+            tokens, conversation = self.token_ids, self._conversation
+            if self._reply is not None:
+                raise RequestError("This context is streaming. Finish or close that stream first.")
+            try:
+                return method(self, *args, **kwargs)
+            except BaseException:
+                self._cancel_reply()
+                self._become(tokens)
+                self._conversation, self._reply = conversation, None
+                raise
+
+    return call
 
 
 class Context:
@@ -64,10 +92,12 @@ class Context:
 
     @property
     def token_ids(self) -> list[int]:
+        self._loop.check_caller()
         with self._lock:
             self._absorb_reply()
             return self._sequence.tokens.copy()
 
+    @_all_or_nothing
     def append(
         self,
         prompt: Prompt,
@@ -80,84 +110,105 @@ class Context:
         Messages continue the conversation: what was generated since the last ones becomes the
         assistant's message. `tools` and `template_args` are remembered for later turns.
         """
-        with self._turn() as tokens:
-            before, conversation = tokens.copy(), self._conversation
-            if is_chat(prompt):
-                messages = cast(Sequence[Message], prompt)
-                conversation, ids = conversation.extended(
-                    self._prompts, tokens, messages, tools, template_args
-                )
-            else:
-                added = self._prompts.encode(prompt, tools, template_args, continues=bool(tokens))
-                ids = tokens + added
-            self._prompts.check_length(len(ids))
-            try:
-                self._become(ids)
-                self._catch_up()
-            except BaseException:
-                self._become(before)
-                raise
-            self._conversation = conversation
+        tokens = self._sequence.tokens
+        if is_chat(prompt):
+            self._conversation, ids = self._conversation.extended(
+                self._prompts, tokens, cast(Sequence[Message], prompt), tools, template_args
+            )
+        else:
+            added = self._prompts.encode(prompt, tools, template_args, continues=bool(tokens))
+            ids = tokens + added
+        self._prompts.check_length(len(ids))
+        self._become(ids)
+        self._catch_up()
 
+    @_all_or_nothing
+    def append_embeddings(self, array: ArrayLike) -> NDArray[np.float32]:
+        """Feed [rows, hidden size] to a graph that takes hidden states, and return its output.
+
+        Each row counts as one token, whose id is -1.
+        """
+        runner, tokens = self._loop.runner, self._sequence.tokens
+        start = len(tokens)
+        rows = as_embeddings(array, runner.hidden_size)
+        self._prompts.check_length(start + len(rows))
+        self._become(tokens + rows)
+        output = np.empty((len(rows), runner.vocab_size), np.float32)
+
+        def take(position: int, row: NDArray[np.float32]) -> None:
+            output[position - start] = row
+
+        if rows:
+            calls.read(self._loop, self._sequence, start, len(tokens), take)
+        return output
+
+    @_all_or_nothing
     def logits(self) -> NDArray[np.float32]:
         """The logits for the next token, as [vocabulary]."""
-        with self._turn() as tokens:
-            sequence = self._sequence if tokens else TokenSequence(self._prompts.started([]))
-            end = len(sequence.tokens)
-            rows: list[NDArray[np.float32]] = []
-            calls.read(self._loop, sequence, end - 1, end, lambda _, row: rows.append(row.copy()))
-            return rows[0]
+        sequence = self._sequence
+        if not sequence.tokens:
+            sequence = TokenSequence(self._prompts.started([]))
+        end = len(sequence.tokens)
+        rows: list[NDArray[np.float32]] = []
+        calls.read(self._loop, sequence, end - 1, end, lambda _, row: rows.append(row.copy()))
+        return rows[0]
 
-    def generate(self, params: SamplingParams | None = None, **settings: Any) -> Completion:
+    @_all_or_nothing
+    def generate(self, /, params: SamplingParams | None = None, **settings: Any) -> Completion:
         """Continue the sequence. The new tokens, the last one too, become part of it."""
-        with self._turn():
-            reply = self._begin_reply(combine(params, settings), streaming=False)
-            completion = calls.generate(self._loop, reply.task)
-            reply.outbox.clear()
-            return completion
+        reply = self._begin_reply(combine(params, settings), streaming=False)
+        completion = calls.generate(self._loop, reply.task)
+        reply.outbox.clear()
+        return completion
 
+    @_all_or_nothing
     def stream(
-        self, params: SamplingParams | None = None, **settings: Any
+        self, /, params: SamplingParams | None = None, **settings: Any
     ) -> Generator[Delta, None, None]:
         """Like `generate`, a token at a time. Finish or close it before the next call."""
-        with self._turn():
-            reply = self._begin_reply(combine(params, settings), streaming=True)
-            stream = calls.deltas(self._loop, [reply.task], reply.outbox)
-            reply.stream = weakref.ref(stream)
-            return stream
+        reply = self._begin_reply(combine(params, settings), streaming=True)
+        stream = calls.deltas(self._loop, [reply.task], reply.outbox)
+        reply.stream = weakref.ref(stream)
+        return stream
 
+    @_all_or_nothing
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens."""
-        with self._turn() as tokens:
-            if not is_whole(length) or not 0 <= length <= len(tokens):
-                raise RequestError(f"length must be from 0 to {len(tokens)}, not {length!r}.")
-            self._become(tokens[:length])
-            self._conversation = self._conversation.rewound(self._prompts, tokens)
+        tokens = self._sequence.tokens
+        if not is_whole(length) or not 0 <= length <= len(tokens):
+            raise RequestError(f"length must be from 0 to {len(tokens)}, not {length!r}.")
+        self._become(tokens[:length])
+        self._conversation = self._conversation.rewound(self._prompts, tokens)
 
+    @_all_or_nothing
     def fork(self) -> "Context":
         """An independent copy. The two share each page until one of them writes to it."""
-        with self._turn():
-            loop = self._loop
-            sequence = loop.edit(lambda: loop.scheduler.keep(loop.pool.fork(self._sequence)))
-            return Context(loop, self._prompts, sequence, self._conversation)
+        loop = self._loop
+        sequence = loop.edit(lambda: loop.scheduler.keep(loop.pool.fork(self._sequence)))
+        return Context(loop, self._prompts, sequence, self._conversation)
 
+    @_all_or_nothing
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens, the conversation and the KV to a file, atomically."""
-        with self._turn() as tokens:
-            self._catch_up()
-            runner, sequence = self._loop.runner, self._sequence
-            length, kv = self._loop.edit(
-                lambda: (sequence.cached, runner.read_kv(sequence.pages, sequence.cached))
-            )
-            saved = Saved(
-                runner.fingerprint, runner.precision, tokens, self._conversation, length, kv
-            )
-            saved.write(Path(path))
+        self._catch_up()
+        runner, sequence = self._loop.runner, self._sequence
+        length, kv = self._loop.edit(
+            lambda: (sequence.cached, runner.read_kv(sequence.pages, sequence.cached))
+        )
+        saved = Saved(
+            runner.fingerprint,
+            runner.precision,
+            sequence.tokens,
+            self._conversation,
+            length,
+            kv,
+            stacked(sequence.tokens),
+        )
+        saved.write(Path(path))
 
     def close(self) -> None:
         """Free its pages. A context that is garbage collected does this by itself."""
-        if (reply := self._reply) is not None:
-            self._loop.cancel([reply.task])
+        self._cancel_reply()
         self._release()
 
     def __enter__(self) -> Self:
@@ -166,24 +217,14 @@ class Context:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _turn(self) -> Iterator[list[int]]:
-        with self._lock:
-            if not self._release.alive:
-                raise RequestError("This context is closed.")
-            self._absorb_reply()
-            if self._reply is not None:
-                raise RequestError("This context is streaming. Finish or close that stream first.")
-            yield self._sequence.tokens
-
     def _become(self, ids: list[int]) -> None:
         """Hold these tokens, keeping the KV of those that do not change."""
         sequence = self._sequence
 
         def change() -> None:
             kept = common_length(sequence.tokens, ids)
-            self._loop.pool.rewind(sequence, kept)
-            sequence.tokens.extend(ids[kept:])
+            self._loop.pool.invalidate(sequence, kept)
+            sequence.tokens[kept:] = ids[kept:]
 
         self._loop.edit(change, even_closed=True)
 
@@ -194,29 +235,32 @@ class Context:
             calls.read(self._loop, self._sequence, end, end)
 
     def _begin_reply(self, params: SamplingParams, streaming: bool) -> _Reply:
+        self._prompts.check_takes_ids()
         if not self._sequence.tokens:
             self._become(self._prompts.started([]))
-        before = self._sequence.tokens.copy()
         outbox: deque[Delta] = deque()
         task = Generation(self._prompts, self._sequence, params, outbox, streaming=streaming)
-        self._reply = _Reply(task, before, outbox)
+        self._reply = _Reply(task, outbox)
         return self._reply
 
+    def _cancel_reply(self) -> None:
+        if (reply := self._reply) is not None:
+            self._loop.cancel([reply.task])
+
     def _absorb_reply(self) -> None:
+        """Once the caller is done with a reply, hold just the tokens that it was given."""
         if (reply := self._reply) is None or reply.is_open:
             return
-        if reply.task.finish_reason is None:
-            self._loop.cancel([reply.task])
-            self._loop.edit(lambda: None, even_closed=True)
-        generated = cast(Completion, reply.task.completion).token_ids
-        unseen = sum(len(delta.token_ids) for delta in reply.outbox)
-        whole = reply.before + generated[: len(generated) - unseen]
-        tokens = self._sequence.tokens
-        if unseen and len(whole) <= self._prompts.max_length:
-            self._become(whole)
-        elif len(tokens) != len(whole):
-            self._conversation = self._conversation.shifted(self._prompts, whole, len(tokens))
-        self._reply = None
+        self._cancel_reply()
+        whole, held = self._loop.edit(
+            lambda: reply.task.tokens_before(sum(len(delta.token_ids) for delta in reply.outbox)),
+            even_closed=True,
+        )
+        self._become(held)
+        conversation = self._conversation
+        if len(held) != len(whole):
+            conversation = conversation.shifted(self._prompts, whole, len(held))
+        self._conversation, self._reply = conversation, None
 
 
 def restore(loop: Loop, prompts: Prompts, path: Path) -> Context:
@@ -229,7 +273,10 @@ def restore(loop: Loop, prompts: Prompts, path: Path) -> Context:
             f"{runner.precision!r}. Load it at that precision to restore it."
         )
     prompts.check_length(len(saved.token_ids))
-    sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)))
+    if saved.embeddings is None:
+        sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)))
+    else:
+        sequence = TokenSequence(as_embeddings(saved.embeddings, runner.hidden_size))
 
     def fill() -> None:
         # KV that has another dtype or layout, or finds no room, is recomputed when it is needed.

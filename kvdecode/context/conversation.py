@@ -1,12 +1,12 @@
 """The messages behind a context's tokens."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvdecode.engine.prompts import Prompts
 from kvdecode.params import Message
+from kvdecode.text.messages import plain
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Conversation:
         ids = tokens[:start] + rendered
         kept = common_length(tokens, ids)
         marks = [mark for mark in self.marks if mark[0] <= kept] + [(len(ids), len(messages))]
-        messages, tools, template_args = copy.deepcopy((messages, tools, template_args))
+        messages, tools, template_args = plain((messages, tools, template_args), "chat", str)
         return Conversation(start, messages, marks, tools, template_args), ids
 
     def rewound(self, prompts: Prompts, tokens: list[int]) -> "Conversation":

@@ -34,7 +34,7 @@ class Saved:
     embeddings: NDArray[np.float32] | None
 
     def write(self, path: Path) -> None:
-        tensors = {"token_ids": np.array(self.token_ids, np.int32)}
+        tensors: dict[str, NDArray[Any]] = {"token_ids": np.array(self.token_ids, np.int32)}
         tensors |= {f"kv.{name}": array for name, array in self.kv.items()}
         if self.embeddings is not None:
             tensors["embeddings"] = self.embeddings
@@ -44,7 +44,7 @@ class Saved:
             "fingerprint": self.fingerprint,
             "precision": self.precision,
             "kv_length": str(self.kv_length),
-            "conversation": json.dumps(asdict(self.conversation), default=dict),
+            "conversation": json.dumps(asdict(self.conversation)),
         }
         metadata["sha256"] = _checksum(metadata, tensors)
         try:

@@ -42,7 +42,7 @@ def read(
     task = Reading(sequence, wanted, end, take)
     loop.complete(task)
     if task.finish_reason == "cancelled":
-        raise RequestError("The call was cancelled: the LLM was closed or interrupted.")
+        raise RequestError("The call was cancelled: the LLM was closed.")
 
 
 def generate(loop: Loop, task: Generation) -> Completion:

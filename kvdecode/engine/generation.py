@@ -8,7 +8,7 @@ from collections import deque
 from kvdecode import runtime
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
-from kvdecode.engine.task import Logits, Task
+from kvdecode.engine.task import Logits, Task, shifted_out
 from kvdecode.errors import NumericsError
 from kvdecode.params import SamplingParams
 from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
@@ -18,6 +18,11 @@ _ids = itertools.count(1)
 
 
 class Generation(Task):
+    """A step counts once `wanted` moves, and `repair` undoes whatever came before that.
+
+    Python handles signals only at calls and loops, so none can part that move from its delta.
+    """
+
     def __init__(
         self,
         prompts: Prompts,
@@ -29,7 +34,7 @@ class Generation(Task):
     ) -> None:
         """Raises if the request is invalid. Without `streaming`, only the last delta is posted."""
         prompt = sequence.tokens
-        shifts = params.overflow == "shift"
+        shifts = params.overflow == "shift" and params.max_tokens != 0
         prompts.check_length(len(prompt), room=int(not shifts and params.max_tokens != 0))
         prompts.check_ids(params.logit_bias or (), "logit_bias")
         prompts.check_ids(params.stop_token_ids or (), "stop_token_ids")
@@ -41,6 +46,7 @@ class Generation(Task):
 
         self.id = next(_ids)
         self.completion: Completion | None = None
+        self._prompts = prompts
         self._params = params
         self._outbox = outbox
         self._streaming = streaming
@@ -53,15 +59,15 @@ class Generation(Task):
         self._stop_ids = frozenset(map(int, params.stop_token_ids or ()))
         if not params.ignore_eos:
             self._stop_ids |= prompts.eos_ids
-        self._text = prompts.text_stream(prompt, params.stop)
-        self._sampler = _sampler(params, prompts.config, prompt, self._stop_ids)
-        self.sampler = self._sampler if params.logits_processor is None else None
+        self._seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
 
         self._tokens: list[int] = []
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._prompt_logprobs: list[TokenLogprob] = []
-        self._posted = 0
+        self._counted = 0
+        """How many of the new tokens are from steps that count."""
+        self._start()
         self._submitted = time.perf_counter()
         self._first_token: float | None = None
 
@@ -71,11 +77,15 @@ class Generation(Task):
             for i, known in enumerate(sequence.tokens[self.wanted + 1 : self.wanted + 1 + count]):
                 entry = _logprob(logits[first + i], known, params.prompt_logprobs)
                 self._prompt_logprobs.append(entry)
-        self.wanted += count
         if sequence.cached < self.end:
+            self.wanted += count
             return None
         if self._max_tokens == 0:
             return "length"
+        if count > 1 and self.end == self._prompts.max_length:
+            # A full prompt was read for its logprobs. It shifts before the first draw, like any.
+            self.wanted = self.end - 1
+            return None
 
         if params.logits_processor is not None:
             edited = logits[first + count - 1].copy()
@@ -88,41 +98,28 @@ class Generation(Task):
             )
         if params.logprobs is not None:
             self._logprobs.append(_logprob(logits[first + count - 1], token, params.logprobs))
-        return self._accept(token)
-
-    def _accept(self, token: int) -> FinishReason | None:
-        tokens = self._tokens
-        if not tokens:
+        if not self._counted:
             self._first_token = time.perf_counter() - self._submitted
-        tokens.append(token)
-        self.sequence.tokens.append(token)
-        self.end += 1
-        self._sampler.accept(token)
-        if token in self._stop_ids:
-            return "stop"
+        sequence.tokens.append(token)
+        if reason := self._accept(token):
+            return reason
 
-        piece = ""
-        if self._text is not None:
-            piece = self._text.push(token, len(tokens) >= self._min_tokens)
-            self._pieces.append(piece)
-            if self._text.stopped:
-                return "stop"
-        if len(tokens) == self._max_tokens:
-            return "length"
-        if self._streaming:
-            logprobs = self._logprobs[-1:] or None
-            self._outbox.append(Delta(self.id, piece, [token], logprobs))
-            self._posted = len(tokens)
+        delta = self._streaming and Delta(
+            self.id, self._pieces[-1], [token], self._logprobs[-1:] or None
+        )
+        self.wanted, self.end, self._counted = self.end, self.end + 1, self._counted + 1
+        if delta:
+            self._outbox.append(delta)
         return None
 
     def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
         if self._text is not None:
             self._pieces.append(self._text.flush())
-        params, posted = self._params, self._posted
+        params, posted = self._params, self._counted if self._streaming else 0
         logprobs = None if params.logprobs is None else self._logprobs
-        self.completion = Completion(
+        completion = Completion(
             text="".join(self._pieces),
-            token_ids=self._tokens,
+            token_ids=self._tokens.copy(),
             finish_reason=reason,
             error=error,
             prompt_tokens=len(self._prompt),
@@ -132,10 +129,54 @@ class Generation(Task):
             time_to_first_token=self._first_token,
             total_time=time.perf_counter() - self._submitted,
         )
-        super().finish(reason, error)
         text, tokens = "".join(self._pieces[posted:]), self._tokens[posted:]
         logprobs = None if logprobs is None else logprobs[posted:]
-        self._outbox.append(Delta(self.id, text, tokens, logprobs, reason, self.completion))
+        delta = Delta(self.id, text, tokens, logprobs, reason, completion)
+        self.completion, self.error, self.finish_reason = completion, error, reason
+        self._outbox.append(delta)
+
+    def repair(self) -> None:
+        tokens = self._tokens[: self._counted]
+        del self.sequence.tokens[self.end :], self._logprobs[self._counted :]
+        if len(self._prompt) == self.end and not tokens:
+            del self._prompt_logprobs[self.wanted :]
+        self._tokens, self._pieces = [], []
+        self._start()
+        for token in tokens:
+            self._accept(token)
+
+    def take_error(self) -> Exception | None:
+        if self.completion is not None:
+            self.completion.error = None
+        return super().take_error()
+
+    def tokens_before(self, unseen: int) -> tuple[list[int], list[int]]:
+        """The sequence before its `unseen` last tokens: in full, and as shifts had left it."""
+        new = self._tokens[: len(self._tokens) - unseen]
+        held = self._prompt.copy()
+        for token in new:
+            if self.kept_on_shift is not None and len(held) >= self._prompts.max_length:
+                del held[shifted_out(len(held), self.kept_on_shift)]
+            held.append(token)
+        return self._prompt + new, held
+
+    def _start(self) -> None:
+        params, prompts = self._params, self._prompts
+        self._text = prompts.text_stream(self._prompt, params.stop)
+        self._sampler = _sampler(params, prompts.config, self._prompt, self._stop_ids, self._seed)
+        self.sampler = self._sampler if params.logits_processor is None else None
+
+    def _accept(self, token: int) -> FinishReason | None:
+        tokens, text = self._tokens, self._text
+        tokens.append(token)
+        self._sampler.accept(token)
+        if token in self._stop_ids:
+            return "stop"
+        length = len(tokens)
+        self._pieces.append("" if text is None else text.push(token, length >= self._min_tokens))
+        if text is not None and text.stopped:
+            return "stop"
+        return "length" if length == self._max_tokens else None
 
 
 def _logprob(logits: Logits, token: int, top: int) -> TokenLogprob:
@@ -144,7 +185,11 @@ def _logprob(logits: Logits, token: int, top: int) -> TokenLogprob:
 
 
 def _sampler(
-    params: SamplingParams, config: GenerationConfig, prompt: list[int], stop_ids: frozenset[int]
+    params: SamplingParams,
+    config: GenerationConfig,
+    prompt: list[int],
+    stop_ids: frozenset[int],
+    seed: int,
 ) -> runtime.Sampler:
     def setting(name: str, neutral: float) -> float:
         value = getattr(params, name)
@@ -165,5 +210,5 @@ def _sampler(
         logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
         min_tokens=int(min(params.min_tokens or 0, 2**62)),
         stop_ids=list(stop_ids),
-        seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+        seed=seed,
     )

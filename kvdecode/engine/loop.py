@@ -1,9 +1,11 @@
 """The one loop. A step is three calls: choose the rows, run them, record the results."""
 
 import functools
+import sys
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from kvdecode import runtime
 from kvdecode.engine.pages import PagePool, TokenSequence
@@ -46,12 +48,16 @@ class Loop:
         """Let go of a context's sequence."""
 
         def note() -> None:
-            self.scheduler.kept.pop(sequence, None)
             if all(task.sequence is not sequence for task in self.scheduler.running):
                 self.pool.uncache(sequence)
+            self.scheduler.kept.pop(sequence, None)
 
         self._notes.append(note)
         self._settle_soon()
+
+    def check_caller(self) -> None:
+        """Refuse a logits processor, before it waits for a thread that is waiting for it."""
+        self._turns.identify()
 
     def step_unless(self, ready: Callable[[], object]) -> None:
         """Run one step, unless another thread's steps make `ready` true first."""
@@ -66,7 +72,7 @@ class Loop:
         finally:
             self.cancel([task])
         if task.error is not None:
-            raise task.error
+            raise cast(Exception, task.take_error())
 
     def edit(self, work: Callable[[], T], *, even_closed: bool = False) -> T:
         """Change sequences or pages between two steps."""
@@ -77,7 +83,7 @@ class Loop:
             self._settle()
             try:
                 return work()
-            except KeyboardInterrupt:
+            except BaseException:
                 self._recover()
                 raise
 
@@ -90,7 +96,8 @@ class Loop:
             self.pool.reset(self.scheduler.kept)
             self.runner.close()
 
-        self._turns.take(turn)
+        if not sys.is_finalizing():  # by then, a stopped daemon thread may hold the turn
+            self._turns.take(turn)
 
     def stats(self) -> Stats:
         runner, scheduler = self.runner, self.scheduler
@@ -136,10 +143,11 @@ class Loop:
     def _run(self, tasks: list[Task], rows: list[Row]) -> None:
         # Nothing advances until this returns, so a Ctrl-C here only means that it runs again.
         try:
-            tokens = self.runner.native.step(rows)
+            tokens = self.runner.step(rows)
         except (KVDecodeError, MemoryError) as error:
             if len(tasks) == 1:
-                self._finish(tasks[0], "error", error)
+                failure = functools.partial(self._finish, tasks[0], "error", _detached(error))
+                self._notes.append(failure)
             else:  # One request's error is never another's: find out whose it is.
                 for task, row in zip(tasks, rows, strict=True):
                     self._run([task], [row])
@@ -147,28 +155,28 @@ class Loop:
         self._steps += 1
 
         first = 0
-        for task, row, token in zip(tasks, rows, tokens, strict=True):
-            try:
+        try:
+            for task, row, token in zip(tasks, rows, tokens, strict=True):
                 self._record(task, row, token, first)
-            except BaseException:
-                self._recover(task)
-                raise
-            first += row[3]
+                first += row[3]
+        except BaseException:
+            self._recover()
+            raise
 
     def _record(self, task: Task, row: Row, token: int, first: int) -> None:
-        fed, _, _, results, _ = row
-        self._computed += len(fed)
+        fed, sequence = len(row[0]), task.sequence
+        self._computed += fed
         if token == runtime.UNSOUND:
             self._finish(task, "error", self._diagnose(row))
             return
-        self.pool.advance(task.sequence, len(fed))
-        end = task.end
+        self.pool.advance(sequence, fed)
+        length = len(sequence.tokens)
         try:
-            reason = task.record(token, self.runner.logits, first, results)
+            reason = task.record(token, self.runner.logits, first, row[3])
         except Exception as error:
-            self._finish(task, "error", error)
+            self._finish(task, "error", _detached(error))
             return
-        self._generated += task.end - end
+        self._generated += len(sequence.tokens) - length
         if reason is not None:
             self._finish(task, reason)
 
@@ -211,13 +219,31 @@ class Loop:
             self._recover()
             raise
 
-    def _recover(self, torn: Task | None = None) -> None:
-        """After an interrupt amid the bookkeeping, drop all KV. Only the `torn` task is lost."""
+    def _recover(self) -> None:
+        """After an interrupt amid the bookkeeping, drop all KV. Every task carries on."""
         scheduler = self.scheduler
         self.pool.reset([*scheduler.kept, *(task.sequence for task in self._unfinished)])
+        self._unfinished = {task for task in self._unfinished if task.finish_reason is None}
         queue = dict.fromkeys([*scheduler.running, *scheduler.waiting, *self._unfinished])
         scheduler.running.clear()
         scheduler.waiting.clear()
-        scheduler.waiting.update((task, None) for task in queue if task.finish_reason is None)
-        if torn is not None:
-            self._finish(torn, "cancelled")
+        for task in queue:
+            if task in self._unfinished:
+                task.repair()
+                scheduler.waiting[task] = None
+
+
+def _detached(error: Exception) -> Exception:
+    """Turn tracebacks into notes. Their frames would keep the model's memory, even once closed."""
+    catcher = sys._getframe(1)
+    links: list[BaseException | None] = [error]
+    while links:
+        if (link := links.pop()) is None or (trace := link.__traceback__) is None:
+            continue
+        # An exception that the caller was already handling is in the chain too, and is not ours.
+        if any(frame is catcher for frame, _ in traceback.walk_stack(trace.tb_frame)):
+            if not isinstance(link, KVDecodeError):
+                link.add_note("Raised at:\n" + "".join(traceback.format_tb(trace)))
+            link.__traceback__ = None
+            links += [link.__cause__, link.__context__]
+    return error

@@ -116,10 +116,10 @@ class PagePool:
         sequence.private &= sequence.cached > 0
         self._drop_from(sequence, -(-sequence.cached // self.page_tokens))
 
-    def rewind(self, sequence: TokenSequence, length: int) -> None:
+    def invalidate(self, sequence: TokenSequence, length: int) -> None:
+        """Prepare for the tokens beyond `length` to change."""
         self.uncache(sequence, length)
         del sequence.digests[length // self.page_tokens :]
-        del sequence.tokens[length:]
 
     def reset(self, sequences: Iterable[TokenSequence]) -> None:
         """Start again from nothing cached, when an interrupt has left the books half written."""

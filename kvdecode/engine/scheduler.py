@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from kvdecode.engine.pages import PagePool, TokenSequence
-from kvdecode.engine.task import Task
+from kvdecode.engine.task import Task, shifted_out
 from kvdecode.runtime import Limits, Row
 
 
@@ -93,15 +93,15 @@ class Scheduler:
                     break
 
     def _shift_if_full(self, task: Task, head: int) -> None:
-        """Make room for the next token: keep the first tokens, and the later half of the rest."""
         tokens = task.sequence.tokens
         if len(tokens) < self.limits.max_length or task.wanted < len(tokens) - 1:
             return
-        tail = tokens[-max((len(tokens) - head) // 2, 1) :]
-        self.pool.rewind(task.sequence, head)
-        tokens.extend(tail)
-        task.end = len(tokens)
-        task.wanted = task.end - 1
+        gone = shifted_out(len(tokens), head)
+        end = len(tokens) - len(tokens[gone])
+        self.pool.invalidate(task.sequence, head)
+        # No call between these two, so no interrupt either.
+        del tokens[gone]
+        task.wanted, task.end = end - 1, end
 
     def _admit(self) -> None:
         pool, limits = self.pool, self.limits

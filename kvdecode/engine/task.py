@@ -14,6 +14,11 @@ from kvdecode.runtime import Sampler
 Logits: TypeAlias = NDArray[np.float32]
 
 
+def shifted_out(length: int, head: int) -> slice:
+    """What a full sequence gives up: the earlier half of all that follows its `head`."""
+    return slice(head, length - max((length - head) // 2, 1))
+
+
 class Task(ABC):
     sampler: Sampler | None = None
     """Draws from the result at `end - 1`, in the same native call."""
@@ -35,9 +40,17 @@ class Task(ABC):
     def record(self, token: int, logits: Logits, first: int, count: int) -> FinishReason | None:
         """Take in a step: its draw, and its `count` results from row `first` of `logits`."""
 
+    @abstractmethod
+    def repair(self) -> None:
+        """Undo a `record` or a `finish` that was interrupted, so that it can be done again."""
+
     def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
-        self.error = error
-        self.finish_reason = reason
+        self.error, self.finish_reason = error, reason
+
+    def take_error(self) -> Exception | None:
+        """For raising. If the task kept it, its traceback would close a cycle around the model."""
+        error, self.error = self.error, None
+        return error
 
 
 class Reading(Task):
@@ -59,3 +72,6 @@ class Reading(Task):
                 self._take(self.wanted + i, logits[first + i])
         self.wanted += count
         return "stop" if self.sequence.cached == self.end else None
+
+    def repair(self) -> None:
+        """There is nothing to undo, though `take` may get a position twice."""

@@ -1,5 +1,6 @@
 """The loop has no thread of its own: the threads that wait for results take turns to run it."""
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,6 +11,8 @@ T = TypeVar("T")
 
 
 class Turns:
+    """Each turn is left inside its `try`: a Ctrl-C at the start of a `finally` would keep it."""
+
     def __init__(self) -> None:
         # Reentrant, because a finaliser that cancels a request can run at any point.
         self._lock = threading.RLock()
@@ -21,23 +24,27 @@ class Turns:
 
     def take(self, work: Callable[[], T]) -> T:
         """Do `work` alone."""
-        me = self._identify()
+        me = self.identify()
         try:
             with self._lock:
                 self._queue.append(me)
                 while self._holder is not None or self._queue[0] != me:
                     self._wait()
                 self._holder = me
-            return work()
-        finally:
+                del self._queue[0]
+            result = work()
+            self._leave(me)
+        except BaseException:
             with self._lock:
                 if me in self._queue:
                     self._queue.remove(me)
-                self._leave(me)
+            self._leave(me)
+            raise
+        return result
 
     def take_unless(self, ready: Callable[[], object], work: Callable[[], object]) -> None:
         """Do `work` alone, unless another thread's turn makes `ready` true first."""
-        me = self._identify()
+        me = self.identify()
         try:
             with self._lock:
                 while not ready():
@@ -48,13 +55,15 @@ class Turns:
                 else:
                     return
             work()
-        finally:
-            with self._lock:
-                self._leave(me)
+            self._leave(me)
+        except BaseException:
+            self._leave(me)
+            raise
 
     def take_if_free(self, work: Callable[[], object]) -> None:
         me = threading.get_ident()
-        if self._holder is not None:
+        # At exit, a daemon thread may have been stopped while it held the lock.
+        if self._holder is not None or sys.is_finalizing():
             return
         try:
             with self._lock:
@@ -62,11 +71,13 @@ class Turns:
                     return
                 self._holder = me
             work()
-        finally:
-            with self._lock:
-                self._leave(me)
+            self._leave(me)
+        except BaseException:
+            self._leave(me)
+            raise
 
-    def _identify(self) -> int:
+    def identify(self) -> int:
+        """The calling thread, which must not be inside a turn: it would wait for itself."""
         me = threading.get_ident()
         if self._holder == me:
             raise RequestError("A logits processor cannot call the model that is running it.")
@@ -80,7 +91,8 @@ class Turns:
             self._waiting -= 1
 
     def _leave(self, me: int) -> None:
-        if self._holder == me:
-            self._holder = None
-        if self._waiting and self._holder is None:
-            self._changed.notify_all()
+        with self._lock:
+            if self._holder == me:
+                self._holder = None
+            if self._waiting and self._holder is None:
+                self._changed.notify_all()

@@ -1,0 +1,90 @@
+"""A Ctrl-C at any point of a call spoils nothing else."""
+
+import itertools
+import sys
+from pathlib import Path
+
+import pytest
+from small_engines import SAMPLED, audit, cold, ids, small
+
+import kvdecode
+
+PACKAGE = str(Path(kvdecode.__file__).parent)
+SHIFTING = SAMPLED | {"max_tokens": 5, "overflow": "shift", "logprobs": 1, "stop": "never"}
+
+
+def interrupted(call, point):
+    """Raise where Python handles signals: as a function starts, and as a built-in returns."""
+    events = itertools.count()
+
+    def profile(frame, event, _):
+        ours = frame.f_code.co_filename.startswith(PACKAGE)
+        if ours and event in ("call", "c_return") and next(events) == point:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return next(events) > point  # a finaliser swallows it
+
+
+CALLS = {
+    "generate": lambda llm, _: llm.generate(ids(3), max_tokens=2),
+    "stream": lambda llm, _: list(llm.stream(ids(3), max_tokens=2)),
+    "append": lambda _, context: context.append(ids(4)),
+    "reply": lambda _, context: context.generate(max_tokens=2, **SAMPLED),
+    "rewind": lambda _, context: context.rewind(5),
+    "fork": lambda _, context: context.fork().close(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", CALLS)
+def test_an_interrupt_anywhere(talker, name):
+    llm, alone = small(talker, 4, max_length=34), cold(talker, 34)
+    others = [
+        (ids(33, 1), SHIFTING),
+        (ids(3, 2), SHIFTING | {"max_tokens": 2, "prompt_logprobs": 1}),
+    ]
+    expected = [alone.generate(prompt, **params) for prompt, params in others]
+    start = ids(29, 3)
+    with llm.context() as context:
+        context.append(start)
+        CALLS[name](llm, context)
+        outcomes = {tuple(held): alone.logits(held)[-1] for held in (start, context.token_ids)}
+
+    for point in itertools.count(0, 1 if name in ("generate", "rewind", "fork") else 5):
+        with llm.context() as context:
+            context.append(start)
+            streams = [llm.stream(prompt, **params) for prompt, params in others]
+            hit = interrupted(lambda: CALLS[name](llm, context), point)
+            for stream, wanted in zip(streams, expected, strict=True):
+                deltas = list(stream)
+                assert [token for delta in deltas for token in delta.token_ids] == wanted.token_ids
+                assert "".join(delta.text for delta in deltas) == wanted.text
+                assert deltas[-1].completion.logprobs == wanted.logprobs
+                assert deltas[-1].completion.prompt_logprobs == wanted.prompt_logprobs
+            assert (context.logits() == outcomes[tuple(context.token_ids)]).all()
+            audit(llm)
+        if not hit:
+            break
+    assert point > 20
+
+
+def test_an_interrupt_in_the_model_keeps_the_cache(folder, monkeypatch):
+    llm = small(folder, 8)
+    context = llm.context()
+    context.append(ids(100))
+
+    class Interrupting:
+        def step(self, rows):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._loop.runner, "native", Interrupting())
+        context.generate()
+    assert context.generate(max_tokens=1).cached_tokens == 99
