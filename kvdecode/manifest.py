@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 from kvdecode.errors import ModelError
 
@@ -49,3 +50,23 @@ class Manifest:
             return cls(**fields)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise ModelError(f"{path} cannot be read: {error}. Delete {folder}.") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTarget:
+    """Which GPU graph to build. Its manifest has one graph, under the key `dtype`.
+
+    Layer N reads `past.N.key` and `past.N.value`, and writes `present.N.key` and `present.N.value`
+    in place. Other inputs are int32, and `logits` is float32.
+
+    paged   The inputs and output of `Manifest`. Caches are [pages, page tokens, KV heads, head].
+    shared  `input_ids` and `position_ids` [batch, new], `last_positions` [batch], `capacity` [1]
+            and `first_result` [1]. `logits` is [batch, new - first_result, vocab_size]. Caches are
+            [batch, KV heads, capacity, head].
+    """
+
+    provider: Literal["cuda", "webgpu"]
+    dtype: Literal["fp16", "bf16"]
+    form: Literal["paged", "shared"]
+    bounds: bool = False
+    """The paged form also takes `attention_metadata`: the most that a row feeds, and holds."""
