@@ -20,8 +20,6 @@ from kvdecode.progress import progress
 if TYPE_CHECKING:
     from kvdecode.llm import LLM
 
-_TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "*.jinja")
-
 
 def batch(
     names: Annotated[
@@ -51,7 +49,7 @@ def batch(
         rows = read_rows(lines.read_lines(descriptor), source, format)
         output = stack.enter_context(Output(target, os.fstat(descriptor)))
         llm = stack.enter_context(loading.load(model))
-        rows = output.resume(rows, digest([_identity(model, loading, llm), asdict(defaults)]))
+        rows = output.resume(rows, digest([_identity(llm, loading), asdict(defaults)]))
         if kept := output.rows:
             echo(f"Resuming: {target} already has {kept} rows.", err=True)
         with progress("Generating", None if total is None else total - kept) as advance:
@@ -86,17 +84,11 @@ def _count(descriptor: int) -> int | None:
     return total
 
 
-def _identity(model: str, loading: ModelOptions, llm: "LLM") -> list[object]:
+def _identity(llm: "LLM", loading: ModelOptions) -> list[object]:
     """What about the model can change a result. Its path, the threads and the batch cannot."""
-    from kvdecode import builder, hub
-    from kvdecode.manifest import Manifest
-
-    folder = builder.prepare(hub.locate(model, loading.revision), loading.precision)
-    texts = sorted(path for pattern in _TEXT_FILES for path in folder.glob(pattern))
-    stats = llm.stats()
+    stats, config = llm.stats(), llm._prompts.config
     return [
-        Manifest.read(folder).fingerprint,
-        [digest(path.read_text("latin-1")) for path in texts],
-        loading.tokenizer,
-        [stats.precision, stats.kv_dtype, stats.max_length],
+        [llm._loop.runner.fingerprint, loading.tokenizer],
+        [config.bos_id, sorted(config.eos_ids), config.do_sample, dict(config.sampling)],
+        [stats.runner, stats.precision, stats.kv_dtype, stats.max_length],
     ]
