@@ -13,5 +13,6 @@ namespace kvd {
 namespace py = pybind11;
 
 void bind_exports(py::module_& module);
+void bind_sampling(py::module_& module);
 
 }  // namespace kvd
