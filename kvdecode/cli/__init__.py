@@ -10,7 +10,9 @@ import typer
 from kvdecode.cli.batch import batch
 from kvdecode.cli.build import build
 from kvdecode.cli.chat import chat
+from kvdecode.cli.doctor import doctor
 from kvdecode.cli.generate import generate
+from kvdecode.cli.inspect import inspect
 from kvdecode.cli.options import with_groups
 from kvdecode.errors import KVDecodeError
 
@@ -24,7 +26,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (generate, chat, batch, build):
+for _command in (generate, chat, batch, build, inspect, doctor):
     _app.command()(with_groups(_command))
 
 

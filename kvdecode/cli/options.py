@@ -14,7 +14,7 @@ from kvdecode.params import SamplingParams
 if TYPE_CHECKING:
     from kvdecode.llm import LLM
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or an .onnx file.")]
 Precision = Annotated[str, Option(help="Of the weights: auto, fp32, fp16, bf16, int8 or int4.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
 
@@ -32,6 +32,7 @@ class ModelOptions:
     threads: Annotated[int | None, Option(help="By default, one for each usable core.")] = None
     prefix_cache: Annotated[bool, Option(help="Reuse the work on a repeated prefix.")] = True
     revision: Revision = None
+    variant: Annotated[str | None, Option(help="Which ONNX file or subfolder to run.")] = None
     tokenizer: Annotated[str | None, Option(help="Another source for the tokenizer.")] = None
 
     def load(self, model: str) -> "LLM":

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError, Message  # type: ignore[import-
 
 from kvdecode import hub
 from kvdecode.errors import ModelError
+from kvdecode.exports.versions import refuse_too_new
 from kvdecode.exports.wire import without_weights
 
 _OWN_FILE = "\0"
@@ -35,6 +36,7 @@ def read_graph(path: Path) -> tuple[onnx.ModelProto, Path]:
     ORT follows no links out of that folder, so the locations are rewritten to name real files.
     """
     model = _parse(path)
+    refuse_too_new(model, path)
     tensors = list(_external_tensors(model))
     locations = {_entries(tensor).get("location", "") for tensor in tensors}
     files = {location: _real_file(path, location) for location in sorted(locations)}
@@ -57,7 +59,6 @@ def weight_precision(path: Path) -> str:
     model = _parse(path)
     nodes = list(_find(model, onnx.NodeProto))
     counted = {name for node in nodes if "Gather" in node.op_type for name in node.input[:1]}
-    counted.add("")  # a Constant node's tensor, such as a causal mask
     for node in nodes:
         if node.op_type in ("MatMulNBits", "MatMulBnb4"):
             sizes = {"bits": 4, "K": 0, "N": 0} | {a.name: a.i for a in node.attribute}
@@ -65,7 +66,8 @@ def weight_precision(path: Path) -> str:
             counted.update(node.input[1:])
     for tensor in _find(model, onnx.TensorProto):
         name = _type_name(tensor)
-        if len(tensor.dims) > 1 and tensor.name not in counted and name not in _NOT_WEIGHTS:
+        # A tensor with four axes is a causal mask.
+        if len(tensor.dims) in (2, 3) and tensor.name not in counted and name not in _NOT_WEIGHTS:
             counts[_PRECISIONS.get(name, name.lower().lstrip("u"))] += math.prod(tensor.dims)
     return max(counts, key=counts.__getitem__, default="fp32")
 
@@ -77,7 +79,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         head = data[:16]
         try:
-            model = onnx.ModelProto.FromString(without_weights(data, _OWN_FILE))
+            model = onnx.load_model_from_string(without_weights(data, _OWN_FILE))
         except (EOFError, ValueError, RecursionError, DecodeError) as error:
             if not head.startswith(b"\x08") or head[4:8] == b"ORTM":  # field 1 is ir_version
                 raise _not_onnx(path, head) from error

@@ -52,14 +52,19 @@ class Source(ABC):
 
         As in transformers, `model.safetensors` wins over an index that lies beside it.
         """
-        files = self.files()
+        files = [self.graph] if self.graph else self.files()
         if _WEIGHTS in files:
             weights = [_WEIGHTS]
         elif _INDEX in files:
             weights = _shards(self.fetch([_INDEX]) / _INDEX)
         else:
             raise self._no_weights(files)
-        folder = self.fetch([*self._text_files(), *weights])
+        text = self._text_files()
+        folder = self.fetch(text)
+        for name in text:
+            if name.endswith(".json"):
+                read_json(folder / name)  # later, the error would name a copy in the model cache
+        self.fetch(weights)
         for name in weights:
             refuse_lfs_pointer(folder / name)
         return folder
@@ -74,6 +79,11 @@ class Source(ABC):
             return ModelError(
                 f"{problem} at its top level, though it has {others[0]}. "
                 "Give the folder that transformers' save_pretrained wrote."
+            )
+        if graphs := [name for name in files if name.lower().endswith(".onnx")]:
+            return ModelError(
+                f"{problem}, only an ONNX export ({graphs[0]}), which needs no build. "
+                "Run it as it is, or give the checkpoint that it was exported from."
             )
         if pickles := [name for name in files if name.endswith(_PICKLES)]:
             return ModelError(

@@ -1,90 +1,17 @@
 """Hub repositories, against a small hub on loopback and against the real one."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
+from mock_hub import FILES, FIRST, REPO, SECOND, TEXT
 
 from kvdecode.errors import ModelError
 from kvdecode.hub import TEXT_FILES, locate, read_json
-
-REPO, FIRST, SECOND = "org/model", "a" * 40, "b" * 40
-TEXT = {"config.json": b'{"version": 1}', "tokenizer.json": b"{}"}
-FILES = {**TEXT, "model.safetensors": b"weights", "onnx/model.onnx": b"1", "model.bin": b"2"}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        hub.requests.append(self.headers)
-        if hub.down:
-            return None
-        listing = self.path.startswith(f"/api/models/{REPO}/revision/")
-        if not listing and not self.path.startswith(f"/{REPO}/resolve/"):
-            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
-        rest = self.path.partition("/revision/" if listing else "/resolve/")[2]
-        revision, _, name = rest.partition("?")[0].partition("/")
-        commit = hub.main if revision == "main" else revision
-        if commit not in hub.commits:
-            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        files = hub.commits[commit]
-        if listing:
-            info = {"id": REPO, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-            return self.answer(200, {}, json.dumps(info).encode())
-        if hub.gate and self.headers["Authorization"] != "Bearer hf_test":
-            return self.answer(*hub.gate)
-        etag = hashlib.sha256(files[name]).hexdigest()
-        return self.answer(200, {"X-Repo-Commit": commit, "ETag": etag}, files[name])
-
-    do_HEAD = do_GET
-
-    def answer(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": str(len(body))}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.commits, hub.main = {FIRST: dict(FILES)}, FIRST
-        hub.requests, hub.gate, hub.down = [], None, False
-        hub.url = f"http://127.0.0.1:{hub.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        for name in ["HF_TOKEN", "HF_HUB_OFFLINE"]:
-            monkeypatch.delenv(name, raising=False)
-        for name in ["HF_HUB_CACHE", "HF_TOKEN_PATH"]:
-            monkeypatch.setenv(name, str(tmp_path / name))
-            monkeypatch.setattr(constants, name, str(tmp_path / name))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        yield hub
-        hub.shutdown()
-
-
-@pytest.fixture(params=["HF_HUB_OFFLINE is set", "cannot be reached"])
-def disconnect(request, server, monkeypatch):
-    """A function that cuts the hub off in one of two ways, and returns the words for it."""
-
-    def cut():
-        server.down = True
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", "OFFLINE" in request.param)
-        return request.param
-
-    return cut
 
 
 def contents(folder):

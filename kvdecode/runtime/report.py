@@ -1,0 +1,193 @@
+"""What this machine offers, and what is wrong with it. None of it needs a working ORT."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvdecode import _core
+from kvdecode.errors import DeviceError
+from kvdecode.runtime import library, machine
+
+_CPU_INFO = Path("/proc/cpuinfo")
+_FEATURES = re.compile(r"avx.*|fma|f16c|amx_.*|asimd(dp|hp)?|i8mm|bf16|sve2?")
+_LEAST_DRIVER = {12: 525, 13: 580}
+"""The first NVIDIA driver series for each major version of CUDA."""
+_TIMEOUT = 60
+_LOAD = """
+import sys
+sys.path[:] = sys.argv[2:]
+from pathlib import Path
+from kvdecode import KVDecodeError, _core
+try:
+    print(_core.load_ort(Path(sys.argv[1])))
+except KVDecodeError as error:
+    sys.exit(str(error))
+"""
+
+
+@dataclass(frozen=True)
+class Problem:
+    cause: str
+    commands: list[str]
+    """Shell commands that fix it, in order."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    library: str | None
+    version: str | None
+    """None if the library cannot be loaded."""
+    packages: dict[str, str]
+    """The version of each installed package that writes the `onnxruntime` folder."""
+    cuda_major: int | None
+    """The CUDA version that this build needs, if it has CUDA and says so."""
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    features: list[str]
+    kernels: str
+    available_kernels: list[str]
+    threads: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Device:
+    device: str
+    name: str | None
+    driver: str | None
+    usable: bool
+    reasons: list[str]
+    """Why it is not usable."""
+
+
+@dataclass(frozen=True)
+class Report:
+    python: str
+    platform: str
+    onnxruntime: Runtime
+    cpu: Cpu
+    devices: list[Device]
+    problems: list[Problem]
+
+
+def examine() -> Report:
+    problems: list[Problem] = []
+    runtime = _runtime(problems)
+    cpu = _cpu(problems)
+    reasons = [] if runtime.version else ["ONNX Runtime cannot be loaded"]
+    devices = [Device("cpu", cpu.name, None, not reasons, reasons), *_cuda_devices(runtime)]
+    return Report(platform.python_version(), platform.platform(), runtime, cpu, devices, problems)
+
+
+def _runtime(problems: list[Problem]) -> Runtime:
+    packages = _packages()
+    cure = _reinstall(packages)
+    if len(packages) > 1:
+        cause = f"{' and '.join(packages)} install the same files, and overwrite each other."
+        problems.append(Problem(cause, cure))
+    try:
+        path = library.find_library()
+    except DeviceError:
+        problems.append(Problem("ONNX Runtime's library was not found.", cure))
+        return Runtime(None, None, packages, None)
+
+    # A damaged library can kill the process that loads it.
+    quiet = {"ORT_DISABLE_TELEMETRY": "1"} | dict(os.environ)
+    version, failure = _run([sys.executable, "-c", _LOAD, str(path), *sys.path], quiet)
+    if failure:
+        problems.append(Problem(f"{path} cannot be used: {failure}", cure))
+    facts = _text(path.with_name("build_and_package_info.py"))
+    cuda = re.search(r"^cuda_version = ['\"](\d+)", facts, re.MULTILINE)
+    return Runtime(str(path), version or None, packages, int(cuda[1]) if cuda else None)
+
+
+def _packages() -> dict[str, str]:
+    """Those in the first place on the path that has any. The others are hidden, and harmless."""
+    for place in sys.path:
+        found = {
+            package.name: package.version
+            for package in importlib.metadata.distributions(path=[place])
+            if re.search("^onnxruntime/capi/", package.read_text("RECORD") or "", re.MULTILINE)
+        }
+        if found:
+            return dict(sorted(found.items()))
+    return {}
+
+
+def _reinstall(packages: dict[str, str]) -> list[str]:
+    """Removing one package takes the others' files with it, so all must go."""
+    pip = [sys.executable, "-m", "pip"]
+    gpu_wheel = (sys.platform, platform.machine()) == ("linux", "x86_64")
+    keep = "onnxruntime-gpu" if gpu_wheel else "onnxruntime"
+    commands = [[*pip, "uninstall", "-y", *packages]] if packages else []
+    return [shlex.join(c) for c in (*commands, [*pip, "install", f"{keep}>=1.24.4"])]
+
+
+def _cpu(problems: list[Problem]) -> Cpu:
+    if name := os.environ.get("KVDECODE_ISA"):
+        try:
+            _core.choose_instruction_set(name)
+        except DeviceError as error:
+            problems.append(Problem(str(error), ["unset KVDECODE_ISA"]))
+    facts = dict(re.findall(r"^(.*?)\s*: (.*)$", _text(_CPU_INFO), re.MULTILINE))
+    flags = (facts.get("flags") or facts.get("Features", "")).split()
+    return Cpu(
+        name=facts.get("model name") or platform.processor() or platform.machine(),
+        features=sorted(filter(_FEATURES.fullmatch, flags)),
+        kernels=_core.instruction_set(),
+        available_kernels=_core.instruction_sets(),
+        threads=machine.usable_cores(),
+        memory_bytes=machine.usable_memory(),
+    )
+
+
+def _cuda_devices(runtime: Runtime) -> list[Device]:
+    reasons = ["this version of kvdecode runs on the CPU only"]
+    if runtime.library and not any(Path(runtime.library).parent.glob("*providers_cuda*")):
+        reasons.append("this ONNX Runtime has no CUDA provider, which onnxruntime-gpu has")
+    query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
+    listing, failure = _run(query)
+    gpus = re.findall(r"^(\d+\.[\d.]+), (.+)$", listing, re.MULTILINE)
+    if not gpus:
+        reasons.append(f"no NVIDIA driver answers ({failure or 'nvidia-smi lists no GPU'})")
+        return [Device("cuda", None, None, False, reasons)]
+    driver, least = gpus[0][0], _LEAST_DRIVER.get(runtime.cuda_major or 0, 0)
+    if int(driver.partition(".")[0]) < least:
+        reasons.append(
+            f"this ONNX Runtime needs CUDA {runtime.cuda_major}, and so driver {least} or newer"
+        )
+    return [Device(f"cuda:{i}", name, driver, False, reasons) for i, (_, name) in enumerate(gpus)]
+
+
+def _run(command: list[str], environment: dict[str, str] | None = None) -> tuple[str, str | None]:
+    """The command's output and None, or nothing and the reason that it failed."""
+    try:
+        done = subprocess.run(
+            command, capture_output=True, errors="replace", env=environment, timeout=_TIMEOUT
+        )
+    except OSError as error:
+        return "", f"{command[0]}: {error.strerror}"
+    except subprocess.TimeoutExpired:
+        return "", f"no answer in {_TIMEOUT} s"
+    if done.returncode == 0:
+        return done.stdout.strip(), None
+    if done.returncode < 0:
+        return "", f"it crashed with signal {-done.returncode}"
+    said = (done.stderr.strip() or done.stdout.strip()).splitlines()
+    return "", said[-1] if said else f"exit status {done.returncode}"
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
