@@ -1,0 +1,18 @@
+"""From a foreign ONNX export to a runner. Importing this does not import `onnx`."""
+
+from typing import TYPE_CHECKING
+
+from kvdecode import runtime
+from kvdecode.exports.export import Export
+
+if TYPE_CHECKING:
+    from kvdecode.exports.opening import Opened
+
+__all__ = ["Export", "open_export"]
+
+
+def open_export(export: Export, options: runtime.Options) -> "Opened":
+    """Find out how to call the export, or recall it, and start its runner."""
+    from kvdecode.exports import opening
+
+    return opening.open_export(export, options)

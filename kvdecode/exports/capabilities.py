@@ -1,0 +1,109 @@
+"""Find the fastest ways to feed an export that still give the right outputs.
+
+These probes go through the real runner, and compare it with plain feeding, a sequence at a time.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from kvdecode.contract import Contract
+from kvdecode.errors import ModelError
+from kvdecode.exports.graph import Graph
+from kvdecode.exports.noise import Noise
+from kvdecode.exports.pasts import batch_axes
+from kvdecode.exports.trial import Array, distance, sample_tokens
+
+Step: TypeAlias = Mapping[int, list[int] | Array]
+Rehearse: TypeAlias = Callable[[Contract, Sequence[Step]], list[list[Array]]]
+
+_LONGEST = 40
+"""Enough padding for a wrong position or an unmasked column to stand out from rounding."""
+_DECODED = 2
+
+
+class Probes:
+    def __init__(
+        self, graph: Graph, contract: Contract, rehearse: Rehearse, noise: Noise, measured: float
+    ) -> None:
+        self._graph, self._rehearse, self._noise = graph, rehearse, noise
+        self._tolerance = min(noise.most, max(noise.usual, 4 * measured))
+        self.notes: list[str] = []
+        longest = min(_LONGEST, contract.max_length - _DECODED - 1)
+        one, other = sample_tokens(graph, contract.call, longest + _DECODED)
+        # The longest is neither first nor last, or a length taken from that row would be right.
+        self._sequences = [other[: 1 + _DECODED], one, other[-longest // 4 - _DECODED :]]
+        self._expected = [self._feed(contract, tokens) for tokens in self._sequences]
+
+    def improve(self, contract: Contract) -> Contract:
+        if contract.layout == "none":
+            return contract
+        if contract.layout == "growing" and "GroupQueryAttention" in self._graph.ops:
+            shared = replace(contract, layout="shared")
+            if self._try(shared, self._in_turn, "One buffer as both past and present"):
+                contract = shared
+        if contract.starts_with_many and contract.call.fixed_tokens != 1:
+            chunked = replace(contract, continues_with_many=True)
+            if self._try(chunked, self._in_chunks, "Several tokens over a past"):
+                contract = chunked
+        if self._noise.shares_scales:
+            self.notes.append("Batches are not used: one sequence would change another's rounding.")
+            return contract
+        for batched in self._batched(contract):
+            if self._try(batched, self._together, "A batch of different lengths"):
+                return batched
+        return contract
+
+    def _try(self, contract: Contract, probe: Callable[[Contract], float], what: str) -> bool:
+        self.notes = [note for note in self.notes if not note.startswith(what)]
+        try:
+            error = probe(contract)
+        except ModelError:
+            self.notes.append(f"{what} fails, so it is not used.")
+            return False
+        is_right = error <= self._tolerance
+        verdict = "is right" if is_right else f"is silently wrong by {error:.2%}, so it is not used"
+        self.notes.append(f"{what} {verdict}.")
+        return is_right
+
+    def _batched(self, contract: Contract) -> Iterator[Contract]:
+        ports = {port.name: port for port in self._graph.inputs}
+        choices = [batch_axes(ports[cache.past], cache) for cache in contract.caches]
+        if not all(choices):
+            self.notes.append("The cache has no batch axis, so sequences take turns.")
+        for axes in zip(*choices, strict=False):
+            pairs = zip(contract.caches, axes, strict=True)
+            caches = tuple(replace(cache, batch_axis=axis) for cache, axis in pairs)
+            yield replace(contract, caches=caches, batches=True)
+
+    def _in_turn(self, contract: Contract) -> float:
+        return distance(self._expected[1], self._feed(contract, self._sequences[1]))
+
+    def _in_chunks(self, contract: Contract) -> float:
+        tokens = self._sequences[1]
+        first, second = len(tokens) // 4, len(tokens) // 2
+        parts = np.split(tokens, [first, second])
+        outputs = self._rehearse(
+            contract,
+            [{0: _fed(part)} for part in parts],
+        )
+        return distance(self._expected[1], np.concatenate([rows for (rows,) in outputs]))
+
+    def _together(self, contract: Contract) -> float:
+        numbered = list(enumerate(self._sequences))
+        steps: list[Step] = [{n: _fed(tokens[:-_DECODED])} for n, tokens in numbered]
+        steps += [{n: _fed(tokens[i][None]) for n, tokens in numbered} for i in range(-_DECODED, 0)]
+        got = np.concatenate(self._rehearse(contract, steps)[-_DECODED:], axis=1)
+        return max(map(distance, (rows[-_DECODED:] for rows in self._expected), got))
+
+    def _feed(self, contract: Contract, tokens: Array) -> Array:
+        """The outputs for a prompt, and then for a few tokens one by one."""
+        parts = np.split(tokens, range(len(tokens) - _DECODED, len(tokens)))
+        outputs = self._rehearse(contract, [{0: _fed(part)} for part in parts])
+        return np.concatenate([rows for (rows,) in outputs])
+
+
+def _fed(tokens: Array) -> list[int] | Array:
+    return tokens if tokens.ndim == 2 else [int(token) for token in tokens]

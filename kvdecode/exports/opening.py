@@ -1,0 +1,148 @@
+"""Open an export: study it the first time, and afterwards read what was found."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kvdecode import hub, runtime
+from kvdecode.contract import Cache, Call, Contract, Input
+from kvdecode.errors import ModelError
+from kvdecode.exports.export import Export
+from kvdecode.exports.graph import Graph
+from kvdecode.exports.graph_file import data_files, read_graph, weight_precision
+from kvdecode.exports.settings import config_files, read_settings
+from kvdecode.exports.study import study
+from kvdecode.exports.workpiece import load_session
+from kvdecode.progress import progress
+from kvdecode.runtime import library
+
+_FORMAT = 1
+"""Raise it when the probes or the repairs change, so that older findings are not used."""
+_RECORD = "record.json"
+_CHUNK = 1 << 22
+
+
+@dataclass(frozen=True)
+class Opened:
+    runner: runtime.ExportRunner
+    contract: Contract
+    repairs: list[str]
+    notes: list[str]
+    """What the probes found, in words."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record:
+    contract: Contract
+    repairs: list[str]
+    notes: list[str]
+    length_is_known: bool
+    precision: str
+    fingerprint: str
+
+
+def open_export(export: Export, options: runtime.Options) -> Opened:
+    record, sessions = _Opening(export, options.thread_count()).recall()
+    contract = record.contract
+    if options.max_length and not record.length_is_known:
+        contract = replace(contract, max_length=options.max_length)
+    runner = runtime.ExportRunner(
+        contract,
+        sessions[0],
+        sessions[1] if contract.start else None,
+        options,
+        precision=record.precision,
+        fingerprint=record.fingerprint,
+    )
+    return Opened(runner, contract, record.repairs, record.notes)
+
+
+class _Opening:
+    def __init__(self, export: Export, threads: int) -> None:
+        self._export, self._threads = export, threads
+        self._paths = [path for path in (export.graph, export.start_graph) if path]
+        self._models = [read_graph(path) for path in self._paths]
+        self._files = [file for path in self._paths for file in _files_of(path)]
+        self._fresh: tuple[_Record, list[runtime.Session]] | None = None
+
+    def recall(self) -> tuple[_Record, list[runtime.Session]]:
+        stats = [(file, file.stat()) for file in (*self._files, *config_files(self._export))]
+        key = {
+            "export": [[str(f.resolve()), stat.st_size, stat.st_mtime_ns] for f, stat in stats],
+            "onnxruntime": library.start(),
+            "format": _FORMAT,
+        }
+        try:
+            folder = hub.cached(key, self._study)
+            return self._fresh or self._read(folder)
+        except ModelError as error:
+            if not isinstance(error.__cause__, OSError):
+                raise
+        return self._fresh or self._study(None)
+
+    def _study(self, folder: Path | None) -> tuple[_Record, list[runtime.Session]]:
+        graphs = [
+            Graph(model, path, data_folder)
+            for path, (model, data_folder) in zip(self._paths, self._models, strict=True)
+        ]
+        with progress("Probing the export", None):
+            found = study(graphs, read_settings(self._export), self._threads)
+        record = _Record(
+            contract=found.contract,
+            repairs=list(dict.fromkeys(text for piece in found.pieces for text in piece.repairs)),
+            notes=found.notes,
+            length_is_known=found.length_is_known,
+            precision=weight_precision(self._export.graph),
+            fingerprint=_fingerprint(self._files),
+        )
+        self._fresh = record, [piece.session() for piece in found.pieces]
+        if folder:
+            (folder / _RECORD).write_text(json.dumps(asdict(record)))
+            for number, piece in enumerate(found.pieces):
+                (folder / f"{number}.onnx").write_bytes(piece.bytes)
+        return self._fresh
+
+    def _read(self, folder: Path) -> tuple[_Record, list[runtime.Session]]:
+        values = hub.read_json(folder / _RECORD)
+        sessions = [
+            load_session(path, (folder / f"{number}.onnx").read_bytes(), data, self._threads)
+            for number, (path, (_, data)) in enumerate(zip(self._paths, self._models, strict=True))
+        ]
+        return _Record(**values | {"contract": _contract(values["contract"])}), sessions
+
+
+def _files_of(graph: Path) -> list[Path]:
+    """The graph and its data, which lies beside it or beside the file that it links to."""
+    beside_target = graph.resolve().parent
+    return [
+        graph,
+        *(
+            file if file.exists() else beside_target / file.relative_to(graph.parent)
+            for file in data_files(graph)
+        ),
+    ]
+
+
+def _fingerprint(files: list[Path]) -> str:
+    """Saved contexts record it, so the definition can never change."""
+    digest = hashlib.sha256()
+    with progress("Reading weights", sum(file.stat().st_size for file in files)) as advance:
+        for file in files:
+            digest.update(f"{file.stat().st_size}\n".encode())
+            with file.open("rb") as data:
+                while chunk := data.read(_CHUNK):
+                    digest.update(chunk)
+                    advance(len(chunk))
+    return digest.hexdigest()
+
+
+def _contract(values: dict[str, Any]) -> Contract:
+    def call(fields: dict[str, Any]) -> Call:
+        inputs = tuple(Input(**each | {"axes": tuple(each["axes"])}) for each in fields["inputs"])
+        return Call(**fields | {"inputs": inputs})
+
+    caches = tuple(Cache(**each | {"shape": tuple(each["shape"])}) for each in values["caches"])
+    start = values["start"] and call(values["start"])
+    return Contract(**values | {"caches": caches, "call": call(values["call"]), "start": start})

@@ -1,0 +1,141 @@
+"""From graphs that nothing is known about to a contract that runs have confirmed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kvdecode import runtime
+from kvdecode.contract import Call, Contract
+from kvdecode.errors import ModelError
+from kvdecode.exports import repairs
+from kvdecode.exports.capabilities import Probes, Step
+from kvdecode.exports.discovery import Finding, Search
+from kvdecode.exports.graph import Graph, says
+from kvdecode.exports.length import has_fixed_window, length_limit
+from kvdecode.exports.noise import Noise, expected_noise
+from kvdecode.exports.readings import Reading
+from kvdecode.exports.refusals import refuse_encoder_decoder
+from kvdecode.exports.settings import Settings
+from kvdecode.exports.trial import Array, Subject, Trial, sample_tokens
+from kvdecode.exports.workpiece import Workpiece
+
+_DEFAULT_LENGTH = 4096
+_LONGEST_CHOSEN_WINDOW = 2048
+"""For a cache that is written in place and may have any size. Each run pays for all of it."""
+
+
+@dataclass(frozen=True)
+class Study:
+    contract: Contract
+    pieces: list[Workpiece]
+    notes: list[str]
+    length_is_known: bool
+
+
+def study(graphs: list[Graph], settings: Settings, threads: int) -> Study:
+    """`graphs` are the decoder's and, if it has two files, the one that starts a sequence."""
+    refuse_encoder_decoder(graphs[0], settings)
+    pieces = [Workpiece(graph, threads) for graph in graphs]
+    main, *others = (Subject(piece.graph, piece.run) for piece in pieces)
+    start = others[0] if others else None
+    noise = expected_noise(main.graph)
+    found = Search(main, start, noise).find(settings.sizes)
+
+    limit = length_limit(found.reading, main, start, settings.max_length)
+    length, source = limit or (_DEFAULT_LENGTH, "the default, since nothing states a limit")
+    reading = found.reading
+    if reading.layout == "scattered" and not has_fixed_window(main.graph, reading):
+        if length > _LONGEST_CHOSEN_WINDOW:
+            length, source = _LONGEST_CHOSEN_WINDOW, "the size chosen for the cache"
+        window = length + max(reading.call.fixed_tokens - 1, 0)
+    else:
+        window = reading.window
+    reading = _normalise(_settle_heads(found, pieces, noise), pieces)
+    contract = Contract(
+        layout=reading.layout,
+        caches=reading.caches,
+        call=_windowed(reading.call, settings),
+        start=reading.start and _windowed(reading.start, settings),
+        width=found.width,
+        max_length=length,
+        window=window,
+        least_past=reading.least_past,
+        starts_with_many=found.starts_with_many or reading.layout == "none",
+    )
+
+    def rehearse(candidate: Contract, steps: Sequence[Step]) -> list[list[Array]]:
+        start_session = pieces[1].session() if start else None
+        return runtime.rehearse(candidate, pieces[0].session(), start_session, steps)
+
+    try:
+        probes = Probes(main.graph, contract, rehearse, noise, found.noise)
+    except ModelError as error:
+        raise ModelError(
+            f"{main.graph.path} runs a few tokens, but fails on a longer sequence: {error} "
+            "Export it again with dynamic lengths."
+        ) from error
+    contract = probes.improve(contract)
+    notes = [*_describe(found), *probes.notes, f"The limit of {length} tokens is from {source}."]
+    return Study(contract, pieces, notes, length_is_known=bool(limit or window))
+
+
+def _settle_heads(found: Finding, pieces: list[Workpiece], noise: Noise) -> Reading:
+    reading = found.reading
+    subject = Subject(pieces[0].graph, pieces[0].run)
+    tokens, _ = sample_tokens(subject.graph, reading.call, 3)
+    feeds = None
+    if found.starts_with_many and not (reading.start or reading.call).fixed_tokens:
+        feeds = Trial(reading, subject, None).feeds(tokens, starts=bool(reading.start))
+    if reading.start:
+        reading = replace(reading, start=pieces[1].settle_head(reading.start, feeds, noise.usual))
+        feeds = None
+        if not reading.call.fixed_tokens:
+            feeds = Trial(reading, subject, None).feeds(tokens)
+    return replace(reading, call=pieces[0].settle_head(reading.call, feeds, noise.usual))
+
+
+def _normalise(reading: Reading, pieces: list[Workpiece]) -> Reading:
+    """Edit the graphs until their presents are as the layout says."""
+    caches, call = reading.caches, reading.call
+    joins = reading.growth == "new only"
+    window = reading.window if reading.layout == "rolling" and reading.growth != "shifted" else 0
+    misnamed = reading.start and reading.start_presents != tuple(c.present for c in caches)
+    if joins or window or misnamed:
+        if joins or window:
+            pieces[0].edit(lambda m: repairs.extend_presents(m, caches, joins=joins, window=window))
+        else:
+            names = {cache.present: repairs.extended(cache) for cache in caches}
+            pieces[0].edit(lambda model: repairs.rename_outputs(model, names))
+        final = [repairs.extended(cache) for cache in caches]
+        if reading.start:
+            start_names = dict(zip(reading.start_presents, final, strict=True))
+            pieces[1].edit(lambda model: repairs.rename_outputs(model, start_names))
+        renamed = (replace(c, present=name) for c, name in zip(caches, final, strict=True))
+        reading = replace(reading, caches=tuple(renamed))
+    if window:
+        reading = replace(reading, call=replace(call, inputs=(*call.inputs, repairs.NEW_LENGTH)))
+    return reading
+
+
+def _windowed(call: Call, settings: Settings) -> Call:
+    """A graph that is given its causal mask cannot apply a window itself."""
+    inputs = tuple(
+        replace(given, sliding_window=settings.sliding_window)
+        if given.role == "mask"
+        and "new" in given.axes
+        and (settings.every_layer_slides or says(given.name, "slid|local|window"))
+        else given
+        for given in call.inputs
+    )
+    return replace(call, inputs=inputs)
+
+
+def _describe(found: Finding) -> list[str]:
+    if found.reading.layout == "none":
+        notes = ["The graph is causal but has no cache, so each token recomputes its sequence."]
+    elif found.starts_with_many:
+        notes = [f"Feeding at once and token by token agree to {found.noise:.1e}."]
+    else:
+        notes = ["The graph takes one token at a time."]
+    if found.reading.least_past:
+        notes.append("The graph cannot take an empty past, so sequences start with a masked one.")
+    return notes
