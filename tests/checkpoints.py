@@ -12,6 +12,15 @@ import transformers
 VOCAB_SIZE = 311
 MAX_LENGTH = 512
 
+# A software GPU compiles shaders for each shape, slowly, so tests on a device share these two.
+GPU_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 104,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+GPU_GPT2 = {"n_embd": 64, "n_head": 4, "n_inner": 104}
+
 _SHARED = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
 
 

@@ -3,33 +3,59 @@
 Every start imports this module, so it imports the rest only when there is something to build.
 """
 
+from dataclasses import asdict
 from pathlib import Path
+from typing import Literal
 
 from kvdecode import manifest
 from kvdecode.builder.record import PRECISIONS, RECORD_FILE, Record
-from kvdecode.errors import RequestError
-from kvdecode.hub import Source, cached
+from kvdecode.errors import DeviceError, RequestError
+from kvdecode.hub import Source, cached, recall, remember
+from kvdecode.manifest import GpuTarget
 
-__all__ = ["build", "prepare"]
+__all__ = ["build", "prepare", "stored_dtype"]
 
 
-def prepare(source: Source, precision: str) -> Path:
-    """The cache entry with the model's manifest, CPU graphs, packed weights and text files."""
+def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> Path:
+    """The cache entry with the model's manifest, graphs, packed weights and text files.
+
+    They are for the CPU, unless there is a `target`.
+    """
     _check(precision)
-    key = {"source": source.key(), "precision": precision, "version": manifest.VERSION}
-    if source.folder is not None and (source.folder / RECORD_FILE).exists():
-        record = Record.read(source.folder)
-        record.check_precision(precision, source.name)
+    key: dict[str, object] = {
+        "source": source.key(),
+        "precision": precision,
+        "version": manifest.VERSION,
+    }
+    if target is not None:
+        _check_on_gpu(precision, target.dtype)
+        key["target"] = asdict(target)
+    if record := _local_record(source, precision):
         key |= {"precision": record.precision, "fingerprint": record.fingerprint}
 
     def make(entry: Path) -> None:
-        from kvdecode.builder import cpu_graph, sources
+        from kvdecode.builder import cpu_graph, gpu_graph, sources
 
         weights, folder = sources.open_weights(source, precision)
-        cpu_graph.write(weights, entry)
+        if target is None:
+            cpu_graph.write(weights, entry)
+        else:
+            gpu_graph.write(weights, target, entry)
         sources.copy_text_files(folder, entry)
+        if precision == "auto":
+            remember(_stored_key(source), {"precision": weights.precision})
 
     return cached(key, make)
+
+
+def stored_dtype(source: Source, precision: str) -> Literal["fp16", "bf16"]:
+    """The 16-bit type that is nearest to the model's values. Quantisation scales are fp16."""
+    _check(precision)
+    if record := _local_record(source, precision):
+        precision = record.precision
+    elif precision == "auto":
+        precision = _stored_precision(source)
+    return "bf16" if precision == "bf16" else "fp16"
 
 
 def build(source: Source, output: Path, precision: str) -> None:
@@ -41,6 +67,37 @@ def build(source: Source, output: Path, precision: str) -> None:
         weights, folder = sources.open_weights(source, precision)
         sources.copy_text_files(folder, staging)
         built.write(weights, staging)
+
+
+def _local_record(source: Source, precision: str) -> Record | None:
+    if source.folder is None or not (source.folder / RECORD_FILE).exists():
+        return None
+    record = Record.read(source.folder)
+    record.check_precision(precision, source.name)
+    return record
+
+
+def _stored_precision(source: Source) -> str:
+    known = (recall(_stored_key(source)) or {}).get("precision")
+    if known in PRECISIONS:
+        return str(known)
+    from kvdecode.builder import sources
+
+    weights, _ = sources.open_weights(source, "auto")
+    remember(_stored_key(source), {"precision": weights.precision})
+    return weights.precision
+
+
+def _stored_key(source: Source) -> dict[str, str]:
+    return {"precision of": source.key()}
+
+
+def _check_on_gpu(precision: str, dtype: str) -> None:
+    if precision not in ("auto", dtype, "int8", "int4"):
+        raise DeviceError(
+            f"precision is {precision}, but this GPU computes in {dtype}. "
+            f"Use precision auto, {dtype}, int8 or int4, or device cpu."
+        )
 
 
 def _check(precision: str) -> None:

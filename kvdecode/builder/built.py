@@ -9,7 +9,7 @@ import numpy as np
 
 from kvdecode.architectures.spec import HEAD, Shape, Spec
 from kvdecode.atomic import atomic_folder
-from kvdecode.builder.matrix import BLOCK, Array, Rows, padded, slabs
+from kvdecode.builder.matrix import BLOCK, Array, Rows, slabs, two_per_byte
 from kvdecode.builder.quantise import RANGES
 from kvdecode.builder.record import RECORD_FILE, Record
 from kvdecode.builder.tensors import FLOAT_CODES, Tensor, TensorWriter, open_file
@@ -89,7 +89,7 @@ def write(weights: Weights, folder: Path) -> None:
             for start, stop in slabs(*shape):
                 rows = weights.rows(name, start, stop)
                 int4 = weights.format(name) == "int4"
-                writer.append(name, _two_per_byte(rows.values) if int4 else rows.values)
+                writer.append(name, two_per_byte(rows.values) if int4 else rows.values)
                 if rows.scales is not None:
                     writer.append(_scales_name(name), rows.scales)
                 advance(rows.values.size)
@@ -139,8 +139,3 @@ def _entries(weights: Weights, name: str) -> dict[str, tuple[str, Shape]]:
 
 def _scales_name(name: str) -> str:
     return f"{name.removesuffix('.weight')}.scales"
-
-
-def _two_per_byte(values: Array) -> Array:
-    nibbles = (padded(values, 1, 2) + 8).view(np.uint8)
-    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4

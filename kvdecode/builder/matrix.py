@@ -49,6 +49,12 @@ def padded(array: Array, *multiples: int) -> Array:
     return result
 
 
+def two_per_byte(values: Array) -> Array:
+    """int4 [rows, inputs] as nibbles of each value plus 8, with even inputs in the low ones."""
+    nibbles = (padded(values, 1, 2) + 8).view(np.uint8)
+    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+
+
 def all_finite(array: Array) -> bool:
     """Test the exponent bits, which is many times faster than `isfinite` on 16-bit floats."""
     bits = f"u{array.itemsize}"

@@ -1,0 +1,82 @@
+"""Tensors as ONNX Runtime's GPU kernels read them, written a slab at a time.
+
+A matrix stays [outputs, inputs], so fused modules simply follow one another. A quantised one is
+MatMulNBits' unsigned [outputs, blocks, bytes] around the default zero point, and its scales.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kvdecode.builder.graph import Graph
+from kvdecode.builder.matrix import BLOCK, FLOATS, Array, Rows, padded, slabs, two_per_byte
+from kvdecode.builder.quantise import convert
+from kvdecode.errors import ModelError
+
+BITS = {"int8": 8, "int4": 4}
+_LARGEST_PAGE = 256
+
+
+def narrowed(values: Array, dtype: str, name: str) -> Array:
+    try:
+        return convert(values, dtype).values
+    except OverflowError:
+        raise ModelError(
+            f"The model's {name} holds values too large for {dtype}. "
+            "Use device cpu, or precision bf16 on CUDA."
+        ) from None
+
+
+def add_floats(graph: Graph, name: str, parts: Sequence[str], dtype: str) -> int:
+    """Store the parts as one matrix of floats, whatever their format. Returns its bytes."""
+    shape = _fused_shape(graph, parts)
+    start = end = graph.next_offset()
+    for part, rows in _slabs(graph, parts):
+        values = rows.values
+        if rows.scales is not None:
+            values = values * rows.scales.astype(np.float32).repeat(BLOCK, 1)[:, : shape[1]]
+        end = graph.put(end, narrowed(values, dtype, part))
+    return graph.external(name, FLOATS[dtype], shape, start)
+
+
+def add_quantised(graph: Graph, name: str, parts: Sequence[str], bits: int, dtype: str) -> int:
+    """Store the parts as `name` and `name.scales`. Returns their bytes."""
+    outputs, inputs = _fused_shape(graph, parts)
+    blocks, block_bytes = -(-inputs // BLOCK), BLOCK * bits // 8
+    values_at = graph.next_offset()
+    size = graph.external(name, np.dtype(np.uint8), [outputs, blocks, block_bytes], values_at)
+    scales_at = graph.next_offset(size)
+    size += graph.external(f"{name}.scales", FLOATS[dtype], [outputs, blocks], scales_at)
+    for part, rows in _slabs(graph, parts):
+        assert rows.scales is not None
+        values = padded(rows.values, 1, BLOCK)
+        unsigned = two_per_byte(values) if bits == 4 else values.view(np.uint8) ^ 0x80
+        values_at = graph.put(values_at, unsigned)
+        scales_at = graph.put(scales_at, narrowed(rows.scales, dtype, part))
+    return size
+
+
+def add_rotary(graph: Graph, name: str, frequencies: Array, dtype: str) -> list[str]:
+    """Store cosines and sines for whole pages of positions, and return the two tables' names."""
+    positions = graph.weights.spec.max_length + -graph.weights.spec.max_length % _LARGEST_PAGE
+    tables = {f"{name}.cos": np.cos, f"{name}.sin": np.sin}
+    for table, wave in tables.items():
+        end = graph.next_offset()
+        graph.external(table, FLOATS[dtype], [positions, len(frequencies)], end)
+        for start, stop in slabs(positions, len(frequencies)):
+            angles = np.outer(np.arange(start, stop, dtype=np.float32), frequencies)
+            end = graph.put(end, narrowed(wave(angles), dtype, table))
+    return list(tables)
+
+
+def _fused_shape(graph: Graph, parts: Sequence[str]) -> tuple[int, int]:
+    shapes = graph.weights.shapes
+    return sum(shapes[part][0] for part in parts), shapes[parts[0]][1]
+
+
+def _slabs(graph: Graph, parts: Sequence[str]) -> Iterator[tuple[str, Rows]]:
+    for part in parts:
+        for start, stop in slabs(*graph.weights.shapes[part]):
+            rows = graph.weights.rows(part, start, stop)
+            yield part, rows
+            graph.advance(rows.values.size)
