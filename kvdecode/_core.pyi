@@ -1,6 +1,6 @@
 import enum
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,22 +43,51 @@ class Sampler:
         """The token for the current position, or `NO_TOKEN`. It changes nothing."""
 
     def accept(self, token: int, /) -> None: ...
+    def edits(self, vocab_size: int, offset: int, /) -> NDArray[np.float64] | None:
+        """What the current position does to the logits before it draws, if anything.
+
+        A row for each token that changes: `offset` plus its id, then what is added to its logit,
+        the repetition penalty, and what is then taken off.
+        """
+
+    def uniform(self) -> float:
+        """The current position's random number, at least 0 and below 1."""
 
 class Type(enum.Enum):
     float32 = ...
     float16 = ...
+    bfloat16 = ...
 
-class SessionSettings:
+class Gpu:
+    def free_memory(self) -> int | None: ...
+    @property
+    def stream(self) -> int: ...
+    @property
+    def downloaded(self) -> int:
+        """Bytes that have come to the host."""
+
+def plugin_gpu(
+    mover: bytes, provider: str, library: os.PathLike[str], capture_option: str, /
+) -> Gpu: ...
+def cuda_gpu(mover: bytes, index: int, runtime: os.PathLike[str] | str, /) -> Gpu: ...
+
+class Session:
     def __init__(
         self,
         graph: os.PathLike[str] | bytes,
         threads: int,
         optimize: bool = False,
         config: Mapping[str, str | bytes] = ...,
+        gpu: Gpu | None = None,
+        capture: bool = False,
     ) -> None: ...
+    def placements(self) -> list[tuple[str, str]]:
+        """Each node's operator and provider."""
 
-class Session:
-    def __init__(self, settings: SessionSettings) -> None: ...
+    @property
+    def captures(self) -> bool: ...
+    @property
+    def captured_runs(self) -> int: ...
     def run(
         self, feeds: Mapping[str, NDArray[Any]], outputs: Sequence[str]
     ) -> list[NDArray[Any]]: ...
@@ -68,30 +97,41 @@ class CacheSpec:
 
 class Runner:
     def step(
-        self, rows: Sequence[tuple[list[int], int, list[int], int, Sampler | None]], /
+        self,
+        rows: Sequence[tuple[list[int], int, list[int], int, Sampler | None]],
+        draw: Callable[[int], list[int]] | None = None,
     ) -> list[int]:
         """Run rows of (tokens, position, pages, results, sampler).
 
-        Each gives its token, `NO_TOKEN` if none was drawn, or `UNSOUND`.
+        Each gives its token, `NO_TOKEN` if none was drawn, or `UNSOUND`. If the logits stay on a
+        GPU, `draw` is given their address and chooses the tokens.
         """
 
     def logits(self) -> NDArray[np.float32]:
         """A view of the buffer that each step fills with its results."""
 
-    def page(self, cache: int, number: int, /) -> NDArray[np.uint8]: ...
+    def page(self, cache: int, number: int, /) -> NDArray[np.uint8]:
+        """A view on the CPU, and a copy from a GPU."""
+
+    def write_page(self, cache: int, number: int, cells: NDArray[np.uint8], /) -> None: ...
+    def copy_page(self, source: int, target: int, /) -> None: ...
     @property
     def kv_allocations(self) -> int: ...
     @property
     def kv_bytes(self) -> int: ...
 
+class GpuPaging:
+    def __init__(self, page_tokens: int, max_length: int, max_batch: int, bounds: bool) -> None: ...
+
 class PagedRunner(Runner):
     def __init__(
         self,
-        settings: SessionSettings,
+        session: Session,
         caches: Sequence[CacheSpec],
         pages: int,
         vocab_size: int,
         max_results: int,
+        gpu: GpuPaging | None = None,
     ) -> None: ...
 
 class ExportRunner(Runner):

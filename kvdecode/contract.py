@@ -16,6 +16,7 @@ Role: TypeAlias = Literal[
     "new_length",  # without padding
     "total_length",
     "first_result",  # the index, among the tokens fed, of the first whose output is needed
+    "capacity",  # the columns of the past
     "zeros",
 ]
 

@@ -34,13 +34,17 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> Loaded:
     source = hub.locate(model, revision)
-    export = find_export(source, precision, options.device, variant)
+    device = runtime.open_device(options.device)
+    export = find_export(source, precision, device.name, variant)
     if export is None:
-        folder = builder.prepare(source, precision)
-        runner = runtime.PagedRunner(folder, options)
+        if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
+            device = runtime.Device()  # The GPU graphs are 16-bit.
+        target = device.target(builder.stored_dtype(source, precision)) if device.gpu else None
+        folder = builder.prepare(source, precision, target)
+        runner = runtime.open_built(folder, options, device, target)
         return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
 
-    opened = exports.open_export(export, options)
+    opened = exports.open_export(export, options, device)
     return Loaded(
         opened.runner,
         *_text(source, opened.runner, export.text_folders, tokenizer),

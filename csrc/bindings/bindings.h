@@ -7,11 +7,23 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "bindings/gil.h"
+#include "device/device.h"
 
 namespace kvd {
 
 namespace py = pybind11;
 
+// Calls `body` on the device's thread, without the GIL.
+template <class Body>
+auto on_device(Device& device, Body body) {
+  return without_gil([&] {
+    decltype(body()) result{};
+    device.perform([&] { result = body(); });
+    return result;
+  });
+}
+
+void bind_devices(py::module_& module);
 void bind_exports(py::module_& module);
 void bind_sampling(py::module_& module);
 

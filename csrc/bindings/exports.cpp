@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "bindings/bindings.h"
+#include "device/gpu.h"
 #include "runner/export.h"
 
 using namespace pybind11::literals;
@@ -12,7 +13,7 @@ namespace kvd {
 namespace {
 
 using ort::Type;
-using SessionPointer = std::shared_ptr<ort::Session>;
+using SessionPointer = std::shared_ptr<Graph>;
 
 constexpr std::array<std::pair<std::string_view, Type>, 9> kTypes{{
     {"float32", Type::float32},
@@ -59,9 +60,9 @@ contract::Input to_input(py::handle input) {
     axes.push_back(named ? contract::kBatch - place_of(axis, {"batch", "new", "total"})
                          : axis.cast<uint32_t>());
   }
-  const Index role =
-      place_of(input.attr("role"), {"ids", "hidden", "positions", "mask", "has_past", "past_length",
-                                    "new_length", "total_length", "first_result", "zeros"});
+  const Index role = place_of(input.attr("role"),
+                              {"ids", "hidden", "positions", "mask", "has_past", "past_length",
+                               "new_length", "total_length", "first_result", "capacity", "zeros"});
   return {field<std::string>(input, "name"),
           static_cast<contract::Role>(role),
           type_named(field<std::string>(input, "dtype")),
@@ -111,24 +112,25 @@ contract::Contract to_contract(py::handle given, const SessionPointer& session,
   };
 }
 
-std::vector<py::array> run(ort::Session& session, const std::map<std::string, py::array>& feeds,
+std::vector<py::array> run(Graph& graph, const std::map<std::string, py::array>& feeds,
                            const std::vector<std::string>& wanted) {
   std::vector<py::array> copies;
-  std::vector<ort::Value> views;
-  ort::Bindings inputs;
-  ort::Bindings outputs;
+  std::vector<HostInput> inputs;
   for (const auto& [name, given] : feeds) {
     py::array& array = copies.emplace_back(given.attr("copy")("C"));
-    views.push_back(ort::view(
-        {static_cast<std::byte*>(array.mutable_data()), static_cast<size_t>(array.nbytes())},
-        type_named(field<std::string>(array.dtype(), "name")),
-        {array.shape(), array.shape() + array.ndim()}));
-    inputs.add(name.c_str(), views.back().get());
+    inputs.push_back(
+        {name.c_str(),
+         type_named(field<std::string>(array.dtype(), "name")),
+         {array.shape(), array.shape() + array.ndim()},
+         {static_cast<std::byte*>(array.mutable_data()), static_cast<size_t>(array.nbytes())}});
   }
+  ort::Bindings outputs;
   for (const std::string& name : wanted) outputs.add(name.c_str(), nullptr);
+  const auto values =
+      on_device(*graph.device(), [&] { return graph.run(Graph::kAnyShapes, inputs, {}, outputs); });
 
   std::vector<py::array> results;
-  for (const ort::Value& value : without_gil([&] { return session.run(inputs, outputs); })) {
+  for (const ort::Value& value : values) {
     const ort::Tensor tensor(value.get());
     if (tensor.type == Type::bfloat16) py::module_::import("ml_dtypes");
     results.emplace_back(py::dtype(name_of(tensor.type)),
@@ -140,19 +142,41 @@ std::vector<py::array> run(ort::Session& session, const std::map<std::string, py
 }  // namespace
 
 void bind_exports(py::module_& module) {
-  py::class_<ort::Session, SessionPointer>(module, "Session")
-      .def(py::init([](const ort::SessionSettings& settings) {
-             return without_gil([&] { return std::make_shared<ort::Session>(settings, nullptr); });
+  py::class_<Graph, SessionPointer>(module, "Session")
+      .def(py::init([](const py::object& graph, int threads, bool optimize,
+                       std::map<std::string, std::string> config, const std::shared_ptr<Gpu>& gpu,
+                       bool capture) {
+             ort::SessionSettings settings{
+                 {},
+                 threads,
+                 optimize ? ort::Optimization::all : ort::Optimization::none,
+                 std::move(config),
+                 {}};
+             if (py::isinstance<py::bytes>(graph)) {
+               settings.graph = graph.cast<std::string>();
+             } else {
+               settings.graph = graph.cast<std::filesystem::path>();
+             }
+             return without_gil([&] {
+               return std::make_shared<Graph>(std::move(settings), gpu ? gpu : host_device(),
+                                              capture);
+             });
            }),
-           "settings"_a)
-      .def("run", run, "feeds"_a, "outputs"_a);
+           "graph"_a, "threads"_a, "optimize"_a = false, "config"_a = py::dict(),
+           "gpu"_a = py::none(), "capture"_a = false)
+      .def("run", run, "feeds"_a, "outputs"_a)
+      .def("placements", [](const Graph& graph) { return graph.session().placements(); })
+      .def_property_readonly("captures", &Graph::captures)
+      .def_property_readonly("captured_runs", &Graph::captured_runs);
   py::class_<ExportRunner, Runner>(module, "ExportRunner")
       .def(py::init([](py::handle contract, const SessionPointer& session,
                        const SessionPointer& start_session, Index pages, Index banks,
                        Index bank_tokens, Index max_results) {
-             return std::make_unique<ExportRunner>(to_contract(contract, session, start_session),
-                                                   Banks::Sizes{pages, banks, bank_tokens},
-                                                   max_results);
+             auto converted = to_contract(contract, session, start_session);
+             return on_device(*session->device(), [&] {
+               return std::make_unique<ExportRunner>(
+                   std::move(converted), Banks::Sizes{pages, banks, bank_tokens}, max_results);
+             });
            }),
            "contract"_a, "session"_a, "start_session"_a, "pages"_a, "banks"_a, "bank_tokens"_a,
            "max_results"_a)

@@ -1,6 +1,7 @@
 // Samplers and log-probabilities.
 #include <algorithm>
 
+#include "base/error.h"
 #include "bindings/bindings.h"
 #include "runner/runner.h"
 #include "sampling/ranking.h"
@@ -32,6 +33,19 @@ auto logprobs(const Logits& array, int32_t token, Index count) {
   });
 }
 
+py::object edits(const Sampler& sampler, Index vocab_size, Index offset) {
+  const auto found = sampler.edits();
+  if (found.empty()) return py::none();
+  py::array_t<double> table({std::ssize(found), py::ssize_t{4}});
+  double* next = table.mutable_data();
+  for (const auto& [token, edit] : found) {
+    require(0 <= token && token < vocab_size, Fault::request, "There is no token ", token);
+    *next++ = static_cast<double>(offset + token);
+    for (const float value : {edit.bias, edit.repetition, edit.penalty}) *next++ = value;
+  }
+  return table;
+}
+
 }  // namespace
 
 void bind_sampling(py::module_& module) {
@@ -52,6 +66,8 @@ void bind_sampling(py::module_& module) {
            "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "min_tokens"_a,
            "stop_ids"_a, "seed"_a)
       .def("accept", &Sampler::accept)
+      .def("edits", edits)
+      .def("uniform", &Sampler::uniform)
       .def("draw", [](const Sampler& sampler, const Logits& logits) {
         return without_gil([&, row = row_of(logits)] { return sampler.draw(row); });
       });

@@ -6,9 +6,14 @@
 #include <cstdint>
 #include <filesystem>
 
+struct OrtAllocator;
+struct OrtCUDAProviderOptionsV2;
 struct OrtCustomOp;
 struct OrtCustomOpDomain;
 struct OrtEnv;
+struct OrtEpAssignedNode;
+struct OrtEpAssignedSubgraph;
+struct OrtEpDevice;
 struct OrtKernelContext;
 struct OrtKernelInfo;
 struct OrtMemoryInfo;
@@ -16,6 +21,7 @@ struct OrtRunOptions;
 struct OrtSession;
 struct OrtSessionOptions;
 struct OrtStatus;
+struct OrtSyncStream;
 struct OrtValue;
 
 namespace kvd::ort {
@@ -43,6 +49,8 @@ inline constexpr int kLogFatal = 4;
 inline constexpr int kInvalidArgument = 2;
 inline constexpr int kDeviceAllocator = 0;
 inline constexpr int kDefaultMemory = 0;
+inline constexpr int kDefaultDeviceMemory = 0;
+inline constexpr int kHostDevice = 0;
 
 using Status = OrtStatus*;
 using PathChar = std::filesystem::path::value_type;
@@ -64,22 +72,51 @@ using PathChar = std::filesystem::path::value_type;
   X(26, Status, CreateCustomOpDomain, (const char*, OrtCustomOpDomain**)) \
   X(27, Status, CustomOpDomain_Add, (OrtCustomOpDomain*, const OrtCustomOp*)) \
   X(28, Status, AddCustomOpDomain, (OrtSessionOptions*, OrtCustomOpDomain*)) \
+  X(30, Status, SessionGetInputCount, (const OrtSession*, size_t*)) \
+  X(36, Status, SessionGetInputName, (const OrtSession*, size_t, OrtAllocator*, char**)) \
+  X(39, Status, CreateRunOptions, (OrtRunOptions**)) \
   X(49, Status, CreateTensorWithDataAsOrtValue, (const OrtMemoryInfo*, void*, size_t, const int64_t*, size_t, Type, OrtValue**)) \
   X(51, Status, GetTensorMutableData, (OrtValue*, void**)) \
+  X(68, Status, CreateMemoryInfo, (const char*, int, int, int, OrtMemoryInfo**)) \
   X(69, Status, CreateCpuMemoryInfo, (int, int, OrtMemoryInfo**)) \
+  X(75, Status, AllocatorAlloc, (OrtAllocator*, size_t, void**)) \
+  X(76, Status, AllocatorFree, (OrtAllocator*, void*)) \
+  X(78, Status, GetAllocatorWithDefaultOptions, (OrtAllocator**)) \
   X(85, Status, KernelInfoGetAttribute_float, (const OrtKernelInfo*, const char*, float*)) \
   X(86, Status, KernelInfoGetAttribute_int64, (const OrtKernelInfo*, const char*, int64_t*)) \
   X(87, Status, KernelInfoGetAttribute_string, (const OrtKernelInfo*, const char*, char*, size_t*)) \
   X(90, Status, KernelContext_GetInput, (const OrtKernelContext*, size_t, const OrtValue**)) \
   X(91, Status, KernelContext_GetOutput, (OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**)) \
   X(93, void, ReleaseStatus, (OrtStatus*)) \
+  X(94, void, ReleaseMemoryInfo, (OrtMemoryInfo*)) \
   X(95, void, ReleaseSession, (OrtSession*)) \
   X(96, void, ReleaseValue, (OrtValue*)) \
+  X(97, void, ReleaseRunOptions, (OrtRunOptions*)) \
   X(100, void, ReleaseSessionOptions, (OrtSessionOptions*)) \
   X(101, void, ReleaseCustomOpDomain, (OrtCustomOpDomain*)) \
   X(130, Status, AddSessionConfigEntry, (OrtSessionOptions*, const char*, const char*)) \
+  X(131, Status, CreateAllocator, (const OrtSession*, const OrtMemoryInfo*, OrtAllocator**)) \
+  X(132, void, ReleaseAllocator, (OrtAllocator*)) \
+  X(165, Status, AddRunConfigEntry, (OrtRunOptions*, const char*, const char*)) \
+  X(204, Status, SessionOptionsAppendExecutionProvider_CUDA_V2, (OrtSessionOptions*, const OrtCUDAProviderOptionsV2*)) \
+  X(205, Status, CreateCUDAProviderOptions, (OrtCUDAProviderOptionsV2**)) \
+  X(206, Status, UpdateCUDAProviderOptions, (OrtCUDAProviderOptionsV2*, const char* const*, const char* const*, size_t)) \
+  X(208, void, ReleaseCUDAProviderOptions, (OrtCUDAProviderOptionsV2*)) \
+  X(225, void, MemoryInfoGetDeviceType, (const OrtMemoryInfo*, int*)) \
+  X(263, Status, UpdateCUDAProviderOptionsWithValue, (OrtCUDAProviderOptionsV2*, const char*, void*)) \
   X(274, Status, KernelContext_ParallelFor, (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*)) \
+  X(301, Status, RegisterExecutionProviderLibrary, (OrtEnv*, const char*, const PathChar*)) \
+  X(303, Status, GetEpDevices, (const OrtEnv*, const OrtEpDevice* const**, size_t*)) \
+  X(304, Status, SessionOptionsAppendExecutionProvider_V2, (OrtSessionOptions*, OrtEnv*, const OrtEpDevice* const*, size_t, const char* const*, const char* const*, size_t)) \
+  X(312, const char*, EpDevice_EpName, (const OrtEpDevice*)) \
+  X(374, const OrtMemoryInfo*, EpDevice_MemoryInfo, (const OrtEpDevice*, int)) \
   X(378, Status, GetTensorData, (const OrtValue*, const void**)) \
+  X(380, Status, SessionGetMemoryInfoForInputs, (const OrtSession*, const OrtMemoryInfo**, size_t)) \
+  X(386, Status, CopyTensors, (const OrtEnv*, const OrtValue* const*, OrtValue* const*, OrtSyncStream*, size_t)) \
+  X(407, Status, Session_GetEpGraphAssignmentInfo, (const OrtSession*, const OrtEpAssignedSubgraph* const**, size_t*)) \
+  X(408, Status, EpAssignedSubgraph_GetEpName, (const OrtEpAssignedSubgraph*, const char**)) \
+  X(409, Status, EpAssignedSubgraph_GetNodes, (const OrtEpAssignedSubgraph*, const OrtEpAssignedNode* const**, size_t*)) \
+  X(412, Status, EpAssignedNode_GetOperatorType, (const OrtEpAssignedNode*, const char**)) \
   X(414, Status, GetTensorElementTypeAndShapeDataReference, (const OrtValue*, Type*, const int64_t**, size_t*))
 // clang-format on
 

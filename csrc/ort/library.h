@@ -24,6 +24,12 @@ inline void check(Status status, Fault fault = Fault::model) {
 }
 
 struct Release {
+  void operator()(OrtAllocator* handle) const { api().ReleaseAllocator(handle); }
+  void operator()(OrtCUDAProviderOptionsV2* handle) const {
+    api().ReleaseCUDAProviderOptions(handle);
+  }
+  void operator()(OrtMemoryInfo* handle) const { api().ReleaseMemoryInfo(handle); }
+  void operator()(OrtRunOptions* handle) const { api().ReleaseRunOptions(handle); }
   void operator()(OrtCustomOpDomain* handle) const { api().ReleaseCustomOpDomain(handle); }
   void operator()(OrtSession* handle) const { api().ReleaseSession(handle); }
   void operator()(OrtSessionOptions* handle) const { api().ReleaseSessionOptions(handle); }

@@ -35,11 +35,12 @@ constexpr Index size_of(Type type) {
 }
 
 // A tensor over the start of `memory`.
-inline Value view(std::span<std::byte> memory, Type type, const std::vector<Index>& shape) {
+inline Value view(std::span<std::byte> memory, Type type, const std::vector<Index>& shape,
+                  const OrtMemoryInfo* place = host_memory()) {
   const auto size = static_cast<size_t>(elements(shape) * size_of(type));
   require(size <= memory.size(), Fault::model, "A tensor of ", size,
           " bytes does not fit its buffer of ", memory.size(), ".");
-  return create<OrtValue>(api().CreateTensorWithDataAsOrtValue, host_memory(),
+  return create<OrtValue>(api().CreateTensorWithDataAsOrtValue, place,
                           static_cast<void*>(memory.data()), size, shape.data(), shape.size(),
                           type);
 }
@@ -49,6 +50,8 @@ struct Tensor {
   Type type = Type::any;
   Shape shape;
   const void* data = nullptr;
+
+  Tensor(Type type, Shape shape, const void* data) : type(type), shape(shape), data(data) {}
 
   explicit Tensor(const OrtValue* value) {
     if (value == nullptr) return;

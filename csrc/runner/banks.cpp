@@ -1,7 +1,6 @@
 #include "runner/banks.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "kernels/attention.h"
 
@@ -9,11 +8,14 @@ namespace kvd {
 
 using contract::Layout;
 
-Banks::Banks(const contract::Contract& contract, Sizes sizes, const Allocate& allocate)
+Banks::Banks(const contract::Contract& contract, Device& device, Sizes sizes,
+             const Allocate& allocate)
     : contract_(contract),
+      device_(device),
       bank_tokens_(sizes.bank_tokens),
       banks_(sizes.banks),
       stamps_(sizes.pages) {
+  for (Index i = 0; i < sizes.banks; ++i) banks_[i].number = i;
   for (const contract::Cache& cache : contract.caches) {
     const size_t time = cache.time_axis;
     const size_t batch = cache.batch_axis.value_or(0);
@@ -34,7 +36,7 @@ Banks::Banks(const contract::Contract& contract, Sizes sizes, const Allocate& al
     geometries_.push_back(geometry);
     for (Bank& bank : banks_) {
       const size_t size = sizes.bank_tokens * geometry.token_bytes();
-      const auto past = allocate(size);
+      const Buffer past = allocate(size);
       bank.regions.push_back({past, contract.layout == Layout::shared ? past : allocate(size)});
     }
   }
@@ -133,8 +135,8 @@ void Banks::arrange(Bank& bank, std::span<const Piece> pieces) {
   // A mask hides a number, but not a NaN. Shared buffers are never read beyond their lengths.
   if (!padded || contract_.layout == Layout::shared) return;
   for (size_t cache = 0; cache < geometries_.size(); ++cache) {
-    std::memset(bank.regions[cache][0].data(), 0,
-                pieces.size() * columns * geometries_[cache].token_bytes());
+    device_.zero(bank.regions[cache][0],
+                 pieces.size() * columns * geometries_[cache].token_bytes());
   }
 }
 
@@ -145,11 +147,11 @@ void Banks::bind(const Bank& bank, Index fed, ort::Bindings* pasts, ort::Binding
     std::vector<Index> shape = cache.shape;
     if (cache.batch_axis) shape[*cache.batch_axis] *= std::ssize(bank.lanes);
     shape[cache.time_axis] = bank.columns;
-    views.push_back(ort::view(bank.regions[i][0], cache.type, shape));
+    views.push_back(device_.view(bank.regions[i][0], cache.type, shape));
     if (pasts != nullptr) pasts->add(cache.past.c_str(), views.back().get());
     if (contract_.layout == Layout::growing) shape[cache.time_axis] += fed;
     if (contract_.layout != Layout::shared) {
-      views.push_back(ort::view(bank.regions[i][1], cache.type, shape));
+      views.push_back(device_.view(bank.regions[i][1], cache.type, shape));
     }
     presents.add(cache.present.c_str(), views.back().get());
   }
@@ -161,6 +163,7 @@ void Banks::commit(Bank& bank, std::span<const Piece> pieces, Index fed) {
   for (size_t i = 0; i < pieces.size(); ++i) {
     Lane& lane = bank.lanes[i];
     const Piece& piece = pieces[i];
+    if (piece.pages.empty()) continue;
     if (contract_.layout == Layout::rolling) lane.offset -= piece.count;
     lane.length = piece.end();
     for (Index page = piece.position / kPageTokens; page * kPageTokens < piece.end(); ++page) {
@@ -172,12 +175,14 @@ void Banks::commit(Bank& bank, std::span<const Piece> pieces, Index fed) {
 void Banks::save(Bank& bank) {
   for (size_t i = 0; i < bank.lanes.size(); ++i) {
     Lane& lane = bank.lanes[i];
+    // A page that has been written since belongs to another sequence now.
+    const auto is_ours = [&](Index page) { return lane.stamps[page] == stamps_[lane.pages[page]]; };
     while (lane.saved < lane.length) {
-      const Index page = lane.saved / kPageTokens;
-      const Index end = std::min(lane.length, (page + 1) * kPageTokens);
-      // A page that has been written since belongs to another sequence now.
-      if (lane.stamps[page] == stamps_[lane.pages[page]])
-        move(Way::to_pages, bank, i, lane.saved, end);
+      Index page = lane.saved / kPageTokens;
+      const bool ours = is_ours(page);
+      while (page * kPageTokens < lane.length && is_ours(page) == ours) ++page;
+      const Index end = std::min(lane.length, page * kPageTokens);
+      if (ours) move(Way::to_pages, bank, i, lane.saved, end);
       lane.saved = end;
     }
   }
@@ -187,12 +192,13 @@ void Banks::save_all() {
   for (Bank& bank : banks_) save(bank);
 }
 
-std::span<std::byte> Banks::page(size_t cache, Index number) {
+std::pair<Buffer, Index> Banks::pages(size_t cache) const {
+  return {geometries_[cache].pages, kPageTokens * geometries_[cache].token_bytes()};
+}
+
+void Banks::expose(Index page) {
   save_all();
-  stamps_.at(number) = ++clock_;
-  const Geometry& geometry = geometries_.at(cache);
-  const size_t size = kPageTokens * geometry.token_bytes();
-  return geometry.pages.subspan(number * size, size);
+  stamps_[page] = ++clock_;
 }
 
 void Banks::move(Way way, const Bank& bank, size_t lane_index, Index begin, Index end) const {
@@ -201,6 +207,7 @@ void Banks::move(Way way, const Bank& bank, size_t lane_index, Index begin, Inde
   const auto number = static_cast<Index>(lane_index);
   for (size_t cache = 0; cache < geometries_.size(); ++cache) {
     const Geometry& g = geometries_[cache];
+    std::vector<RowRun> runs;
     for (Index token = begin, run = 0; token < end; token += run) {
       run = g.lanes_first ? std::min(end - token, kPageTokens - token % kPageTokens) : 1;
       const Index column = lane.offset + token;
@@ -213,12 +220,13 @@ void Banks::move(Way way, const Bank& bank, size_t lane_index, Index begin, Inde
                           : ((outer * bank.columns + column) * g.middle + middle) * lanes + number;
         const Index in_pages =
             (page * g.outer * g.middle + group) * kPageTokens + token % kPageTokens;
-        std::byte* from = &g.pages[in_pages * g.inner_bytes];
-        std::byte* to = &bank.regions[cache][0][in_bank * g.inner_bytes];
-        if (way == Way::to_pages) std::swap(from, to);
-        std::memcpy(to, from, run * g.inner_bytes);
+        runs.push_back(way == Way::to_lane ? RowRun{in_pages, in_bank, run}
+                                           : RowRun{in_bank, in_pages, run});
       }
     }
+    const Buffer& past = bank.regions[cache][0];
+    const bool to_lane = way == Way::to_lane;
+    device_.copy_rows(to_lane ? g.pages : past, to_lane ? past : g.pages, g.inner_bytes, runs);
   }
 }
 

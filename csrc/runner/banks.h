@@ -17,7 +17,7 @@
 
 namespace kvd {
 
-// Some consecutive tokens of one sequence, fed in one run.
+// Some consecutive tokens of one sequence, fed in one run. One without pages only pads a batch.
 struct Piece {
   std::span<const int32_t> pages;
   Index position;
@@ -37,7 +37,8 @@ struct Lane {
 };
 
 struct Bank {
-  std::vector<std::array<std::span<std::byte>, 2>> regions;  // of each cache: past and present
+  Index number = 0;
+  std::vector<std::array<Buffer, 2>> regions;  // of each cache: past and present
   Index columns = 0;
   std::vector<Lane> lanes;
   uint64_t last_used = 0;
@@ -50,9 +51,9 @@ class Banks {
     Index banks;
     Index bank_tokens;  // lanes x columns
   };
-  using Allocate = std::function<std::span<std::byte>(size_t)>;
+  using Allocate = std::function<Buffer(size_t)>;
 
-  Banks(const contract::Contract& contract, Sizes sizes, const Allocate& allocate);
+  Banks(const contract::Contract& contract, Device& device, Sizes sizes, const Allocate& allocate);
 
   // Whether a bank can hold this many sequences, the longest of which will have `length` tokens.
   [[nodiscard]] bool fits(Index sequences, Index length) const;
@@ -65,8 +66,10 @@ class Banks {
   // Records a run that succeeded.
   void commit(Bank& bank, std::span<const Piece> pieces, Index fed);
 
-  // A page as [group][token][cells], brought up to date. The caller may change it.
-  std::span<std::byte> page(size_t cache, Index number);
+  // A cache's pages, each [group][token][cells], and the size of one.
+  [[nodiscard]] std::pair<Buffer, Index> pages(size_t cache) const;
+  // Brings the pages up to date, and forgets the lanes' copies of this one, which may change.
+  void expose(Index page);
 
  private:
   enum class Way : uint8_t { to_lane, to_pages };
@@ -77,7 +80,7 @@ class Banks {
     Index middle = 1;
     Index inner_bytes = 1;
     bool lanes_first = true;
-    std::span<std::byte> pages;
+    Buffer pages;
 
     [[nodiscard]] Index token_bytes() const { return outer * middle * inner_bytes; }
   };
@@ -92,6 +95,7 @@ class Banks {
   void move(Way way, const Bank& bank, size_t lane, Index begin, Index end) const;
 
   const contract::Contract& contract_;
+  Device& device_;
   Index bank_tokens_;
   std::vector<Geometry> geometries_;
   std::vector<Bank> banks_;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/numbers.h"
-#include "ort/session.h"
+#include "runner/graph.h"
 
 namespace kvd::contract {
 
@@ -27,6 +27,7 @@ enum class Role : uint8_t {
   new_length,
   total_length,
   first_result,
+  capacity,
   zeros,
 };
 
@@ -53,7 +54,7 @@ struct Cache {
 };
 
 struct Call {
-  std::shared_ptr<ort::Session> session;
+  std::shared_ptr<Graph> graph;
   std::vector<Input> inputs;
   std::string output;
   bool time_first;

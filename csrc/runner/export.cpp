@@ -16,26 +16,21 @@ constexpr Index kPromptTokensPerRun = 6;
 }  // namespace
 
 ExportRunner::ExportRunner(contract::Contract contract, Banks::Sizes sizes, Index max_results)
-    : Runner(contract.width, max_results),
+    : Runner(contract.call.graph->device(), {sizes.pages, contract.width, max_results}),
       contract_(std::move(contract)),
-      pages_(sizes.pages),
-      history_(sizes.pages, 4 * std::max<Index>(contract_.hidden_size, 1)),
-      banks_(contract_, sizes, [this](size_t size) { return allocate_kv(size); }) {
+      history_{{}, 4 * std::max<Index>(contract_.hidden_size, 1)},
+      banks_(contract_, device(), sizes, [this](size_t size) { return allocate_kv(size); }) {
   require(contract_.width > 0 && sizes.banks > 0, Fault::model, "The contract has no sizes.");
-}
-
-std::span<std::byte> ExportRunner::page(size_t cache, Index number) {
-  require(cache <= contract_.caches.size() && 0 <= number && number < pages_, Fault::request,
-          "There is no page ", number, " in cache ", cache, ".");
-  return cache == contract_.caches.size() ? history_.page(number) : banks_.page(cache, number);
+  for (size_t i = 0; i < contract_.caches.size(); ++i) {
+    const auto [buffer, page_bytes] = banks_.pages(i);
+    add_cache({&device(), buffer, page_bytes});
+  }
+  history_.memory = host_->allocate(sizes.pages * kPageTokens * history_.token_bytes);
+  add_cache({host_.get(), history_.memory, kPageTokens * history_.token_bytes});
 }
 
 void ExportRunner::remember(const Row& row) {
-  const Index end = row.position + std::ssize(row.tokens);
-  const auto exists = [&](int32_t page) { return 0 <= page && page < pages_; };
-  require(end <= contract_.max_length && end <= std::ssize(row.pages) * kPageTokens &&
-              std::ranges::all_of(row.pages, exists),
-          Fault::request, "A row does not fit its pages.");
+  check_pages(row, kPageTokens, contract_.max_length);
   const Index size = contract_.hidden_size;
   for (Index position = row.position; const int32_t& token : row.tokens) {
     const void* from = &token;
@@ -44,11 +39,13 @@ void ExportRunner::remember(const Row& row) {
               "There is no hidden row ", token, ".");
       from = &hidden_[token * size];
     }
-    std::memcpy(history_.at(row.pages, position++), from, history_.token_bytes());
+    std::memcpy(history_.at(row.pages, position++), from, history_.token_bytes);
   }
 }
 
-void ExportRunner::forward(std::span<const Row> rows) {
+bool ExportRunner::forward(std::span<const Row> rows) {
+  decoding_rows_ = std::ranges::all_of(rows, &Row::decodes) ? std::ssize(rows) : 0;
+  on_device_ = false;
   std::vector<Piece> together;
   std::vector<Piece> alone;
   float* results = logits();
@@ -59,12 +56,13 @@ void ExportRunner::forward(std::span<const Row> rows) {
         contract_.batches && count == 1 && row.position > 0 && contract_.layout != Layout::none;
     (batches ? together : alone)
         .push_back({row.pages, row.position, count, row.position + count - row.results, results});
-    results += row.results * width();
+    results += row.results * contract_.width;
   }
   const Bank* batch = run_together(together);
   for (const Piece& piece : alone) {
     contract_.layout == Layout::none ? recompute(piece) : run_alone(piece, batch);
   }
+  return on_device_;
 }
 
 // Runs as many at once as a bank holds. Returns the bank of the first run.
@@ -74,7 +72,7 @@ const Bank* ExportRunner::run_together(std::span<const Piece> pieces) {
     size_t count = 1;
     for (Index length = pieces[0].end(); count < pieces.size(); ++count) {
       length = std::max({length, pieces[count].end(), contract_.window});
-      if (!banks_.fits(static_cast<Index>(count) + 1, length)) break;
+      if (!banks_.fits(lanes_for(static_cast<Index>(count) + 1), length)) break;
     }
     const Bank* bank = run(pieces.first(count), first);
     if (first == nullptr) first = bank;
@@ -106,7 +104,8 @@ void ExportRunner::recompute(Piece whole) {
   if (whole.first_result == whole.end()) return;
   const Index first_end = contract_.call.last_only ? whole.first_result + 1 : whole.end();
   for (Piece piece{whole.pages, 0, first_end, whole.first_result, whole.results};
-       piece.count <= whole.end(); ++piece.count, ++piece.first_result, piece.results += width()) {
+       piece.count <= whole.end();
+       ++piece.count, ++piece.first_result, piece.results += contract_.width) {
     run({&piece, 1}, nullptr);
   }
 }
@@ -115,28 +114,71 @@ const contract::Call& ExportRunner::call_at(Index position) const {
   return position == 0 && contract_.start ? *contract_.start : contract_.call;
 }
 
+Index ExportRunner::lanes_for(Index pieces) const {
+  return contract_.call.graph->bucket(pieces, sizes().max_results);
+}
+
 const Bank* ExportRunner::run(std::span<const Piece> pieces, const Bank* spare) {
-  const contract::Call& call = call_at(pieces[0].position);
-  Bank* bank = contract_.layout == Layout::none ? nullptr : &banks_.load(pieces, spare);
-  const Feed feed{contract_, call, history_, pieces, bank};
+  std::vector<Piece> lanes(pieces.begin(), pieces.end());
+  lanes.resize(lanes_for(std::ssize(pieces)), {{}, 0, 1, 1, nullptr});
+  const contract::Call& call = call_at(lanes[0].position);
+  Bank* bank = contract_.layout == Layout::none ? nullptr : &banks_.load(lanes, spare);
+  const Feed feed{contract_, call, history_, lanes, bank};
 
-  std::vector<ort::Value> views;
-  ort::Bindings inputs;
-  ort::Bindings outputs;
+  std::vector<HostInput> inputs;
   inputs_.resize(std::max(inputs_.size(), call.inputs.size()));
-  for (size_t i = 0; i < call.inputs.size(); ++i) {
-    views.push_back(feed.input(call.inputs[i], inputs_[i]));
-    inputs.add(call.inputs[i].name.c_str(), views.back().get());
+  for (const contract::Input& input : call.inputs) {
+    inputs.push_back(feed.input(input, inputs_[inputs.size()]));
   }
+  std::vector<ort::Value> views;
+  ort::Bindings pasts;
+  ort::Bindings presents;
   if (bank != nullptr) {
-    banks_.bind(*bank, feed.fed(), &call == &contract_.call ? &inputs : nullptr, outputs, views);
+    banks_.bind(*bank, feed.fed(), &call == &contract_.call ? &pasts : nullptr, presents, views);
   }
-  outputs.add(call.output.c_str(), nullptr);
 
-  const std::vector<ort::Value> made = call.session->run(inputs, outputs);
-  feed.collect(ort::Tensor(made.back().get()));
-  if (bank != nullptr) banks_.commit(*bank, pieces, feed.fed());
+  const auto known = outputs_.find(std::ssize(lanes));
+  if (feed.decodes() && known != outputs_.end()) {
+    run_on_device(feed, inputs, pasts, std::move(presents), known->second);
+  } else {
+    run_to_host(feed, inputs, pasts, std::move(presents));
+  }
+  if (bank != nullptr) banks_.commit(*bank, lanes, feed.fed());
   return bank;
+}
+
+void ExportRunner::run_to_host(const Feed& feed, std::span<const HostInput> inputs,
+                               const ort::Bindings& pasts, ort::Bindings outputs) {
+  outputs.add(feed.call.output.c_str(), nullptr);
+  const auto made = feed.call.graph->run(Graph::kAnyShapes, inputs, pasts, outputs);
+  const ort::Tensor output(made.back().get());
+  feed.collect(output);
+  if (device().is_host()) return;
+  const auto size = static_cast<size_t>(ort::elements(output.shape) * ort::size_of(output.type));
+  device().downloaded += size;
+  if (feed.decodes() && size <= device_logits().bytes.size()) {
+    outputs_[std::ssize(feed.pieces)] = {output.type, {output.shape.begin(), output.shape.end()}};
+  }
+}
+
+void ExportRunner::run_on_device(const Feed& feed, std::span<const HostInput> inputs,
+                                 const ort::Bindings& pasts, ort::Bindings outputs,
+                                 const Output& output) {
+  const auto& [type, shape] = output;
+  const ort::Value view = device().view(device_logits(), type, shape);
+  outputs.add(feed.call.output.c_str(), view.get());
+  // Shared buffers have one address and one shape for each bank and batch size.
+  const Index kind = feed.bank->number * sizes().max_results + std::ssize(feed.pieces);
+  feed.call.graph->run(static_cast<int>(kind), inputs, pasts, outputs);
+
+  const auto rows =
+      std::ranges::count_if(feed.pieces, [](const Piece& piece) { return !piece.pages.empty(); });
+  on_device_ = rows == decoding_rows_ && type == ort::Type::float32;
+  if (on_device_) return;
+  const auto size = static_cast<size_t>(ort::elements(shape) * ort::size_of(type));
+  auto* copy = downloaded_.at_least<std::byte>(size);
+  device().download({&device_logits(), {copy, size}});
+  feed.collect({type, shape, copy});
 }
 
 }  // namespace kvd

@@ -15,24 +15,37 @@ class ExportRunner : public Runner {
   // For a graph that takes hidden states: the rows that the next step's tokens index.
   void set_hidden(std::vector<float> rows) { hidden_ = std::move(rows); }
 
-  // The history comes after the contract's caches.
-  std::span<std::byte> page(size_t cache, Index number) override;
-
  private:
-  void forward(std::span<const Row> rows) override;
+  // The type and shape of a decoding run's output.
+  using Output = std::pair<ort::Type, std::vector<Index>>;
+
+  bool forward(std::span<const Row> rows) override;
+  void expose(Index page) override { banks_.expose(page); }
+
   void remember(const Row& row);
   const Bank* run_together(std::span<const Piece> pieces);
   void run_alone(Piece whole, const Bank* spare);
   void recompute(Piece whole);
   [[nodiscard]] const contract::Call& call_at(Index position) const;
+  [[nodiscard]] Index lanes_for(Index pieces) const;
   const Bank* run(std::span<const Piece> pieces, const Bank* spare);
+  void run_to_host(const Feed& feed, std::span<const HostInput> inputs, const ort::Bindings& pasts,
+                   ort::Bindings outputs);
+  void run_on_device(const Feed& feed, std::span<const HostInput> inputs,
+                     const ort::Bindings& pasts, ort::Bindings outputs, const Output& output);
 
   contract::Contract contract_;
-  Index pages_;
-  History history_;
+  std::shared_ptr<Device> host_ = host_device();
+  History history_;  // it is the last of the runner's caches
   Banks banks_;
   std::vector<float> hidden_;
   std::vector<Reservation> inputs_;
+
+  // On a GPU, what ORT made for the first decoding run of each batch size. Later ones bind it.
+  std::map<Index, Output> outputs_;
+  Reservation downloaded_;
+  Index decoding_rows_ = 0;  // the step's rows if all of them decode, else 0
+  bool on_device_ = false;
 };
 
 }  // namespace kvd

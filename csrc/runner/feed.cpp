@@ -62,15 +62,9 @@ void read(const ort::Tensor& tensor, Index start, std::span<float> to) {
 
 }  // namespace
 
-History::History(Index pages, Index token_bytes)
-    : token_bytes_(token_bytes), memory_(pages * kPageTokens * token_bytes) {}
-
-std::span<std::byte> History::page(Index number) const {
-  return memory_.bytes().subspan(number * kPageTokens * token_bytes_, kPageTokens * token_bytes_);
-}
-
 std::byte* History::at(std::span<const int32_t> pages, Index position) const {
-  return &page(pages[position / kPageTokens])[position % kPageTokens * token_bytes_];
+  const Index slot = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+  return &memory.bytes[slot * token_bytes];
 }
 
 Index Feed::size(Index axis) const {
@@ -104,9 +98,9 @@ double Feed::value(const contract::Input& input, Place place) const {
   };
   switch (input.role) {
     case Role::ids:
-      return get<int32_t>(token(), 0);
+      return piece.pages.empty() ? 0 : get<int32_t>(token(), 0);
     case Role::hidden:
-      return get<float>(token(), place.feature);
+      return piece.pages.empty() ? 0 : get<float>(token(), place.feature);
     case Role::positions:
       return plus_offset(std::min(piece.position + place.token, contract.max_length - 1));
     case Role::mask:
@@ -125,13 +119,15 @@ double Feed::value(const contract::Input& input, Place place) const {
     case Role::first_result:
       return static_cast<double>(
           std::clamp<Index>(piece.first_result - piece.position, 0, piece.count - 1));
+    case Role::capacity:
+      return plus_offset(bank != nullptr ? bank->columns : 0);
     case Role::zeros:
       break;
   }
   return 0;
 }
 
-ort::Value Feed::input(const contract::Input& input, Reservation& memory) const {
+HostInput Feed::input(const contract::Input& input, Reservation& memory) const {
   std::vector<Index> shape;
   shape.reserve(input.axes.size());
   for (const Index axis : input.axes) shape.push_back(size(axis));
@@ -152,7 +148,7 @@ ort::Value Feed::input(const contract::Input& input, Reservation& memory) const 
     for (along = 0; along < shape[depth]; ++along) self(self, depth + 1, place);
   };
   fill(fill, 0, {});
-  return ort::view(memory.bytes(), input.type, shape);
+  return {input.name.c_str(), input.type, shape, {memory.data(), cell}};
 }
 
 void Feed::collect(const ort::Tensor& output) const {

@@ -9,17 +9,11 @@
 namespace kvd {
 
 // What each sequence was fed, ids or hidden rows, by page. Any run can be made again from it.
-class History {
- public:
-  History(Index pages, Index token_bytes);
+struct History {
+  Buffer memory;  // on the host
+  Index token_bytes;
 
-  [[nodiscard]] Index token_bytes() const { return token_bytes_; }
-  [[nodiscard]] std::span<std::byte> page(Index number) const;
   [[nodiscard]] std::byte* at(std::span<const int32_t> pages, Index position) const;
-
- private:
-  Index token_bytes_;
-  Reservation memory_;
 };
 
 struct Feed {
@@ -34,8 +28,11 @@ struct Feed {
     return call.fixed_tokens != 0 ? call.fixed_tokens : pieces[0].count;
   }
 
-  // Fills `memory` with an input, and returns a view of it.
-  ort::Value input(const contract::Input& input, Reservation& memory) const;
+  // One token for each sequence, over a past.
+  [[nodiscard]] bool decodes() const { return fed() == 1 && pieces[0].position > 0; }
+
+  // Makes an input in `memory`.
+  HostInput input(const contract::Input& input, Reservation& memory) const;
   // Copies the wanted rows of the graph's output to each piece's results, as floats.
   void collect(const ort::Tensor& output) const;
 

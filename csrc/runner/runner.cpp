@@ -1,13 +1,15 @@
 #include "runner/runner.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "base/error.h"
 #include "sampling/ranking.h"
 
 namespace kvd {
+namespace {
 
-std::vector<int32_t> Runner::step(std::span<const Row> rows) {
+Index count_results(std::span<const Row> rows, Index most) {
   Index results = 0;
   for (const Row& row : rows) {
     const Index least = row.sampler != nullptr ? 1 : 0;
@@ -18,31 +20,99 @@ std::vector<int32_t> Runner::step(std::span<const Row> rows) {
             Fault::request, "A row cannot start at position ", row.position, ".");
     results += row.results;
   }
-  require(results <= max_results_, Fault::request, "A step asks for ", results,
-          " results, but there is room for ", max_results_, ".");
-  if (!rows.empty()) forward(rows);
+  require(results <= most, Fault::request, "A step asks for ", results,
+          " results, but there is room for ", most, ".");
+  return results;
+}
+
+}  // namespace
+
+Runner::Runner(std::shared_ptr<Device> device, Sizes sizes)
+    : device_(std::move(device)),
+      sizes_(sizes),
+      logits_(sizes.width * sizes.max_results * sizeof(float)),
+      device_logits_{nullptr, logits_.bytes()} {
+  if (!device_->is_host()) device_logits_ = device_->allocate(logits_.size());
+}
+
+const void* Runner::run(std::span<const Row> rows) {
+  count_results(rows, sizes_.max_results);
+  on_device_ = false;
+  if (!rows.empty()) device_->perform([&] { on_device_ = forward(rows) && !device_->is_host(); });
+  return on_device_ ? device_logits_.bytes.data() : nullptr;
+}
+
+std::vector<int32_t> Runner::sample(std::span<const Row> rows) {
+  const Index width = sizes_.width;
+  const size_t size = count_results(rows, sizes_.max_results) * width * sizeof(float);
+  if (on_device_) {
+    device_->perform([&] { device_->download({&device_logits_, logits_.bytes().first(size)}); });
+  }
 
   std::vector<int32_t> tokens;
   const float* next = logits();
   for (const Row& row : rows) {
     bool sound = true;
-    for (Index i = 0; i < row.results; ++i, next += width_) {
-      sound = sound && is_sound({next, next + width_});
+    for (Index i = 0; i < row.results; ++i, next += width) {
+      sound = sound && is_sound({next, next + width});
     }
     if (!sound) {
       tokens.push_back(kUnsound);
     } else {
-      tokens.push_back(row.sampler != nullptr ? row.sampler->draw({next - width_, next})
-                                              : kNoToken);
+      tokens.push_back(row.sampler != nullptr ? row.sampler->draw({next - width, next}) : kNoToken);
     }
   }
   return tokens;
 }
 
-size_t Runner::kv_bytes() const {
-  size_t total = 0;
-  for (const Reservation& buffer : kv_) total += buffer.size();
-  return total;
+Buffer Runner::allocate_kv(size_t size) {
+  ++kv_allocations_;
+  kv_bytes_ += size;
+  return device_->allocate(size);
+}
+
+void Runner::check_pages(const Row& row, Index page_tokens, Index max_length) const {
+  const Index end = row.position + std::ssize(row.tokens);
+  const auto exists = [&](int32_t page) { return 0 <= page && page < sizes_.pages; };
+  require(end <= max_length && end <= std::ssize(row.pages) * page_tokens &&
+              std::ranges::all_of(row.pages, exists),
+          Fault::request, "A row does not fit its pages.");
+}
+
+const Runner::Pages& Runner::exposed(size_t cache, Index number) {
+  require(cache < caches_.size() && 0 <= number && number < sizes_.pages, Fault::request,
+          "There is no page ", number, " in cache ", cache, ".");
+  expose(number);
+  return caches_[cache];
+}
+
+std::span<std::byte> Runner::read_page(size_t cache, Index number, std::vector<std::byte>& copy) {
+  std::span<std::byte> page;
+  device_->perform([&] {
+    const Pages& pages = exposed(cache, number);
+    page = pages.device->read_row(pages.buffer, pages.page_bytes, number, copy);
+  });
+  return page;
+}
+
+void Runner::write_page(size_t cache, Index number, std::span<std::byte> bytes) {
+  device_->perform([&] {
+    const Pages& pages = exposed(cache, number);
+    require(std::ssize(bytes) == pages.page_bytes, Fault::request, "A page has ", pages.page_bytes,
+            " bytes, not ", bytes.size(), ".");
+    pages.device->write_row(pages.buffer, number, bytes);
+  });
+}
+
+void Runner::copy_page(Index source, Index target) {
+  device_->perform([&] {
+    exposed(0, source);
+    exposed(0, target);
+    const RowRun run{source, target, 1};
+    for (const Pages& pages : caches_) {
+      pages.device->copy_rows(pages.buffer, pages.buffer, pages.page_bytes, {&run, 1});
+    }
+  });
 }
 
 }  // namespace kvd

@@ -1,14 +1,13 @@
-// A runner owns a model's session and buffers, and runs one step at a time.
+// A runner owns a model's buffers, and runs one step at a time.
 #pragma once
 
 #include <cstdint>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "base/numbers.h"
 #include "base/platform.h"
-#include "ort/abi.h"
+#include "device/device.h"
 #include "sampling/sampler.h"
 
 namespace kvd {
@@ -20,14 +19,8 @@ struct Row {
   std::vector<int32_t> pages;
   Index results;
   const Sampler* sampler;  // draws from the last result, unless it is null
-};
 
-// One cache input of a graph, the output that continues it, and the shape of one page of it.
-struct CacheSpec {
-  std::string past;
-  std::string present;
-  ort::Type type;
-  std::vector<Index> shape;
+  [[nodiscard]] bool decodes() const { return tokens.size() == 1 && results == 1; }
 };
 
 // What a row gives in place of a token when the model's logits are not sound.
@@ -35,38 +28,66 @@ inline constexpr int32_t kUnsound = -2;
 
 class Runner {
  public:
-  // A step gives at most `max_results` rows of `width` logits.
-  Runner(Index width, Index max_results)
-      : width_(width), max_results_(max_results), logits_(width * max_results * sizeof(float)) {}
+  struct Sizes {
+    Index pages;
+    Index width;        // of a row of logits
+    Index max_results;  // in a step
+  };
+
+  Runner(std::shared_ptr<Device> device, Sizes sizes);
   virtual ~Runner() = default;
 
-  // Returns each row's token, kNoToken where none was drawn, or kUnsound. A step that is repeated
-  // gives the same result, so one that fails leaves nothing to undo.
-  std::vector<int32_t> step(std::span<const Row> rows);
+  // A step is `run` and then `sample`. One that is repeated gives the same result, so one that
+  // fails leaves nothing to undo. `run` returns the results' address if they stayed on a GPU.
+  const void* run(std::span<const Row> rows);
+  // Returns each row's token, kNoToken where none was drawn, or kUnsound.
+  std::vector<int32_t> sample(std::span<const Row> rows);
 
   // The results of the last step, row after row.
   [[nodiscard]] float* logits() const { return logits_.data<float>(); }
-  [[nodiscard]] Index width() const { return width_; }
-  [[nodiscard]] Index max_results() const { return max_results_; }
+  [[nodiscard]] const Sizes& sizes() const { return sizes_; }
 
   // How many KV buffers were ever allocated, and their size in all.
-  [[nodiscard]] Index kv_allocations() const { return std::ssize(kv_); }
-  [[nodiscard]] size_t kv_bytes() const;
+  [[nodiscard]] Index kv_allocations() const { return kv_allocations_; }
+  [[nodiscard]] size_t kv_bytes() const { return kv_bytes_; }
 
-  // The memory of one page in one cache.
-  virtual std::span<std::byte> page(size_t cache, Index number) = 0;
+  // One page of one cache. On the host it is the memory itself, else a copy in `copy`.
+  std::span<std::byte> read_page(size_t cache, Index number, std::vector<std::byte>& copy);
+  void write_page(size_t cache, Index number, std::span<std::byte> bytes);
+  void copy_page(Index source, Index target);
 
  protected:
-  virtual void forward(std::span<const Row> rows) = 0;
+  struct Pages {
+    Device* device;
+    Buffer buffer;
+    Index page_bytes;
+  };
 
-  std::span<std::byte> allocate_kv(size_t size) { return kv_.emplace_back(size).bytes(); }
-  [[nodiscard]] std::span<std::byte> logit_memory() const { return logits_.bytes(); }
+  // Fills logits(), or device_logits() if it returns true.
+  virtual bool forward(std::span<const Row> rows) = 0;
+  // Brings every page up to date, before this one is read or written.
+  virtual void expose(Index /*page*/) {}
+
+  Buffer allocate_kv(size_t size);
+  void add_cache(Pages pages) { caches_.push_back(std::move(pages)); }
+  // Refuses a row whose pages do not exist or do not hold it.
+  void check_pages(const Row& row, Index page_tokens, Index max_length) const;
+
+  [[nodiscard]] Device& device() const { return *device_; }
+  // On the host, this is the memory of logits().
+  [[nodiscard]] const Buffer& device_logits() const { return device_logits_; }
 
  private:
-  Index width_;
-  Index max_results_;
+  const Pages& exposed(size_t cache, Index number);
+
+  std::shared_ptr<Device> device_;
+  Sizes sizes_;
   Reservation logits_;
-  std::vector<Reservation> kv_;
+  Buffer device_logits_;
+  bool on_device_ = false;
+  std::vector<Pages> caches_;
+  Index kv_allocations_ = 0;
+  size_t kv_bytes_ = 0;
 };
 
 }  // namespace kvd

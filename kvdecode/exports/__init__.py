@@ -11,8 +11,8 @@ if TYPE_CHECKING:
 __all__ = ["Export", "open_export"]
 
 
-def open_export(export: Export, options: runtime.Options) -> "Opened":
+def open_export(export: Export, options: runtime.Options, device: runtime.Device) -> "Opened":
     """Find out how to call the export, or recall it, and start its runner."""
     from kvdecode.exports import opening
 
-    return opening.open_export(export, options)
+    return opening.open_export(export, options, device)

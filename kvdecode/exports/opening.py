@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+import warnings
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from kvdecode.exports.graph import Graph
 from kvdecode.exports.graph_file import data_files, read_graph, weight_precision
 from kvdecode.exports.settings import config_files, read_settings
 from kvdecode.exports.study import study
-from kvdecode.exports.workpiece import load_session
+from kvdecode.exports.workpiece import Workpiece, load_session
 from kvdecode.progress import progress
 from kvdecode.runtime import library
 
@@ -43,8 +45,10 @@ class _Record:
     fingerprint: str
 
 
-def open_export(export: Export, options: runtime.Options) -> Opened:
-    record, sessions = _Opening(export, options.thread_count()).recall()
+def open_export(export: Export, options: runtime.Options, device: runtime.Device) -> Opened:
+    record, sessions = _Opening(export, options.thread_count(), device).recall()
+    if device.gpu is not None:
+        _warn_of_cpu_attention(export, sessions[0])
     contract = record.contract
     if options.max_length and not record.length_is_known:
         contract = replace(contract, max_length=options.max_length)
@@ -60,12 +64,12 @@ def open_export(export: Export, options: runtime.Options) -> Opened:
 
 
 class _Opening:
-    def __init__(self, export: Export, threads: int) -> None:
-        self._export, self._threads = export, threads
+    def __init__(self, export: Export, threads: int, device: runtime.Device) -> None:
+        self._export, self._threads, self._device = export, threads, device
         self._paths = [path for path in (export.graph, export.start_graph) if path]
         self._models = [read_graph(path) for path in self._paths]
         self._files = [file for path in self._paths for file in _files_of(path)]
-        self._fresh: tuple[_Record, list[runtime.Session]] | None = None
+        self._fresh: tuple[_Record, list[Workpiece]] | None = None
 
     def recall(self) -> tuple[_Record, list[runtime.Session]]:
         stats = [(file, file.stat()) for file in (*self._files, *config_files(self._export))]
@@ -75,14 +79,16 @@ class _Opening:
             "format": _FORMAT,
         }
         try:
-            folder = hub.cached(key, self._study)
-            return self._fresh or self._read(folder)
+            folder = hub.cached(key, self._write)
+            if self._fresh is None:
+                return self._read(folder)
         except ModelError as error:
-            if not isinstance(error.__cause__, OSError):
+            if not isinstance(error.__cause__, OSError):  # a bad cache costs only time
                 raise
-        return self._fresh or self._study(None)
+        record, pieces = self._fresh or self._study()
+        return record, [piece.session() for piece in pieces]
 
-    def _study(self, folder: Path | None) -> tuple[_Record, list[runtime.Session]]:
+    def _study(self) -> tuple[_Record, list[Workpiece]]:
         graphs = [
             Graph(model, path, data_folder)
             for path, (model, data_folder) in zip(self._paths, self._models, strict=True)
@@ -97,7 +103,11 @@ class _Opening:
             precision=weight_precision(self._export.graph),
             fingerprint=_fingerprint(self._files),
         )
-        self._fresh = record, [piece.session() for piece in found.pieces]
+        # The probes always run on the CPU, whose results can be trusted.
+        if self._device.gpu is None:
+            self._fresh = record, [piece.session() for piece in found.pieces]
+        else:
+            self._fresh = record, self._load([piece.bytes for piece in found.pieces])
         if folder:
             (folder / _RECORD).write_text(json.dumps(asdict(record)))
             for number, piece in enumerate(found.pieces):
@@ -105,12 +115,28 @@ class _Opening:
         return self._fresh
 
     def _read(self, folder: Path) -> tuple[_Record, list[runtime.Session]]:
-        values = hub.read_json(folder / _RECORD)
-        sessions = [
-            load_session(path, (folder / f"{number}.onnx").read_bytes(), data, self._threads)
-            for number, (path, (_, data)) in enumerate(zip(self._paths, self._models, strict=True))
+        record = _record(hub.read_json(folder / _RECORD))
+        count = 2 if record.contract.start else 1
+        return record, self._load([(folder / f"{i}.onnx").read_bytes() for i in range(count)])
+
+    def _load(self, graphs: list[bytes]) -> list[runtime.Session]:
+        return [
+            load_session(path, graph, data, self._threads, self._device)
+            for graph, path, (_, data) in zip(graphs, self._paths, self._models, strict=False)
         ]
-        return _Record(**values | {"contract": _contract(values["contract"])}), sessions
+
+
+def _warn_of_cpu_attention(export: Export, session: runtime.Session) -> None:
+    on_cpu = sorted(
+        kind for kind in session.operators_on_cpu() if re.search("Attention|Softmax", kind)
+    )
+    if on_cpu:
+        warnings.warn(
+            f"{session.device.name} cannot run the {', '.join(on_cpu)} of {export.graph}, so its "
+            "attention runs on the CPU and the cache is copied at every step. Use an export made "
+            "for this device (on CUDA, an fp16 one), or the model's safetensors checkpoint.",
+            stacklevel=2,
+        )
 
 
 def _files_of(graph: Path) -> list[Path]:
@@ -138,11 +164,17 @@ def _fingerprint(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _contract(values: dict[str, Any]) -> Contract:
-    def call(fields: dict[str, Any]) -> Call:
-        inputs = tuple(Input(**each | {"axes": tuple(each["axes"])}) for each in fields["inputs"])
-        return Call(**fields | {"inputs": inputs})
+def _record(values: dict[str, Any]) -> _Record:
+    """The reverse of `asdict`, after JSON."""
+    contract = values["contract"]
+    for name in ("call", "start"):
+        if call := contract[name]:
+            call["inputs"] = tuple(Input(**_with_tuples(each)) for each in call["inputs"])
+            contract[name] = Call(**call)
+    contract["caches"] = tuple(Cache(**_with_tuples(each)) for each in contract["caches"])
+    values["contract"] = Contract(**contract)
+    return _Record(**values)
 
-    caches = tuple(Cache(**each | {"shape": tuple(each["shape"])}) for each in values["caches"])
-    start = values["start"] and call(values["start"])
-    return Contract(**values | {"caches": caches, "call": call(values["call"]), "start": start})
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}

@@ -18,9 +18,11 @@ from kvdecode.exports.trial import Array, distance
 _SHAPE_FAULTS = ("ShapeInferenceError", "Can't merge shape info")
 
 
-def load_session(path: Path, graph: bytes, data_folder: Path, threads: int) -> runtime.Session:
+def load_session(
+    path: Path, graph: bytes, data_folder: Path, threads: int, device: runtime.Device | None = None
+) -> runtime.Session:
     try:
-        return runtime.Session(graph, threads, data_folder)
+        return runtime.Session(graph, threads, data_folder, device)
     except ModelError as error:
         raise ModelError(
             f"ONNX Runtime cannot load {path}: {str(error).strip()} "

@@ -1,15 +1,19 @@
 """From a manifest to a live runner. Nothing else imports the native core."""
 
-from kvdecode._core import NO_TOKEN, UNSOUND, Sampler, logprobs
+from kvdecode._core import NO_TOKEN, UNSOUND, logprobs
+from kvdecode.runtime.built import open_built
+from kvdecode.runtime.device import Device, open_device
 from kvdecode.runtime.export import Embedding, ExportRunner, rehearse
 from kvdecode.runtime.options import Options
 from kvdecode.runtime.paged import PagedRunner
 from kvdecode.runtime.runner import Limits, Row, Runner
+from kvdecode.runtime.sampler import Sampler
 from kvdecode.runtime.session import Session
 
 __all__ = [
     "NO_TOKEN",
     "UNSOUND",
+    "Device",
     "Embedding",
     "ExportRunner",
     "Limits",
@@ -20,5 +24,7 @@ __all__ = [
     "Sampler",
     "Session",
     "logprobs",
+    "open_built",
+    "open_device",
     "rehearse",
 ]

@@ -5,20 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches numpy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
 from kvdecode.contract import Cache, Contract
-from kvdecode.errors import RequestError
+from kvdecode.runtime.device import Device
 from kvdecode.runtime.options import Options
-from kvdecode.runtime.runner import PAGE_TOKENS, Limits, Row, Runner
-from kvdecode.runtime.session import Session
+from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Row, Runner
+from kvdecode.runtime.session import Session, explaining_memory
 
-_SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_SHORT_NAMES = {dtype.name: name for name, dtype in DTYPES.items()}
 _DEFAULT_BATCH = 16
 _CHUNK = 512
+_WEBGPU_SHARED_CHUNK = 31  # its GroupQueryAttention is silently wrong from 32 new tokens
 _RESULT_BYTES = 128 << 20
 
 
@@ -48,28 +48,24 @@ class ExportRunner(Runner):
     ) -> None:
         self._contract = contract
         dtypes = {_SHORT_NAMES.get(cache.dtype, cache.dtype) for cache in contract.caches}
-        kv_dtype = "+".join(sorted(dtypes)) or "none"
-        if dtypes and options.kv_dtype not in ("auto", kv_dtype):
-            raise RequestError(
-                f"kv_dtype is {options.kv_dtype!r}, but this export's cache is {kv_dtype}, and "
-                "that is part of its graph. Leave kv_dtype out."
-            )
+        kv_dtype = options.choose_kv_dtype(["+".join(sorted(dtypes))]) if dtypes else "none"
         token_bytes = sum(
             math.prod(cache.shape) * np.dtype(cache.dtype).itemsize for cache in contract.caches
         )
-        limits, banks, bank_tokens = _plan(contract, options, token_bytes)
-        native = _core.ExportRunner(
-            replace(contract, max_length=limits.max_length),
-            session,
-            start_session,
-            limits.pages,
-            banks,
-            bank_tokens,
-            limits.step_results,
-        )
+        limits, banks, bank_tokens = _plan(contract, options, session.device, token_bytes)
+        with explaining_memory(session.device):
+            native = _core.ExportRunner(
+                replace(contract, max_length=limits.max_length),
+                session,
+                start_session,
+                limits.pages,
+                banks,
+                bank_tokens,
+                limits.step_results,
+            )
         super().__init__(
             name=contract.runner,
-            device="cpu",
+            session=session,
             precision=precision,
             kv_dtype=kv_dtype,
             threads=options.thread_count(),
@@ -84,7 +80,7 @@ class ExportRunner(Runner):
 
     def step(self, rows: Sequence[Row]) -> list[int]:
         if self.hidden_size is None:
-            return self.native.step(rows)
+            return super().step(rows)
         hidden: list[NDArray[np.float32]] = []
         indexed: list[Row] = []
         for tokens, position, pages, results, _ in rows:
@@ -94,13 +90,15 @@ class ExportRunner(Runner):
         self.native.set_hidden(np.stack(hidden))
         return self.native.step(indexed)
 
-    def _page_views(self, page: int) -> Iterator[tuple[str, NDArray[Any]]]:
-        caches = self._contract.caches
-        for index, cache in enumerate(caches):
-            cells = self.native.page(index, page).view(cache.dtype)
-            yield cache.past, cells.reshape(_groups(cache), PAGE_TOKENS, -1).transpose(1, 0, 2)
-        fed = self.native.page(len(caches), page).view("float32" if self.hidden_size else "int32")
-        yield "the input", fed.reshape(PAGE_TOKENS, -1)
+    def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
+        *caches, fed = page
+        for cache, raw in zip(self._contract.caches, caches, strict=True):
+            cells = raw.view(cache.dtype).reshape(_groups(cache), PAGE_TOKENS, -1)
+            yield cache.past, cells.transpose(1, 0, 2)
+        yield (
+            "the input",
+            fed.view("float32" if self.hidden_size else "int32").reshape(PAGE_TOKENS, -1),
+        )
 
 
 def rehearse(
@@ -111,7 +109,8 @@ def rehearse(
 ) -> list[list[NDArray[np.float32]]]:
     """Try a contract on a small runner. Each step appends to some numbered sequences.
 
-    Returns the outputs of each step's rows.
+    Returns the outputs of each step's rows. If the graph gives only a row's last, that is all
+    that is asked for, since asking for more would feed the tokens one by one.
     """
     lengths = dict.fromkeys((number for step in steps for number in step), 0)
     longest = max(sum(len(step.get(number, ())) for step in steps) for number in lengths)
@@ -120,15 +119,17 @@ def rehearse(
     each = -(-longest // PAGE_TOKENS)
     pages = {number: list(range(i * each, (i + 1) * each)) for i, number in enumerate(lengths)}
 
+    last_only = (contract.start or contract.call).last_only
     outputs = []
     for step in steps:
         rows: list[Row] = []
         for number, fed in step.items():
             tokens: list[int] = fed if isinstance(fed, list) else list(map(Embedding, fed))
-            rows.append((tokens, lengths[number], pages[number], len(tokens), None))
+            results = 1 if last_only else len(tokens)
+            rows.append((tokens, lengths[number], pages[number], results, None))
             lengths[number] += len(tokens)
         runner.step(rows)
-        ends = np.cumsum([len(fed) for fed in step.values()])
+        ends = np.cumsum([results for _, _, _, results, _ in rows])
         outputs.append(np.split(runner.logits[: ends[-1]].copy(), ends[:-1]))
     return outputs
 
@@ -137,7 +138,9 @@ def _groups(cache: Cache) -> int:
     return math.prod(cache.shape[: max(cache.time_axis, cache.batch_axis or 0)])
 
 
-def _plan(contract: Contract, options: Options, token_bytes: int) -> tuple[Limits, int, int]:
+def _plan(
+    contract: Contract, options: Options, device: Device, token_bytes: int
+) -> tuple[Limits, int, int]:
     """Divide the KV budget between pages and banks. Returns the banks' number and tokens too."""
     token_bytes = max(token_bytes, 4)
     regions = 1 if contract.layout == "shared" else 2
@@ -152,7 +155,7 @@ def _plan(contract: Contract, options: Options, token_bytes: int) -> tuple[Limit
     length = options.wanted_length(contract.max_length)
     max_batch = int(options.max_batch or _DEFAULT_BATCH)
     sequences = max(max_batch, _DEFAULT_BATCH)
-    budget = options.kv_budget(tokens_for(length) * token_bytes, sequences) // token_bytes
+    budget = options.kv_budget(device, tokens_for(length) * token_bytes, sequences) // token_bytes
     if budget < tokens_for(length):
         beside_bank = budget - regions * bank_for(0)
         room = beside_bank // (1 if contract.window else 1 + regions)
@@ -169,6 +172,8 @@ def _plan(contract: Contract, options: Options, token_bytes: int) -> tuple[Limit
     chunk = _CHUNK if contract.continues_with_many and contract.layout != "none" else length
     if not contract.starts_with_many:
         chunk = PAGE_TOKENS
+    if contract.layout == "shared" and device.name == "webgpu":
+        chunk = min(chunk, _WEBGPU_SHARED_CHUNK)
     prompt_results = min(max(_RESULT_BYTES // (4 * contract.width), 16), _CHUNK)
     limits = Limits(
         max_length=length,

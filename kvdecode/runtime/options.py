@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from kvdecode.errors import DeviceError, RequestError
 from kvdecode.params import is_whole
-from kvdecode.runtime.machine import usable_cores, usable_memory
+from kvdecode.runtime.device import Device
+from kvdecode.runtime.machine import usable_cores
 
-_KV_DTYPES = ("auto", "fp32", "fp16")
-_DEFAULT_KV_BYTES = 2 << 30
+_KV_DTYPES = ("auto", "fp32", "fp16", "bf16")
+_DEVICE = re.compile(r"auto|cpu|webgpu|cuda(:[0-9]{1,4})?")
 _MOST = {"max_length": 1 << 30, "max_batch": 1 << 14, "threads": 1 << 10}
 
 
@@ -23,8 +24,8 @@ class Options:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        if self.device not in ("auto", "cpu"):
-            raise DeviceError(f"device is {self.device!r}, but only 'cpu' and 'auto' can be used.")
+        if not isinstance(self.device, str) or not _DEVICE.fullmatch(self.device):
+            raise DeviceError(f"device is {self.device!r}. Use auto, cpu, cuda, cuda:N or webgpu.")
         for name, most in _MOST.items():
             value = getattr(self, name)
             if value is not None and not (is_whole(value) and 1 <= value <= most):
@@ -48,13 +49,22 @@ class Options:
             )
         return int(self.max_length or model_length)
 
-    def kv_budget(self, sequence_bytes: int, sequences: int) -> int:
+    def choose_kv_dtype(self, possible: list[str]) -> str:
+        """The first is the default."""
+        if self.kv_dtype not in ("auto", *possible):
+            raise RequestError(
+                f"kv_dtype is {self.kv_dtype!r}, but this model's graph on this device takes only "
+                f"{' or '.join(possible)}. Leave kv_dtype out."
+            )
+        return possible[0] if self.kv_dtype == "auto" else self.kv_dtype
+
+    def kv_budget(self, device: Device, sequence_bytes: int, sequences: int) -> int:
         """The bytes to reserve, for `sequences` that each take `sequence_bytes` at full length."""
         if self.kv_memory is not None:
             return parse_size(self.kv_memory)
-        memory = usable_memory()
-        shared = min(sequences * sequence_bytes, _DEFAULT_KV_BYTES, memory // 4)
-        return max(shared, sequence_bytes if self.max_length else min(sequence_bytes, memory // 2))
+        usual, most = device.kv_room()
+        one = sequence_bytes if self.max_length else min(sequence_bytes, most)
+        return max(min(sequences * sequence_bytes, usual), one)
 
     def cut_length(self, wanted: int, room: int, least_bytes: int) -> int:
         """The length of a sequence when the KV budget has room for so many tokens."""

@@ -1,6 +1,7 @@
 """The `paged` runner, for the graphs that kvdecode builds."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,84 +9,106 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
-from kvdecode.errors import ModelError
-from kvdecode.manifest import Manifest
-from kvdecode.runtime import library
+from kvdecode.manifest import GpuTarget, Manifest
+from kvdecode.runtime.device import Device
 from kvdecode.runtime.options import Options
-from kvdecode.runtime.runner import PAGE_TOKENS, Limits, Runner
+from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Runner
+from kvdecode.runtime.session import Session, explaining_memory
 
-_DTYPES = {"fp32": "float32", "fp16": "float16"}
 _DEFAULT_BATCH = 64
 _PROMPT_RESULTS = 64
 # Multiply-adds for one thread in one step: about half a second. It bounds how long a prompt can
 # hold up running streams, or a Ctrl-C.
 _STEP_WORK = 20e9
+_CUDA_PAGE_TOKENS = 256  # the one size that every CUDA release of PagedAttention takes
 
 
 class PagedRunner(Runner):
-    def __init__(self, folder: Path, options: Options) -> None:
-        library.start()
+    def __init__(
+        self,
+        folder: Path,
+        options: Options,
+        device: Device | None = None,
+        target: GpuTarget | None = None,
+    ) -> None:
+        device = device or Device()
         manifest = self._manifest = Manifest.read(folder)
-        kv_dtype = next(iter(manifest.graphs)) if options.kv_dtype == "auto" else options.kv_dtype
-        self._dtype = np.dtype(_DTYPES[kv_dtype])
-        plane = PAGE_TOKENS * -(-manifest.head_size // 16) * 16
-        page_bytes = manifest.layers * manifest.kv_heads * 2 * plane * self._dtype.itemsize
+        kv_dtype = options.choose_kv_dtype(list(manifest.graphs))
+        self._dtype = DTYPES[kv_dtype]
         threads = options.thread_count()
-        limits = _limits(manifest, options, page_bytes, threads)
+        capturable = target is not None and target.bounds
+        session = Session.built(folder / manifest.graphs[kv_dtype], threads, device, capturable)
 
-        cell, shape = _core.Type[self._dtype.name], (manifest.kv_heads, 2, plane)
-        try:
-            native = _core.PagedRunner(
-                _core.SessionSettings(folder / manifest.graphs[kv_dtype], threads),
-                [
-                    _core.CacheSpec(f"past.{i}", f"present.{i}", cell, shape)
-                    for i in range(manifest.layers)
-                ],
-                limits.pages,
-                manifest.vocab_size,
-                limits.step_results,
+        page_tokens = _CUDA_PAGE_TOKENS if device.is_cuda else PAGE_TOKENS
+        heads, size = manifest.kv_heads, manifest.head_size
+        if target is None:
+            kinds, shape = [""], (heads, 2, page_tokens * -(-size // 16) * 16)
+        else:
+            kinds, shape = [".key", ".value"], (page_tokens, heads, size)
+        names = [f"{layer}{kind}" for layer in range(manifest.layers) for kind in kinds]
+        page_bytes = len(names) * math.prod(shape) * self._dtype.itemsize
+        limits = _limits(manifest, options, session, page_tokens, page_bytes)
+
+        cell = _core.Type[self._dtype.name]
+        caches = [_core.CacheSpec(f"past.{name}", f"present.{name}", cell, shape) for name in names]
+        paging = None
+        if target is not None:
+            paging = _core.GpuPaging(
+                page_tokens, limits.max_length, limits.max_batch, target.bounds
             )
-        except ModelError as error:
-            raise ModelError(
-                f"The built model cannot be loaded ({error}). Delete {folder} to build it again."
-            ) from None
+        with explaining_memory(device):
+            native = _core.PagedRunner(
+                session, caches, limits.pages, manifest.vocab_size, limits.step_results, paging
+            )
         super().__init__(
             name="paged",
-            device="cpu",
+            session=session,
             precision=manifest.precision,
             kv_dtype=kv_dtype,
             threads=threads,
             fingerprint=manifest.fingerprint,
             vocab_size=manifest.vocab_size,
-            token_bytes=page_bytes // PAGE_TOKENS,
-            caches=manifest.layers,
+            token_bytes=page_bytes // page_tokens,
+            caches=len(caches),
             limits=limits,
             native=native,
         )
 
-    def _page_views(self, page: int) -> Iterator[tuple[str, NDArray[Any]]]:
-        """As [tokens, KV heads, head size]. csrc/kernels/attention.h gives the layout."""
+    def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
+        """As [tokens, KV heads, head size]. csrc/kernels/attention.h gives the CPU's layout."""
         heads, size = self._manifest.kv_heads, self._manifest.head_size
-        for layer in range(self.caches):
-            planes = self.native.page(layer, page).view(self._dtype).reshape(heads, 2, -1)
-            keys = planes[:, 0].reshape(heads, -1, PAGE_TOKENS).transpose(2, 0, 1)
-            values = planes[:, 1].reshape(heads, PAGE_TOKENS, -1).transpose(1, 0, 2)
+        cells = [cache.view(self._dtype) for cache in page]
+        for layer in range(self._manifest.layers):
+            if self.device == "cpu":
+                planes = cells[layer].reshape(heads, 2, -1)
+                keys = planes[:, 0].reshape(heads, -1, PAGE_TOKENS).transpose(2, 0, 1)
+                values = planes[:, 1].reshape(heads, PAGE_TOKENS, -1).transpose(1, 0, 2)
+            else:
+                keys, values = (cells[2 * layer + i].reshape(-1, heads, size) for i in (0, 1))
             yield f"key.{layer}", keys[:, :, :size]
             yield f"value.{layer}", values[:, :, :size]
 
 
-def _limits(manifest: Manifest, options: Options, page_bytes: int, threads: int) -> Limits:
+def _limits(
+    manifest: Manifest, options: Options, session: Session, page_tokens: int, page_bytes: int
+) -> Limits:
+    device = session.device
     length = options.wanted_length(manifest.max_length)
     max_batch = int(options.max_batch or _DEFAULT_BATCH)
     # Contexts and the prefix cache need pages too, however small the batch.
     sequences = max(max_batch, _DEFAULT_BATCH)
-    pages = options.kv_budget(-(-length // PAGE_TOKENS) * page_bytes, sequences) // page_bytes
-    chunk = min(max(int(_STEP_WORK * threads / manifest.parameters), 16), 512)
+    padding = int(session.captures)  # a page for the rows that fill up a captured batch
+    sequence_bytes = (-(-length // page_tokens) + padding) * page_bytes
+    pages = options.kv_budget(device, sequence_bytes, sequences) // page_bytes - padding
+    if device.gpu is None:
+        chunk = min(max(int(_STEP_WORK * options.thread_count() / manifest.parameters), 16), 512)
+    else:
+        chunk = 2048 if device.is_cuda else 256
     return Limits(
-        max_length=options.cut_length(length, pages * PAGE_TOKENS, page_bytes),
+        max_length=options.cut_length(length, pages * page_tokens, (1 + padding) * page_bytes),
         max_batch=max_batch,
         pages=pages,
-        page_tokens=PAGE_TOKENS,
+        page_tokens=page_tokens,
         step_tokens=chunk,
         step_results=max_batch + _PROMPT_RESULTS,
     )

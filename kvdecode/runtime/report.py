@@ -12,12 +12,10 @@ from pathlib import Path
 
 from kvdecode import _core
 from kvdecode.errors import DeviceError
-from kvdecode.runtime import library, machine
+from kvdecode.runtime import cuda, library, machine
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _FEATURES = re.compile(r"avx.*|fma|f16c|amx_.*|asimd(dp|hp)?|i8mm|bf16|sve2?")
-_LEAST_DRIVER = {12: 525, 13: 580}
-"""The first NVIDIA driver series for each major version of CUDA."""
 _TIMEOUT = 60
 _LOAD = """
 import sys
@@ -84,7 +82,7 @@ def examine() -> Report:
     runtime = _runtime(problems)
     cpu = _cpu(problems)
     reasons = [] if runtime.version else ["ONNX Runtime cannot be loaded"]
-    devices = [Device("cpu", cpu.name, None, not reasons, reasons), *_cuda_devices(runtime)]
+    devices = [Device("cpu", cpu.name, None, not reasons, reasons), *_cuda_devices(reasons)]
     return Report(platform.python_version(), platform.platform(), runtime, cpu, devices, problems)
 
 
@@ -105,9 +103,7 @@ def _runtime(problems: list[Problem]) -> Runtime:
     version, failure = _run([sys.executable, "-c", _LOAD, str(path), *sys.path], quiet)
     if failure:
         problems.append(Problem(f"{path} cannot be used: {failure}", cure))
-    facts = _text(path.with_name("build_and_package_info.py"))
-    cuda = re.search(r"^cuda_version = ['\"](\d+)", facts, re.MULTILINE)
-    return Runtime(str(path), version or None, packages, int(cuda[1]) if cuda else None)
+    return Runtime(str(path), version or None, packages, cuda.wheel_major(path.parent))
 
 
 def _packages() -> dict[str, str]:
@@ -150,25 +146,27 @@ def _cpu(problems: list[Problem]) -> Cpu:
     )
 
 
-def _cuda_devices(runtime: Runtime) -> list[Device]:
-    reasons = ["this version of kvdecode runs on the CPU only"]
-    if runtime.library and not any(Path(runtime.library).parent.glob("*providers_cuda*")):
-        reasons.append("this ONNX Runtime has no CUDA provider, which onnxruntime-gpu has")
-    query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
-    listing, failure = _run(query)
-    gpus = re.findall(r"^(\d+\.[\d.]+), (.+)$", listing, re.MULTILINE)
-    if not gpus:
-        reasons.append(f"no NVIDIA driver answers ({failure or 'nvidia-smi lists no GPU'})")
-        return [Device("cuda", None, None, False, reasons)]
-    driver, least = gpus[0][0], _LEAST_DRIVER.get(runtime.cuda_major or 0, 0)
-    if int(driver.partition(".")[0]) < least:
-        reasons.append(
-            f"this ONNX Runtime needs CUDA {runtime.cuda_major}, and so driver {least} or newer"
-        )
-    return [Device(f"cuda:{i}", name, driver, False, reasons) for i, (_, name) in enumerate(gpus)]
+def _cuda_devices(common: list[str]) -> list[Device]:
+    """Each GPU as loading a model would find it. The `common` reasons rule out any device."""
+    try:
+        found = cuda.driver()
+    except DeviceError as error:
+        return [Device("cuda", None, None, False, [*common, str(error)])]
+
+    def judge(index: int, device: str, name: str | None) -> Device:
+        reasons = common.copy()
+        try:
+            cuda.prepare(index)
+        except DeviceError as error:
+            reasons.append(str(error))
+        driver = "for CUDA {}.{}".format(*found.cuda_version)
+        return Device(device, name, driver, not reasons, reasons)
+
+    gpus = [judge(index, f"cuda:{index}", gpu.name) for index, gpu in enumerate(found.gpus)]
+    return gpus or [judge(0, "cuda", None)]
 
 
-def _run(command: list[str], environment: dict[str, str] | None = None) -> tuple[str, str | None]:
+def _run(command: list[str], environment: dict[str, str]) -> tuple[str, str | None]:
     """The command's output and None, or nothing and the reason that it failed."""
     try:
         done = subprocess.run(

@@ -5,14 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
+from kvdecode.runtime.array_sampler import cupy_sampler
+from kvdecode.runtime.sampler import Sampler
+from kvdecode.runtime.session import Session
 
 PAGE_TOKENS = _core.PAGE_TOKENS
+DTYPES: dict[str, np.dtype[Any]] = {
+    "fp32": np.dtype(np.float32),
+    "fp16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
 
-Row: TypeAlias = tuple[list[int], int, list[int], int, _core.Sampler | None]
+Row: TypeAlias = tuple[list[int], int, list[int], int, Sampler | None]
 """Feed these tokens at this position of these pages, give so many results, draw with this."""
 
 
@@ -33,7 +42,7 @@ class Limits:
 @dataclass(kw_only=True, eq=False)
 class Runner(ABC):
     name: str
-    device: str
+    session: Session
     precision: str
     kv_dtype: str
     threads: int
@@ -51,6 +60,11 @@ class Runner(ABC):
     def __post_init__(self) -> None:
         self.logits = self.native.logits()
         self.kv_bytes = self.native.kv_bytes
+        device = self.session.device
+        self.device = device.name
+        self._draw = None
+        if device.gpu is not None and device.is_cuda:
+            self._draw = cupy_sampler(int(device.name.partition(":")[2]), device.gpu.stream)
 
     @property
     def kv_allocations(self) -> int:
@@ -59,7 +73,7 @@ class Runner(ABC):
     def close(self) -> None:
         if hasattr(self, "native"):
             self.kv_bytes = 0
-            del self.native, self.logits
+            del self.native, self.logits, self.session
 
     def first_bad_cache(self, pages: list[int], length: int) -> str | None:
         """The name of the first cache that holds a NaN or an infinity for this sequence."""
@@ -67,38 +81,62 @@ class Runner(ABC):
         return next((name for name, cells in kv.items() if not np.isfinite(cells).all()), None)
 
     def step(self, rows: Sequence[Row]) -> list[int]:
-        """Each row's token, `NO_TOKEN` or `UNSOUND`. The results are left in `logits`."""
+        """Each row's token, `NO_TOKEN` or `UNSOUND`. The results are left in `logits`,
+        unless nobody reads them and the device can draw the tokens itself.
+        """
+        if (draw := self._draw) is not None:
+            drawing = [i for i, row in enumerate(rows) if row[3]]
+            samplers = [
+                sampler
+                for *_, results, sampler in rows
+                if results == 1 and sampler is not None and not sampler.reads_logits
+            ]
+            if samplers and len(samplers) == len(drawing):
+
+                def tokens(address: int) -> list[int]:
+                    drawn = dict(
+                        zip(drawing, draw(address, self.vocab_size, samplers), strict=True)
+                    )
+                    return [drawn.get(i, _core.NO_TOKEN) for i in range(len(rows))]
+
+                return self.native.step(rows, tokens)
         return self.native.step(rows)
 
     def copy_page(self, source: int, target: int) -> None:
-        for cache in range(self.caches):
-            self.native.page(cache, target)[:] = self.native.page(cache, source)
+        self.native.copy_page(source, target)
 
     def read_kv(self, pages: list[int], length: int) -> dict[str, NDArray[Any]]:
         """A sequence's first `length` tokens of KV, tokens first, whatever the kernels' layout."""
         kv = {}
-        for name, tokens, cells in self._cells(pages, length):
-            if name not in kv:
-                kv[name] = np.empty((length, *cells.shape[1:]), cells.dtype)
-            kv[name][tokens] = cells
+        for page, tokens in self._spans(pages, length):
+            for name, cells in self._views(self._page(page)):
+                if name not in kv:
+                    kv[name] = np.empty((length, *cells.shape[1:]), cells.dtype)
+                kv[name][tokens] = cells[: tokens.stop - tokens.start]
         return kv
 
     def write_kv(self, pages: list[int], length: int, kv: Mapping[str, NDArray[Any]]) -> bool:
         """The reverse of `read_kv`. False if `kv` has another layout or dtype."""
-        first = self._cells(pages[:1], length)
-        layout = {name: ((length, *cells.shape[1:]), cells.dtype) for name, _, cells in first}
+        blank = [np.zeros_like(cache) for cache in self._page(0)]
+        views = dict(self._views(blank))
+        layout = {name: ((length, *cells.shape[1:]), cells.dtype) for name, cells in views.items()}
         if {name: (array.shape, array.dtype) for name, array in kv.items()} != layout:
             return False
-        for name, tokens, cells in self._cells(pages, length):
-            cells[:] = kv[name][tokens]
+        for page, tokens in self._spans(pages, length):
+            for name, cells in views.items():
+                cells[: tokens.stop - tokens.start] = kv[name][tokens]
+            for cache, cells in enumerate(blank):
+                self.native.write_page(cache, page, cells)
         return True
 
-    def _cells(self, pages: list[int], length: int) -> Iterator[tuple[str, slice, NDArray[Any]]]:
-        for start, page in zip(range(0, length, PAGE_TOKENS), pages, strict=False):
-            end = min(start + PAGE_TOKENS, length)
-            for name, cells in self._page_views(page):
-                yield name, slice(start, end), cells[: end - start]
+    def _spans(self, pages: list[int], length: int) -> Iterator[tuple[int, slice]]:
+        size = self.limits.page_tokens
+        for page, start in zip(pages, range(0, length, size), strict=False):
+            yield page, slice(start, min(start + size, length))
+
+    def _page(self, number: int) -> list[NDArray[np.uint8]]:
+        return [self.native.page(cache, number) for cache in range(self.caches)]
 
     @abstractmethod
-    def _page_views(self, page: int) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Each cache's name and a writable view of this page of it, tokens first."""
+    def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
+        """From the bytes of a page in each cache, named views of them with the tokens first."""

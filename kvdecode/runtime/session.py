@@ -1,16 +1,72 @@
-"""An ONNX Runtime session of a foreign graph."""
+"""An ONNX Runtime session on a device."""
 
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from kvdecode import _core
+from kvdecode.errors import DeviceError, KVDecodeError, ModelError
 from kvdecode.runtime import library
+from kvdecode.runtime.device import Device
+
+_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|failed to allocate|ALLOC_FAILED", re.IGNORECASE)
 
 
 class Session(_core.Session):
-    def __init__(self, graph: bytes | Path, threads: int, data_folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        graph: bytes | Path,
+        threads: int,
+        data_folder: Path | None = None,
+        device: Device | None = None,
+        *,
+        optimize: bool = True,
+        capture: bool = False,
+    ) -> None:
         """`data_folder` is where the external data of a graph given as bytes lies."""
         library.start()
-        config = {}
+        self.device = device or Device()
+        config: dict[str, str | bytes] = {}
         if data_folder is not None:
             config["session.model_external_initializers_file_folder_path"] = bytes(data_folder)
-        super().__init__(_core.SessionSettings(graph, threads, optimize=True, config=config))
+        if self.device.gpu is not None:
+            config["session.record_ep_graph_assignment_info"] = "1"
+        with explaining_memory(self.device):
+            super().__init__(graph, threads, optimize, config, self.device.gpu, capture)
+
+    @classmethod
+    def built(cls, graph: Path, threads: int, device: Device, capturable: bool) -> "Session":
+        """A graph that kvdecode built, with capture where the provider can do that."""
+        if capturable and os.environ.get("KVDECODE_CAPTURE") != "0":
+            try:
+                return cls(graph, threads, device=device, optimize=False, capture=True)
+            except ModelError:
+                pass
+        try:
+            return cls(graph, threads, device=device, optimize=False)
+        except ModelError as error:
+            if device.gpu is not None:
+                raise DeviceError(f"{device.name} cannot load {graph}: {error}") from None
+            raise ModelError(
+                f"The built model cannot be loaded ({error}). "
+                f"Delete {graph.parent} to build it again."
+            ) from None
+
+    def operators_on_cpu(self) -> set[str]:
+        """For a session on a GPU, the operators that its provider did not take."""
+        return {kind for kind, provider in self.placements() if provider == "CPUExecutionProvider"}
+
+
+@contextmanager
+def explaining_memory(device: Device) -> Iterator[None]:
+    try:
+        yield
+    except KVDecodeError as error:
+        if device.gpu is None or not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        raise DeviceError(
+            f"{device.name} is out of memory. Lower kv_memory, max_length or max_batch, or load "
+            f"smaller weights with precision='int8' or 'int4'. ({error})"
+        ) from None

@@ -96,6 +96,8 @@ CHECK_VALUE(kLogFatal, ORT_LOGGING_LEVEL_FATAL);
 CHECK_VALUE(kInvalidArgument, ORT_INVALID_ARGUMENT);
 CHECK_VALUE(kDeviceAllocator, OrtDeviceAllocator);
 CHECK_VALUE(kDefaultMemory, OrtMemTypeDefault);
+CHECK_VALUE(kDefaultDeviceMemory, OrtDeviceMemoryType_DEFAULT);
+CHECK_VALUE(kHostDevice, OrtMemoryInfoDeviceType_CPU);
 CHECK_VALUE(Presence::required, INPUT_OUTPUT_REQUIRED);
 CHECK_VALUE(Presence::optional, INPUT_OUTPUT_OPTIONAL);
 CHECK_VALUE(Optimization::none, ORT_DISABLE_ALL);

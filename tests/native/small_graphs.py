@@ -45,7 +45,7 @@ def load(path, nodes, constants, width, results, threads=1, cache=None):
     )
     path.write_bytes(model.SerializeToString())
     library.start()
-    return _core.PagedRunner(_core.SessionSettings(path, threads), specs, pages, width, results)
+    return _core.PagedRunner(_core.Session(path, threads), specs, pages, width, results)
 
 
 def run(runner, tokens, position=0, pages=(0,)):

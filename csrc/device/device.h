@@ -1,0 +1,72 @@
+// Where a model's tensors live. The runners see the host and a GPU through this one interface.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ort/session.h"
+#include "ort/tensor.h"
+
+namespace kvd {
+
+// Memory on a device. Off the host its address may be an opaque handle: never read or offset it.
+struct Buffer {
+  std::shared_ptr<void> owner;
+  std::span<std::byte> bytes;
+};
+
+// Consecutive rows of one buffer that go to consecutive rows of another.
+struct RowRun {
+  Index from;
+  Index to;
+  Index count;
+};
+
+// A copy between the start of a buffer and all of some host memory.
+struct Transfer {
+  const Buffer* buffer;
+  std::span<std::byte> host;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual bool is_host() const = 0;
+  // Makes a session run here. With `capture`, runs that have a graph id are recorded and replayed.
+  virtual void attach(OrtSessionOptions* options, bool capture) = 0;
+  // Does work on the device's own thread, if it has one. All calls below must be made from there.
+  virtual void perform(const std::function<void()>& work) = 0;
+
+  // The memory starts as zeros.
+  virtual Buffer allocate(size_t size) = 0;
+  virtual void zero(const Buffer& buffer, size_t size) = 0;
+  virtual void upload(std::span<const Transfer> transfers) = 0;
+  virtual void download(Transfer transfer) = 0;
+  // It never goes through the host. The buffers may be the same one.
+  virtual void copy_rows(const Buffer& from, const Buffer& to, Index row_bytes,
+                         std::span<const RowRun> runs) = 0;
+
+  // A tensor over the start of a buffer.
+  [[nodiscard]] ort::Value view(const Buffer& buffer, ort::Type type,
+                                const std::vector<Index>& shape) const {
+    return ort::view(buffer.bytes, type, shape, memory_info());
+  }
+
+  // One row as host memory: the row itself on the host, else a copy in `copy`.
+  std::span<std::byte> read_row(const Buffer& buffer, Index row_bytes, Index row,
+                                std::vector<std::byte>& copy);
+  void write_row(const Buffer& buffer, Index row, std::span<std::byte> bytes);
+
+  // Bytes that have come to the host, for tests and profiles.
+  size_t downloaded = 0;
+
+ protected:
+  [[nodiscard]] virtual const OrtMemoryInfo* memory_info() const = 0;
+};
+
+std::shared_ptr<Device> host_device();
+
+}  // namespace kvd

@@ -1,0 +1,110 @@
+#include "device/gpu.h"
+
+#include <algorithm>
+
+namespace kvd {
+namespace {
+
+using ort::api;
+using ort::Type;
+
+constexpr Index kWord = 4;
+
+size_t in_words(size_t size) { return round_up(static_cast<Index>(size), kWord); }
+
+}  // namespace
+
+void Gpu::start(const std::string& mover) {
+  perform([&] {
+    // A session first: with a bad driver, that is an error, while an allocation would abort.
+    ort::SessionSettings settings;
+    settings.graph = mover;
+    settings.attach = [this](OrtSessionOptions* options) { attach(options, false); };
+    mover_.emplace(settings);
+    require(!mover_->wants_on_host("source") && !mover_->wants_on_host("target"), Fault::device,
+            "The provider did not take any work.");
+    allocator_ = ort::create<OrtAllocator>(api().CreateAllocator, mover_->handle(), memory_info());
+  });
+}
+
+void Gpu::stop() {
+  thread_.perform([&] {
+    allocator_.reset();
+    mover_.reset();
+  });
+}
+
+Buffer Gpu::allocate(size_t size) {
+  const auto padded =
+      static_cast<size_t>(round_up(std::max<Index>(static_cast<Index>(size), 1), 16));
+  void* address = nullptr;
+  const ort::Owned<OrtStatus> status(api().AllocatorAlloc(allocator_.get(), padded, &address));
+  require(status == nullptr && address != nullptr, Fault::device,
+          "The device is out of memory: it has no room for ", padded >> 20, " MiB more.");
+  const auto release = [self = shared_from_this()](void* memory) {
+    self->perform(
+        [&] { ort::Owned<OrtStatus>{api().AllocatorFree(self->allocator_.get(), memory)}; });
+  };
+  Buffer buffer{{address, release}, {static_cast<std::byte*>(address), padded}};
+  zero(buffer, padded);
+  return buffer;
+}
+
+void Gpu::zero(const Buffer& buffer, size_t size) {
+  const Transfer staged{&buffer, {staging(in_words(size)), in_words(size)}};
+  std::ranges::fill(staged.host, std::byte{0});
+  if (size != 0) copy(Way::to_device, {&staged, 1});
+}
+
+void Gpu::upload(std::span<const Transfer> transfers) {
+  size_t total = 0;
+  for (const Transfer& transfer : transfers) total += in_words(transfer.host.size());
+  std::byte* next = staging(total);
+  std::vector<Transfer> staged;
+  for (const auto& [buffer, host] : transfers) {
+    if (host.empty()) continue;
+    std::ranges::copy(host, next);
+    staged.push_back({buffer, {next, in_words(host.size())}});
+    next += in_words(host.size());
+  }
+  if (!staged.empty()) copy(Way::to_device, staged);
+}
+
+void Gpu::download(Transfer transfer) {
+  const size_t size = transfer.host.size();
+  if (size == 0) return;
+  const Transfer staged{transfer.buffer, {staging(in_words(size)), in_words(size)}};
+  copy(Way::to_host, {&staged, 1});
+  std::ranges::copy(staged.host.first(size), transfer.host.begin());
+  downloaded += size;
+}
+
+void Gpu::copy_rows(const Buffer& from, const Buffer& to, Index row_bytes,
+                    std::span<const RowRun> runs) {
+  require(row_bytes % kWord == 0, Fault::device, "A cache whose tokens lie ", row_bytes,
+          " bytes apart cannot be moved on a GPU. Use device=\"cpu\".");
+  std::vector<Index> from_rows;
+  std::vector<Index> to_rows;
+  for (const RowRun& run : runs) {
+    for (Index i = 0; i < run.count; ++i) {
+      from_rows.push_back(run.from + i);
+      to_rows.push_back(run.to + i);
+    }
+  }
+  if (from_rows.empty()) return;
+  const auto rows_of = [&](const Buffer& buffer) {
+    return view(buffer, Type::int32, {std::ssize(buffer.bytes) / row_bytes, row_bytes / kWord});
+  };
+  const auto list = [](std::vector<Index>& rows, const std::vector<Index>& shape) {
+    return ort::view(std::as_writable_bytes(std::span(rows)), Type::int64, shape);
+  };
+  const ort::Value source = rows_of(from);
+  const ort::Value target = rows_of(to);
+  const ort::Value sources = list(from_rows, {std::ssize(from_rows)});
+  const ort::Value targets = list(to_rows, {std::ssize(to_rows), 1});
+  mover_.value().run({{"source", "target", "from", "to"},
+                      {source.get(), target.get(), sources.get(), targets.get()}},
+                     {{"result"}, {target.get()}});
+}
+
+}  // namespace kvd

@@ -1,0 +1,59 @@
+// What every GPU has in common. A provider adds only how to select it and how to copy to and fro.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "device/device.h"
+#include "device/thread.h"
+
+namespace kvd {
+
+class Gpu : public Device, public std::enable_shared_from_this<Gpu> {
+ public:
+  // Must come before any other use. `mover` is the graph that copy_rows runs, since not every
+  // provider can copy part of a buffer: target[to] = source[from], over rows of int32.
+  void start(const std::string& mover);
+
+  [[nodiscard]] bool is_host() const final { return false; }
+  // A captured CUDA graph belongs to its thread, and WebGPU takes one caller at a time.
+  void perform(const std::function<void()>& work) override { thread_.perform(work); }
+
+  Buffer allocate(size_t size) final;
+  void zero(const Buffer& buffer, size_t size) override;
+  void upload(std::span<const Transfer> transfers) final;
+  void download(Transfer transfer) final;
+  void copy_rows(const Buffer& from, const Buffer& to, Index row_bytes,
+                 std::span<const RowRun> runs) final;
+
+  // Bytes that are free, if the provider can tell.
+  virtual std::optional<size_t> free_memory() { return std::nullopt; }
+  // The stream that ORT computes on, if there are streams.
+  [[nodiscard]] virtual void* stream() const { return nullptr; }
+
+ protected:
+  explicit Gpu(const std::string& name) : thread_(Thread::named(name)) {}
+  // For a provider's destructor to call before it releases what the session uses.
+  void stop();
+
+  enum class Way : uint8_t { to_device, to_host };
+
+  // Host memory that copies start from or end in.
+  virtual std::byte* staging(size_t size) = 0;
+  // Returns once the copies are complete. Their sizes are multiples of four bytes.
+  virtual void copy(Way way, std::span<const Transfer> staged) = 0;
+
+ private:
+  Thread& thread_;
+  std::optional<ort::Session> mover_;
+  ort::Owned<OrtAllocator> allocator_;
+};
+
+// A provider that ORT loads as a plug-in, as WebGPU's is.
+std::shared_ptr<Gpu> plugin_gpu(const std::string& provider, const std::filesystem::path& library,
+                                const std::string& capture_option);
+
+std::shared_ptr<Gpu> cuda_gpu(int index, const std::filesystem::path& runtime);
+
+}  // namespace kvd

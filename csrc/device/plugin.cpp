@@ -1,0 +1,82 @@
+// A GPU behind ORT's provider-neutral calls.
+#include <mutex>
+#include <set>
+
+#include "base/platform.h"
+#include "device/gpu.h"
+
+namespace kvd {
+namespace {
+
+using ort::api;
+
+const OrtEpDevice* find_device(const std::string& provider, const std::filesystem::path& library) {
+  static std::mutex mutex;
+  static std::set<std::string> registered;
+  const std::scoped_lock lock(mutex);
+  if (!registered.contains(provider)) {
+    ort::check(api().RegisterExecutionProviderLibrary(
+                   ort::environment(), ("kvdecode." + provider).c_str(), library.c_str()),
+               Fault::device);
+    registered.insert(provider);
+  }
+  const OrtEpDevice* const* devices = nullptr;
+  size_t count = 0;
+  ort::check(api().GetEpDevices(ort::environment(), &devices, &count), Fault::device);
+  for (const OrtEpDevice* device : std::span(devices, count)) {
+    if (api().EpDevice_EpName(device) == provider) return device;
+  }
+  fail(Fault::device, provider, " found no adapter.");
+}
+
+class Plugin final : public Gpu {
+ public:
+  Plugin(const std::string& provider, const std::filesystem::path& library,
+         std::string capture_option)
+      : Gpu(provider),
+        device_(find_device(provider, library)),
+        capture_option_(std::move(capture_option)) {}
+  ~Plugin() override { stop(); }
+
+  void attach(OrtSessionOptions* options, bool capture) override {
+    const char* key = capture_option_.c_str();
+    const char* value = capture ? "1" : "0";
+    ort::check(api().SessionOptionsAppendExecutionProvider_V2(options, ort::environment(), &device_,
+                                                              1, &key, &value, 1),
+               Fault::device);
+  }
+
+ private:
+  [[nodiscard]] const OrtMemoryInfo* memory_info() const override {
+    return api().EpDevice_MemoryInfo(device_, ort::kDefaultDeviceMemory);
+  }
+
+  std::byte* staging(size_t size) override { return staging_.at_least<std::byte>(size); }
+
+  void copy(Way way, std::span<const Transfer> staged) override {
+    std::vector<ort::Value> views;
+    std::vector<OrtValue*> from;
+    std::vector<OrtValue*> to;
+    for (const auto& [buffer, host] : staged) {
+      from.push_back(
+          views.emplace_back(ort::view(host, ort::Type::uint8, {std::ssize(host)})).get());
+      to.push_back(views.emplace_back(view(*buffer, ort::Type::uint8, {std::ssize(host)})).get());
+    }
+    if (way == Way::to_host) std::swap(from, to);
+    ort::check(api().CopyTensors(ort::environment(), from.data(), to.data(), nullptr, to.size()),
+               Fault::device);
+  }
+
+  const OrtEpDevice* device_;
+  std::string capture_option_;
+  Reservation staging_;
+};
+
+}  // namespace
+
+std::shared_ptr<Gpu> plugin_gpu(const std::string& provider, const std::filesystem::path& library,
+                                const std::string& capture_option) {
+  return std::make_shared<Plugin>(provider, library, capture_option);
+}
+
+}  // namespace kvd

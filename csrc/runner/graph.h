@@ -1,0 +1,58 @@
+// A session on its device, with the inputs of each kind of run at fixed addresses there.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "device/device.h"
+#include "ops/domain.h"
+
+namespace kvd {
+
+// An input other than a cache, in host memory.
+struct HostInput {
+  const char* name;
+  ort::Type type;
+  std::vector<Index> shape;
+  std::span<std::byte> bytes;
+};
+
+class Graph {
+ public:
+  // A run whose shapes may be any.
+  static constexpr int kAnyShapes = -1;
+
+  Graph(ort::SessionSettings settings, std::shared_ptr<Device> device, bool capture);
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  ~Graph();
+
+  // `kind` is kAnyShapes, or a positive number for runs that always have the same shapes and
+  // buffers. Those are captured once and then replayed, where that is on.
+  std::vector<ort::Value> run(int kind, std::span<const HostInput> inputs, ort::Bindings caches,
+                              const ort::Bindings& outputs);
+
+  [[nodiscard]] const std::shared_ptr<Device>& device() const { return device_; }
+  [[nodiscard]] const ort::Session& session() const { return *session_; }
+  [[nodiscard]] bool captures() const { return captures_; }
+  // How many runs went through a captured graph.
+  [[nodiscard]] Index captured_runs() const { return captured_runs_; }
+
+  // The batch size that a captured run of `rows` is padded to.
+  [[nodiscard]] Index bucket(Index rows, Index most) const;
+
+ private:
+  const OrtRunOptions* options_for(int kind);
+
+  std::shared_ptr<Device> device_;
+  std::optional<ops::Domain> domain_;
+  std::unique_ptr<ort::Session> session_;
+  bool made_to_capture_;
+  bool captures_;
+  Index captured_runs_ = 0;
+  std::map<int, std::map<std::string, Buffer>> buffers_;
+  std::map<int, ort::Owned<OrtRunOptions>> options_;
+};
+
+}  // namespace kvd

@@ -1,0 +1,113 @@
+"""Opening the device that the user asked for, and what it can do."""
+
+import functools
+import importlib.util
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kvdecode import _core
+from kvdecode.errors import DeviceError, KVDecodeError
+from kvdecode.manifest import GpuTarget
+from kvdecode.runtime import cuda, library
+from kvdecode.runtime.machine import usable_memory
+
+_DEFAULT_CPU_BYTES = 2 << 30
+_DEFAULT_WEBGPU_BYTES = 256 << 20
+_PAGED_CAPTURE_SINCE = (1, 29)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str = "cpu"
+    gpu: _core.Gpu | None = None
+    is_ampere: bool = False
+    """A CUDA device of compute capability 8 or more: it has bf16 and flash attention."""
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.name.startswith("cuda")
+
+    def target(self, dtype: Literal["fp16", "bf16"]) -> GpuTarget:
+        """The graph to build here for a model whose values are nearest to `dtype`."""
+        version = tuple(map(int, library.start().split(".")[:2]))
+        has_bounds = version >= _PAGED_CAPTURE_SINCE
+        paged = has_bounds and (self.is_ampere or not self.is_cuda)
+        form = os.environ.get("KVDECODE_GPU_RUNNER") or ("paged" if paged else "shared")
+        if form not in ("paged", "shared"):
+            raise DeviceError(f"KVDECODE_GPU_RUNNER is {form!r}. Use 'paged' or 'shared'.")
+        return GpuTarget(
+            provider="cuda" if self.is_cuda else "webgpu",
+            dtype=dtype if self.is_ampere else "fp16",
+            form="paged" if form == "paged" else "shared",
+            bounds=form == "paged" and has_bounds,
+        )
+
+    def kv_room(self) -> tuple[int, int]:
+        """The bytes that KV takes by default, and that it may take for just one sequence."""
+        if self.gpu is None:
+            memory = usable_memory()
+            return min(_DEFAULT_CPU_BYTES, memory // 4), memory // 2
+        if (free := self.gpu.free_memory()) is None:
+            return _DEFAULT_WEBGPU_BYTES, 4 * _DEFAULT_WEBGPU_BYTES
+        # Activations, logits and captured graphs come later, out of what is left.
+        room = max(free - max(1 << 30, free // 8), free // 4)
+        return room, room
+
+
+def open_device(name: str) -> Device:
+    """Only "auto" ever falls back to the CPU."""
+    library.start()
+    if name == "cpu" or (name == "auto" and not cuda.has_gpu()):
+        return Device()
+    if name != "auto":
+        return _open_gpu(name)
+    try:
+        return _open_gpu("cuda")
+    except DeviceError as error:
+        _warn_once(f"{error} Running on the CPU; pass device='cpu' to silence this.")
+        return Device()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def _open_gpu(name: str) -> Device:
+    try:
+        if name == "webgpu":
+            provider, capture = "WebGpuExecutionProvider", "enableGraphCapture"
+            return Device(name, _core.plugin_gpu(_mover(), provider, _webgpu_library(), capture))
+        index = int(name.partition(":")[2] or 0)
+        found = cuda.prepare(index)
+        gpu = _core.cuda_gpu(_mover(), index, found.runtime)
+        return Device(f"cuda:{index}", gpu, found.compute_capability >= (8, 0))
+    except KVDecodeError as error:
+        cure = " WebGPU needs a Vulkan driver and libvulkan.so.1." if name == "webgpu" else ""
+        raise DeviceError(f"The device {name!r} cannot be used. {error}{cure}") from None
+
+
+def _webgpu_library() -> Path:
+    spec = importlib.util.find_spec("onnxruntime_ep_webgpu")
+    for folder in (spec.submodule_search_locations or []) if spec else []:
+        for path in Path(folder).glob("*onnxruntime_providers_webgpu.*"):
+            return path
+    raise DeviceError("Its provider is not installed: pip install 'kvdecode[webgpu]'.")
+
+
+def _mover() -> bytes:
+    """The graph that copies rows within a GPU's memory. See csrc/device/gpu.h."""
+    from onnx import parser
+
+    text = """
+        <ir_version: 10, opset_import: ["" : 13]>
+        move (int32[m, width] source, int32[n, width] target, int64[k] from, int64[k, 1] to)
+          => (int32[n, width] result) {
+            rows = Gather(source, from)
+            result = ScatterND(target, to, rows)
+        }
+    """
+    return bytes(parser.parse_model(text).SerializeToString())
