@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from kvdecode.builder import build, built, matrix, prepare
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.hub import locate
-from kvdecode.manifest import Manifest
+from kvdecode.manifest import GpuTarget, Manifest
 
 PRECISIONS = ["auto", "fp32", "fp16", "bf16", "int8", "int4"]
 tied_llama = partial(tiny_llama, tie_word_embeddings=True)
@@ -287,9 +287,10 @@ def test_a_file_that_arrives_during_a_build_is_kept(llama, out, monkeypatch):
     assert contents(out) == {"late": b"mine"}
 
 
-def prepare_in_new_process(folder, report):
+def prepare_in_new_process(folder, report, target=None):
     code = "import sys; from kvdecode import builder, hub\n"
-    code += f"builder.prepare(hub.locate(sys.argv[1]), 'int8'); print({report})"
+    code += "from kvdecode.manifest import GpuTarget\n"
+    code += f"builder.prepare(hub.locate(sys.argv[1]), 'int8', {target}); print({report})"
     return subprocess.check_output([sys.executable, "-c", code, folder], text=True)
 
 
@@ -300,9 +301,10 @@ def test_a_cache_hit_imports_nothing_heavy(llama):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_does_not_grow_with_a_tensor(llama):
+@pytest.mark.parametrize("target", [None, GpuTarget(provider="cuda", dtype="fp16", form="paged")])
+def test_memory_does_not_grow_with_a_tensor(llama, target):
     def peak():
-        status = prepare_in_new_process(llama, "open('/proc/self/status').read()")
+        status = prepare_in_new_process(llama, "open('/proc/self/status').read()", target)
         return 1024 * int(status.split("VmHWM:")[1].split()[0])
 
     small, table = peak(), torch.ones(300_000, 72)

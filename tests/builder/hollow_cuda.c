@@ -1,0 +1,63 @@
+/* A CUDA runtime with no GPU behind it: memory is the host's, and kernels do nothing.
+ * hollow_cuda.py adds every other function that ONNX Runtime links to, as one that succeeds. */
+#include <stdlib.h>
+#include <string.h>
+
+enum { kMajor = 9, kThreads = 1024, kProcessors = 132, kWarp = 32, kShared = 227 << 10 };
+
+int cudaMalloc(void** memory, size_t size) { return posix_memalign(memory, 256, size); }
+int cudaMallocHost(void** memory, size_t size) { return cudaMalloc(memory, size); }
+int cudaHostAlloc(void** memory, size_t size) { return cudaMalloc(memory, size); }
+
+int cudaMemcpy(void* to, const void* from, size_t size) {
+  memmove(to, from, size);
+  return 0;
+}
+int cudaMemcpyAsync(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size); }
+
+static int answer(int* result, int value) {
+  *result = value;
+  return 0;
+}
+int cudaGetDeviceCount(int* count) { return answer(count, 1); }
+int cudaGetDevice(int* device) { return answer(device, 0); }
+
+int cudaMemGetInfo(size_t* unused, size_t* total) {
+  *unused = *total = (size_t)1 << 34;
+  return 0;
+}
+
+struct Extent {
+  unsigned x, y, z;
+};
+
+/* Precedes each launch. A real device would refuse these extents. */
+int __cudaPushCallConfiguration(struct Extent grid, struct Extent block) {
+  const unsigned threads = block.x * block.y * block.z;
+  if (!grid.x || !grid.y || !grid.z || !threads || threads > kThreads) abort();
+  return 0;
+}
+
+/* The start of cudaDeviceProp, up to where CUDA 12 and 13 part. */
+struct Properties {
+  char identity[288];
+  size_t memory, shared_per_block;
+  int registers, warp;
+  size_t pitch;
+  int threads, block[3], grid[3];
+  int rest[12];
+};
+
+static int describe(struct Properties* device, int major_at, int processors_at) {
+  *device = (struct Properties){.memory = (size_t)1 << 34,
+                                .shared_per_block = kShared,
+                                .warp = kWarp,
+                                .threads = kThreads,
+                                .block = {kThreads, kThreads, 64},
+                                .grid = {1 << 30, 65535, 65535}};
+  device->rest[major_at] = kMajor;
+  device->rest[processors_at] = kProcessors;
+  return 0;
+}
+int cudaGetDeviceProperties(struct Properties* device) { return describe(device, 3, 9); }
+int cudaGetDeviceProperties_v2(struct Properties* device) { return describe(device, 3, 10); }
