@@ -18,11 +18,6 @@ uint64_t scramble(uint64_t x) {
   return x ^ (x >> 31);
 }
 
-double uniform(uint64_t seed, uint64_t position) {
-  constexpr uint64_t stride = 0x9e3779b97f4a7c15;
-  return static_cast<double>(scramble(scramble(seed + stride) + position * stride) >> 11) * 0x1p-53;
-}
-
 template <class Iterator>
 double mass(Iterator begin, Iterator end, std::span<const float> weights) {
   return std::accumulate(begin, end, 0.0,
@@ -60,6 +55,18 @@ bool Sampler::penalizes() const {
          settings_.frequency_penalty != 0;
 }
 
+float Sampler::penalty(int32_t count) const {
+  if (count == 0) return 0;
+  return settings_.presence_penalty + settings_.frequency_penalty * static_cast<float>(count);
+}
+
+double Sampler::uniform() const {
+  constexpr uint64_t stride = 0x9e3779b97f4a7c15;
+  const uint64_t position = prompt_length_ + generated_;
+  const uint64_t bits = scramble(scramble(settings_.seed + stride) + position * stride);
+  return static_cast<double>(bits >> 11) * 0x1p-53;
+}
+
 void Sampler::accept(int32_t token) {
   ++generated_;
   if (penalizes()) ++seen_[token];
@@ -74,14 +81,27 @@ std::span<const float> Sampler::adjusted(std::span<const float> logits,
   for (const auto& [token, count] : seen_) {
     float& logit = copy.at(token);
     logit = logit > 0 ? logit / settings_.repetition_penalty : logit * settings_.repetition_penalty;
-    if (count == 0) continue;
-    logit -= settings_.presence_penalty + settings_.frequency_penalty * static_cast<float>(count);
+    logit -= penalty(count);
   }
   if (too_short) {
     for (const int32_t id : settings_.stop_ids)
       copy.at(id) = -std::numeric_limits<float>::infinity();
   }
   return copy;
+}
+
+std::unordered_map<int32_t, Edit> Sampler::edits() const {
+  std::unordered_map<int32_t, Edit> edits;
+  edits.reserve(seen_.size() + settings_.logit_bias.size());
+  for (const auto& [token, count] : seen_) {
+    edits[token] = {.repetition = settings_.repetition_penalty, .penalty = penalty(count)};
+  }
+  for (const auto& [token, bias] : settings_.logit_bias) edits[token].bias = bias;
+  if (generated_ < settings_.min_tokens) {
+    for (const int32_t id : settings_.stop_ids)
+      edits[id] = {.bias = -std::numeric_limits<float>::infinity()};
+  }
+  return edits;
 }
 
 int32_t Sampler::draw(std::span<const float> logits) const {
@@ -123,8 +143,7 @@ int32_t Sampler::sample(std::span<const float> logits, float most) const {
   // The best token weighs exactly 1, so it always stays.
   std::erase_if(ids, [&](int32_t id) { return weights[id] < settings_.min_p || weights[id] == 0; });
 
-  double rest =
-      uniform(settings_.seed, prompt_length_ + generated_) * mass(ids.begin(), ids.end(), weights);
+  double rest = uniform() * mass(ids.begin(), ids.end(), weights);
   for (const int32_t id : ids) {
     rest -= weights[id];
     if (rest < 0) return id;

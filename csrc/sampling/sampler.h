@@ -25,6 +25,13 @@ struct SamplerSettings {
   uint64_t seed;
 };
 
+// What happens to one token's logit before a draw, in this order.
+struct Edit {
+  float bias = 0;        // is added
+  float repetition = 1;  // divides a positive logit, and multiplies any other
+  float penalty = 0;     // is taken off
+};
+
 class Sampler {
  public:
   Sampler(SamplerSettings settings, std::span<const int32_t> prompt);
@@ -34,11 +41,16 @@ class Sampler {
   // Moves on, with this token generated.
   void accept(int32_t token);
 
+  // What the current position's draw depends on, for making that draw where the logits are.
+  [[nodiscard]] std::unordered_map<int32_t, Edit> edits() const;
+  [[nodiscard]] double uniform() const;
+
  private:
   [[nodiscard]] std::span<const float> adjusted(std::span<const float> logits,
                                                 std::vector<float>& copy) const;
   [[nodiscard]] int32_t sample(std::span<const float> logits, float most) const;
   [[nodiscard]] bool penalizes() const;
+  [[nodiscard]] float penalty(int32_t count) const;
 
   SamplerSettings settings_;
   int64_t prompt_length_;

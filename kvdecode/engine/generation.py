@@ -211,4 +211,5 @@ def _sampler(
         min_tokens=int(min(params.min_tokens or 0, 2**62)),
         stop_ids=list(stop_ids),
         seed=seed,
+        reads_logits=params.logprobs is not None or params.prompt_logprobs is not None,
     )
