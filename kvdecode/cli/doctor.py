@@ -43,6 +43,6 @@ def _lines(report: "Report") -> dict[str, list[str]]:
 
 
 def _device(device: "Device") -> list[str]:
-    gpu = f" ({device.name}, driver {device.driver})" if device.driver else ""
+    gpu = f" ({device.name}, driver {device.driver})" if device.name and device.driver else ""
     state = "usable" if device.usable else "not usable"
     return [f"{device.device}{gpu}: {state}", *(f"  {reason}" for reason in device.reasons)]

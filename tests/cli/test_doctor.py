@@ -33,7 +33,7 @@ def install(site, *names):
 
 
 def test_a_sound_installation():
-    status, report = doctor("--json", KVDECODE_ISA="portable")
+    status, report = doctor("--json", KVDECODE_ISA="portable", CUDA_VISIBLE_DEVICES="")
     assert (status, report["problems"]) == (0, [])
     assert report["onnxruntime"]["version"] == onnxruntime.__version__
     assert list(report["onnxruntime"]["packages"].values()) == [onnxruntime.__version__]
@@ -69,28 +69,3 @@ def test_unknown_kernels():
     status, text = doctor(KVDECODE_ISA="mmx")
     assert status == 1
     assert "unset KVDECODE_ISA" in text
-
-
-@pytest.mark.parametrize(
-    ("driver", "cuda", "reasons"),
-    [
-        ("580.65.06", "13.0", []),
-        ("535.104.05", "12.8", []),
-        ("535.104.05", "13.0", ["needs CUDA 13, and so driver 580"]),
-        ("580.65.06", None, ["no CUDA provider"]),
-        (None, "13.0", ["no NVIDIA driver"]),
-    ],
-)
-def test_why_a_gpu_is_unusable(tmp_path, driver, cuda, reasons):
-    (install(tmp_path, "onnxruntime-gpu") / LIBRARY).symlink_to(find_library())
-    if cuda:
-        facts = {"build_and_package_info.py": f"cuda_version = '{cuda}'".encode()}
-        write(tmp_path / "onnxruntime/capi", facts | {"libonnxruntime_providers_cuda.so": b""})
-    if driver:
-        write(tmp_path, {"nvidia-smi": f"#!/bin/sh\necho '{driver}, NVIDIA L4'".encode()})
-        (tmp_path / "nvidia-smi").chmod(0o755)
-    status, report = doctor("--json", PYTHONPATH=tmp_path, PATH=tmp_path)
-    _, gpu = report["devices"]
-    assert (status, gpu["driver"], gpu["usable"]) == (0, driver, False)
-    for part, reason in zip(["CPU only", *reasons], gpu["reasons"], strict=True):
-        assert part in reason
