@@ -82,26 +82,21 @@ class Probes:
         return distance(self._expected[1], self._feed(contract, self._sequences[1]))
 
     def _in_chunks(self, contract: Contract) -> float:
-        tokens = self._sequences[1]
-        first, second = len(tokens) // 4, len(tokens) // 2
-        parts = np.split(tokens, [first, second])
-        outputs = self._rehearse(
-            contract,
-            [{0: _fed(part)} for part in parts],
-        )
-        return distance(self._expected[1], np.concatenate([rows for (rows,) in outputs]))
+        tokens, expected = self._sequences[1], self._expected[1]
+        got = self._feed(contract, tokens, cuts=(len(tokens) // 4, len(tokens) // 2))
+        return distance(expected, got[-len(expected) :])
 
     def _together(self, contract: Contract) -> float:
         numbered = list(enumerate(self._sequences))
         steps: list[Step] = [{n: _fed(tokens[:-_DECODED])} for n, tokens in numbered]
         steps += [{n: _fed(tokens[i][None]) for n, tokens in numbered} for i in range(-_DECODED, 0)]
-        got = np.concatenate(self._rehearse(contract, steps)[-_DECODED:], axis=1)
+        got: Array = np.concatenate(self._rehearse(contract, steps)[-_DECODED:], axis=1)
         return max(map(distance, (rows[-_DECODED:] for rows in self._expected), got))
 
-    def _feed(self, contract: Contract, tokens: Array) -> Array:
-        """The outputs for a prompt, and then for a few tokens one by one."""
-        parts = np.split(tokens, range(len(tokens) - _DECODED, len(tokens)))
-        outputs = self._rehearse(contract, [{0: _fed(part)} for part in parts])
+    def _feed(self, contract: Contract, tokens: Array, cuts: tuple[int, ...] = ()) -> Array:
+        """The outputs for a prompt, cut at these places, and then for a few tokens one by one."""
+        parts = np.split(tokens, [*cuts, *range(len(tokens) - _DECODED, len(tokens))])
+        outputs = self._rehearse(contract, [{0: _fed(part)} for part in parts if len(part)])
         return np.concatenate([rows for (rows,) in outputs])
 
 

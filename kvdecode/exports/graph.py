@@ -39,7 +39,9 @@ class Graph:
         graphs = list(graphs_in(model.graph))
         self.nodes = [node for graph in graphs for node in graph.node]
         self.ops = {node.op_type for node in self.nodes}
-        self.constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+        self.constants: dict[str, onnx.TensorProto] = {
+            tensor.name: tensor for graph in graphs for tensor in graph.initializer
+        }
         self.producers = {name: node for node in self.nodes for name in node.output if name}
         self.consumers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         for node in self.nodes:

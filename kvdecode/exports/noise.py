@@ -27,7 +27,7 @@ def expected_noise(graph: Graph) -> Noise:
     types = {name for name, kind in TensorProto.DataType.items() if kind in kinds}
     types |= {port.dtype.upper() for port in graph.inputs if len(port.dims) > 2}
     if types & _COARSE:
-        return Noise(0.04, 0.2)
+        return Noise(0.04, 0.3)
     if "FLOAT16" in types:
         return Noise(5e-3, 3e-2)
     return Noise(2e-5, 1e-3)

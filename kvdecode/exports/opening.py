@@ -86,7 +86,10 @@ class _Opening:
             if not isinstance(error.__cause__, OSError):  # a bad cache costs only time
                 raise
         record, pieces = self._fresh or self._study()
-        return record, [piece.session() for piece in pieces]
+        # The probes always run on the CPU, whose results can be trusted.
+        if self._device.gpu is None:
+            return record, [piece.session() for piece in pieces]
+        return record, self._load([piece.bytes for piece in pieces])
 
     def _study(self) -> tuple[_Record, list[Workpiece]]:
         graphs = [
@@ -103,16 +106,13 @@ class _Opening:
             precision=weight_precision(self._export.graph),
             fingerprint=_fingerprint(self._files),
         )
-        # The probes always run on the CPU, whose results can be trusted.
-        if self._device.gpu is None:
-            self._fresh = record, [piece.session() for piece in found.pieces]
-        else:
-            self._fresh = record, self._load([piece.bytes for piece in found.pieces])
-        if folder:
-            (folder / _RECORD).write_text(json.dumps(asdict(record)))
-            for number, piece in enumerate(found.pieces):
-                (folder / f"{number}.onnx").write_bytes(piece.bytes)
-        return self._fresh
+        return record, found.pieces
+
+    def _write(self, folder: Path) -> None:
+        record, pieces = self._fresh = self._study()
+        (folder / _RECORD).write_text(json.dumps(asdict(record)))
+        for number, piece in enumerate(pieces):
+            (folder / f"{number}.onnx").write_bytes(piece.bytes)
 
     def _read(self, folder: Path) -> tuple[_Record, list[runtime.Session]]:
         record = _record(hub.read_json(folder / _RECORD))

@@ -10,7 +10,7 @@ from kvdecode.exports.roles import named_kind
 FIRST_RESULT = Input(name="kvdecode/first_result", role="first_result", dtype="int64", axes=(1,))
 NEW_LENGTH = Input(name="kvdecode/new_length", role="new_length", dtype="int64", axes=(1,))
 
-_HEADS = {"MatMul", "FusedMatMul", "MatMulNBits", "MatMulBnb4", "MatMulInteger"}
+_HEADS = {"MatMul", "Gemm", "FusedMatMul", "MatMulNBits", "MatMulBnb4", "MatMulInteger"}
 _HEADS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul"}
 _ELEMENTWISE = {"Identity", "Cast", "Tanh", "Add", "Sub", "Mul", "Div"}
 _ELEMENTWISE |= {"QuantizeLinear", "DequantizeLinear"}
@@ -133,7 +133,8 @@ def _opset(model: onnx.ModelProto) -> int:
 
 
 def _output(model: onnx.ModelProto, name: str) -> onnx.ValueInfoProto:
-    return next(value for value in model.graph.output if value.name == name)
+    outputs: list[onnx.ValueInfoProto] = list(model.graph.output)
+    return next(value for value in outputs if value.name == name)
 
 
 def _add_input(model: onnx.ModelProto, given: Input) -> None:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import ml_dtypes
-
 from kvdecode.contract import Axis, Input, Role
 from kvdecode.exports.graph import Graph, Port, says
 
@@ -22,6 +20,8 @@ _NAMES = {
     "ids": r"input_?ids|token",
 }
 _MASK_OPS = {"Where", "Equal", "Not", "And", "Or", "Sub", "ReduceSum", "CumSum"}
+_ADDED_TO_BLOCK = {"float16": -6e4} | dict.fromkeys(("bfloat16", "float32", "float64"), -1e30)
+_ADDED_TO_BLOCK |= dict.fromkeys(("int32", "int64"), -1e9)
 
 # 0 stands for whatever size is declared.
 _PER_TOKEN: list[tuple[Axis, ...]] = [("batch", "new"), ("new", "batch"), ("new",)]
@@ -70,10 +70,9 @@ def mask_values(mask: Input) -> list[tuple[float, float]]:
     Ones and zeros go first. They hide nothing when they are added to the scores, which shows,
     whereas an additive mask in their place can nearly work.
     """
-    if "float" not in mask.dtype:
-        return [(1, 0), (0, 1)] + [(0, -10_000)] * (mask.dtype in ("int32", "int64"))
-    lowest = float(ml_dtypes.finfo(mask.dtype.replace("64", "32")).min)
-    return [(1, 0), (0, lowest), (0, 1)]
+    if mask.dtype not in _ADDED_TO_BLOCK:
+        return [(1, 0), (0, 1)]
+    return [(1, 0), (0, _ADDED_TO_BLOCK[mask.dtype]), (0, 1)]
 
 
 def _kinds(

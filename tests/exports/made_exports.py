@@ -1,4 +1,4 @@
-"""One tiny decoder in torch, exported with any of many interfaces. Uncached, it is the reference."""
+"""A tiny decoder in torch, exported with any of many interfaces. Uncached, it is the reference."""
 
 import warnings
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ class Interface:
     mask: str | None = "padding"
     """padding, inverted, float, bool3, blocked4, additive4, or None."""
     causal: bool = True
+    causal_over_past: bool = True
+    """If not, tokens that follow a past in one run see each other."""
     cache: str | None = "bhtd"
     """The order of a cache's axes. Keys and values may differ: "bhdt,bhtd"."""
     packing: str = "apart"
@@ -117,6 +119,8 @@ class _Exported(nn.Module):
             causal = torch.arange(past)[None] <= positions[0][:, None]
         else:
             causal = torch.arange(past + new)[None] <= (steps + past)[:, None]
+        if not face.causal_over_past:
+            causal = causal | (steps + past > steps)[:, None]
         bias = _bias(face, given.get("attention_mask"), causal)
         x = self.decoder.embed(tokens, positions, given.get("token_type_ids"))
         if face.needs_past:

@@ -32,6 +32,12 @@ LAYOUTS = {
     "extra outputs": (Interface(extras=True), "alternating", True),
     "no empty past": (Interface(needs_past=True), "alternating", True),
     "no causal mask": (Interface(causal=False), "alternating", True),
+    "wrong over a past": (Interface(causal_over_past=False), "alternating", True),
+    "wrong over a past, last row only": (
+        Interface(causal_over_past=False, last_only=True),
+        "alternating",
+        True,
+    ),
     "rolling": (Interface(static=True), "static", False),
     "rolling, shifted": (
         Interface(static=True, present="shifted", mask="blocked4"),
