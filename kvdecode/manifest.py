@@ -7,10 +7,15 @@ from typing import Literal
 
 from kvdecode.errors import ModelError
 
-VERSION = 2
+VERSION = 3
 """Raise this when the manifest, the custom ops or the packed weight layout changes."""
 
 FILE_NAME = "manifest.json"
+
+
+def plane_cells(head_size: int, kv_dtype: str) -> int:
+    """The cells of one head's keys in a CPU page of 32 tokens. See csrc/kernels/attention.h."""
+    return 32 * (head_size + -head_size % 16 + (4 if kv_dtype == "int8" else 0))
 
 
 @dataclass(frozen=True)

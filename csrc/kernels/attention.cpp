@@ -53,10 +53,14 @@ class Pass : Attention {
     });
     workers.share(std::ssize(tasks_), [&](Index index, Index worker) {
       const Task& task = tasks_[index];
+      // Workers mostly take turns, so this is the task to prefetch.
+      const Task& next = tasks_[std::min(index + workers.count(), std::ssize(tasks_) - 1)];
+      const SegmentPages upcoming =
+          pages_of(bundles_[next.bundle], std::max<Index>(next.segment, 0));
       if (task.segment == kWhole) {
-        attend_whole(bundles_[task.bundle], private_partials + worker * own);
+        attend_whole(bundles_[task.bundle], upcoming, private_partials + worker * own);
       } else {
-        attend_part(bundles_[task.bundle], task.segment);
+        attend_part(bundles_[task.bundle], task.segment, upcoming);
       }
     });
   }
@@ -96,6 +100,15 @@ class Pass : Attention {
     return cache + (number * kv_heads + kv_head) * 2 * head.plane_bytes();
   }
 
+  [[nodiscard]] SegmentPages pages_of(const Bundle& bundle, Index segment) const {
+    const Index last = (length(bundle.row, bundle.first + bundle.count - 1) - 1) / kPageTokens;
+    SegmentPages pages;
+    for (Index i = 0; i < kSegmentPages; ++i) {
+      pages[i] = page(bundle.row, std::min(segment * kSegmentPages + i, last), bundle.kv_head);
+    }
+    return pages;
+  }
+
   [[nodiscard]] float* queries_of(Index kv_head, Index token) const {
     return queries_ + (kv_head * tokens_ + token) * group_ * head.size;
   }
@@ -131,7 +144,8 @@ class Pass : Attention {
   }
 
   // Fills the partials of the queries that reach this segment.
-  void attend(const Bundle& bundle, Index index, float* partials) const {
+  void attend(const Bundle& bundle, Index index, const SegmentPages& upcoming,
+              float* partials) const {
     const Index start = index * kSegmentTokens;
     std::array<Index, kBundleQueries> visible;
     Index skipped = 0;
@@ -139,35 +153,32 @@ class Pass : Attention {
       visible[i] = std::min(length(bundle.row, bundle.first + i) - start, kSegmentTokens);
       if (visible[i] <= 0) ++skipped;
     }
-    Segment segment{
+    simd_.attend({
         .head = head,
-        .pages = {},
+        .pages = pages_of(bundle, index),
+        .upcoming = upcoming,
         .count = bundle.count - skipped,
         .queries = queries_of(bundle.kv_head, cumulative_lengths[bundle.row]) +
                    (bundle.first + skipped) * head.size,
         .visible = visible.data() + skipped,
         .partials = partials + skipped * head.partial_floats(),
-    };
-    for (Index i = 0; i * kPageTokens < visible[bundle.count - 1]; ++i) {
-      segment.pages[i] = page(bundle.row, index * kSegmentPages + i, bundle.kv_head);
-    }
-    simd_.attend(segment);
+    });
   }
 
-  void attend_whole(const Bundle& bundle, float* totals) const {
+  void attend_whole(const Bundle& bundle, const SegmentPages& upcoming, float* totals) const {
     float* partials = totals + kBundleQueries * head.partial_floats();
-    attend(bundle, 0, totals);
-    for (Index index = 1; index < bundle.segments; ++index) {
-      attend(bundle, index, partials);
-      merge(bundle, index, partials, totals);
+    for (Index index = 0; index < bundle.segments; ++index) {
+      attend(bundle, index, index + 1 < bundle.segments ? pages_of(bundle, index + 1) : upcoming,
+             index == 0 ? totals : partials);
+      if (index > 0) merge(bundle, index, partials, totals);
     }
     finish(bundle, totals);
   }
 
-  void attend_part(Bundle& bundle, Index index) const {
+  void attend_part(Bundle& bundle, Index index, const SegmentPages& upcoming) const {
     float* totals = partials_ + bundle.partials * head.partial_floats();
     const Index stride = bundle.count * head.partial_floats();
-    attend(bundle, index, totals + index * stride);
+    attend(bundle, index, upcoming, totals + index * stride);
     if (++std::atomic_ref(bundle.finished) < bundle.segments) return;
     for (Index i = 1; i < bundle.segments; ++i) merge(bundle, i, totals + i * stride, totals);
     finish(bundle, totals);

@@ -2,6 +2,7 @@
 //
 // A layer's cache is [page][KV head][keys, values]. Keys are [dimension][32 tokens], so that
 // scores vectorise over tokens, and values are [32 tokens][dimension]. Dimensions are padded to 16.
+// In an int8 cache, the keys and the values are each followed by a float scale for every token.
 //
 // A query's result never depends on the rest of the step: new tokens are read back from the cache
 // like old ones, and the context is cut at fixed positions into segments that are merged in order.
@@ -20,7 +21,7 @@ inline constexpr Index kPageTokens = 32;
 inline constexpr Index kSegmentPages = 4;
 inline constexpr Index kSegmentTokens = kSegmentPages * kPageTokens;
 
-enum class CacheType : uint8_t { fp32, fp16 };
+enum class CacheType : uint8_t { fp32, fp16, int8 };
 
 struct HeadLayout {
   CacheType type;
@@ -28,17 +29,24 @@ struct HeadLayout {
 
   [[nodiscard]] Index padded() const { return round_up(size, 16); }
   // The size of one head's keys in one page, and of its values.
+  [[nodiscard]] Index plane_cells() const {
+    return kPageTokens * (padded() + (type == CacheType::int8 ? Index{sizeof(float)} : 0));
+  }
   [[nodiscard]] Index plane_bytes() const {
-    return kPageTokens * padded() * (type == CacheType::fp32 ? 4 : 2);
+    return plane_cells() * (type == CacheType::fp32 ? 4 : type == CacheType::fp16 ? 2 : 1);
   }
   // A partial result is the weighted sum of values, then the largest score and the sum of weights.
   [[nodiscard]] Index partial_floats() const { return padded() + 16; }
 };
 
+// One head's keys in each page of a segment. A short segment repeats its last page.
+using SegmentPages = std::array<const std::byte*, kSegmentPages>;
+
 // Some queries of one KV head, against one segment of their context.
 struct Segment {
   HeadLayout head;
-  std::array<const std::byte*, kSegmentPages> pages;  // this head's keys in each
+  SegmentPages pages;
+  SegmentPages upcoming;  // what to prefetch meanwhile
   Index count;
   const float* queries;  // [count][head.size], rotated and scaled
   const Index* visible;  // how many of the segment's tokens each query sees: ascending, from 1

@@ -40,9 +40,10 @@ class AttentionOp : public Op {
     const Index tokens = qkv.shape[0];
     a.qkv = static_cast<const float*>(qkv.data);
 
-    const ort::Tensor past =
-        call.input(1, {kAnySize, a.kv_heads, 2, kPageTokens * a.head.padded()});
+    const ort::Tensor past = call.input(1, {kAnySize, a.kv_heads, 2, kAnySize});
     a.head.type = cache_type(past.type);
+    require(past.shape[3] == a.head.plane_cells(), Fault::model, "the cache's shape ends in ",
+            past.shape[3], ", not ", a.head.plane_cells());
     a.cache = static_cast<std::byte*>(call.output(1, past.shape));
     require(a.cache == past.data, Fault::model, "past and present are not the same buffer");
 
@@ -64,8 +65,9 @@ class AttentionOp : public Op {
 
  private:
   static CacheType cache_type(Type type) {
+    if (type == Type::int8) return CacheType::int8;
     require(type == Type::float32 || type == Type::float16, Fault::model,
-            "the cache is neither fp32 nor fp16");
+            "the cache is not fp32, fp16 or int8");
     return type == Type::float32 ? CacheType::fp32 : CacheType::fp16;
   }
 

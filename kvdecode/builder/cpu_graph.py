@@ -11,9 +11,9 @@ from kvdecode.builder.graph import PAGED_INPUTS, Dimensions, Graph, new_graph
 from kvdecode.builder.matrix import FLOATS, padded
 from kvdecode.builder.packing import TILE, fuse, fused_format, packed_slabs
 from kvdecode.builder.weights import Weights
+from kvdecode.manifest import plane_cells
 
 DOMAIN = "kvdecode"
-_PAGE_TOKENS = 32
 
 
 def write(weights: Weights, folder: Path) -> None:
@@ -22,11 +22,12 @@ def write(weights: Weights, folder: Path) -> None:
         _Decoder(graph).add_model()
 
     layers = weights.spec.layers
-    caches = {str(index): _cache(layer) for index, layer in enumerate(layers)}
     kv_dtypes = ("fp32", "fp16") if weights.precision == "fp32" else ("fp16", "fp32")
-    graphs = {dtype: f"cpu-kv-{dtype}.onnx" for dtype in kv_dtypes}
+    graphs = {dtype: f"cpu-kv-{dtype}.onnx" for dtype in (*kv_dtypes, "int8")}
     for dtype, name in graphs.items():
-        graph.save(folder / name, PAGED_INPUTS, ["results"], caches, FLOATS[dtype])
+        caches = {str(index): _cache(layer, dtype) for index, layer in enumerate(layers)}
+        cell = FLOATS.get(dtype, np.dtype(np.int8))
+        graph.save(folder / name, PAGED_INPUTS, ["results"], caches, cell)
     graph.manifest(graphs, weights.precision, layers[0].head_size).write(folder)
 
 
@@ -149,5 +150,5 @@ class _Decoder:
         return name
 
 
-def _cache(layer: Layer) -> Dimensions:
-    return ["pages", layer.kv_heads, 2, _PAGE_TOKENS * (layer.head_size + -layer.head_size % TILE)]
+def _cache(layer: Layer, dtype: str) -> Dimensions:
+    return ["pages", layer.kv_heads, 2, plane_cells(layer.head_size, dtype)]

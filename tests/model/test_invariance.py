@@ -77,11 +77,11 @@ def test_a_cached_prefix_changes_nothing(load):
     assert trace(llm) == trace(load(prefix_cache=False))
 
 
-@pytest.mark.parametrize("kv_dtype", ["fp32", "fp16"])
+@pytest.mark.parametrize("kv_dtype", ["fp32", "fp16", "int8"])
 def test_unused_cache_cells_are_never_read(load, kv_dtype):
     options = {"kv_dtype": kv_dtype, "kv_memory": "1MiB", "threads": 2}
     poisoned = load(**options)
     for layer in range(2):
         for page in range(poisoned.stats().pages):
-            poisoned._loop.runner.native.page(layer, page)[:] = 0xFF  # NaN at either width
+            poisoned._loop.runner.native.page(layer, page)[:] = 0xFF  # NaN as any float
     assert trace(poisoned) == trace(load(**options))

@@ -63,6 +63,13 @@ def test_divergence_from_fp32(reference, precision, bound):
     assert divergence < bound
 
 
+def test_an_int8_cache_adds_little_divergence(reference):
+    with LLM(reference.name, kv_dtype="int8") as llm:
+        divergence = mean_kl(reference.logits, llm.logits(reference.ids))
+    print(f"{reference.name} with an int8 cache: mean KL {divergence:.2e}")
+    assert divergence < 0.01
+
+
 def test_a_cached_model_needs_neither_the_network_nor_its_download(tmp_path, monkeypatch):
     with LLM(MODELS[1], precision="int8") as llm:
         expected = llm.generate("The capital of France is", max_tokens=8).text

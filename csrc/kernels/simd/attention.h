@@ -8,23 +8,52 @@
 
 namespace kvd::KVD_ISA {
 
+// Calls body with a value of the cache's type of cell.
+template <class Body>
+void with_cell(CacheType type, Body body) {
+  if (type == CacheType::fp32) return body(float{});
+  if (type == CacheType::fp16) return body(Half{});
+  body(int8_t{});
+}
+
 template <class Cell>
-void remember_as(HeadLayout head, const float* key, const float* value, std::byte* page,
-                 Index slot) {
-  auto* keys = reinterpret_cast<Cell*>(page) + slot;
-  auto* values = reinterpret_cast<Cell*>(page + head.plane_bytes()) + slot * head.padded();
+constexpr bool kScaled = std::is_same_v<Cell, int8_t>;
+
+// Writes one token's keys or values, `stride` cells apart from `first`, into a plane.
+template <class Cell>
+void write_plane(HeadLayout head, const float* from, std::byte* plane, Index slot, Index first,
+                 Index stride) {
+  const auto source = [&](Index d) { return load_some(from + d, head.size - d); };
+  float factor = 0;
+  if constexpr (kScaled<Cell>) {
+    Floats largest = splat(0);
+    Floats not_finite = splat(0);  // which integers would hide, so the scale carries it on
+    for (Index d = 0; d < head.size; d += kLanes) {
+      largest = max(abs(source(d)), largest);
+      not_finite = fma(source(d), splat(0), not_finite);
+    }
+    const float scale = max_of(largest) * (1.0F / 127) + sum_of(not_finite);
+    reinterpret_cast<float*>(plane + kPageTokens * head.padded())[slot] = scale;
+    if (scale > 1e-30F) factor = 1 / scale;
+  }
   for (Index d = 0; d < head.size; d += kLanes) {
-    std::array<Cell, kLanes> cells;
-    store(cells.data(), load_some(key + d, head.size - d));
-    for (Index i = 0; i < kLanes; ++i) keys[(d + i) * kPageTokens] = cells[i];
-    store(values + d, load_some(value + d, head.size - d));
+    std::array<Cell, 2 * kLanes> cells;
+    if constexpr (kScaled<Cell>) {
+      store_bytes(cells.data(), round(source(d) * splat(factor)), splat(0));
+    } else {
+      store(cells.data(), source(d));
+    }
+    Cell* to = reinterpret_cast<Cell*>(plane) + first + d * stride;
+    for (Index i = 0; i < kLanes; ++i) to[i * stride] = cells[i];
   }
 }
 
-inline void remember(HeadLayout head, const float* key, const float* value, std::byte* page,
-                     Index slot) {
-  (head.type == CacheType::fp32 ? remember_as<float> : remember_as<Half>)(head, key, value, page,
-                                                                          slot);
+[[gnu::flatten]] inline void remember(HeadLayout head, const float* key, const float* value,
+                                      std::byte* page, Index slot) {
+  with_cell(head.type, [&]<class Cell>(Cell) {
+    write_plane<Cell>(head, key, page, slot, slot, kPageTokens);
+    write_plane<Cell>(head, value, page + head.plane_bytes(), slot, slot * head.padded(), 1);
+  });
 }
 
 // `Rows` queries of a segment. Each one's sums are those that it would have alone.
@@ -52,27 +81,45 @@ class QueryTile {
   [[nodiscard]] const Cell* keys(Index token) const {
     return reinterpret_cast<const Cell*>(segment_.pages[token / kPageTokens]);
   }
-  [[nodiscard]] Index plane() const { return kPageTokens * head_.padded(); }
+  [[nodiscard]] Index plane() const { return head_.plane_cells(); }
+  // The scales of 16 tokens in a plane of an int8 cache.
+  [[nodiscard]] Floats scales(const Cell* plane, Index token) const {
+    return load(reinterpret_cast<const float*>(plane + kPageTokens * head_.padded()) +
+                token % kPageTokens);
+  }
+  // Each pass over a page prefetches as much of the upcoming segment as it reads of this one.
+  [[nodiscard]] const Cell* upcoming(Index token) const {
+    return reinterpret_cast<const Cell*>(segment_.upcoming[token / kPageTokens]);
+  }
   [[nodiscard]] float* partial(int row) const {
     return segment_.partials + (first_ + row) * head_.partial_floats();
+  }
+
+  template <int Width>
+  static void prefetch(const Cell* cells) {
+    unroll<ceil_div(Width * kLanes * sizeof(Cell), 64)>([&](Index line) {
+      __builtin_prefetch(reinterpret_cast<const std::byte*>(cells) + 64 * line, 0, 2);
+    });
   }
 
   template <int Width>
   void score(Index token) {
     const float* queries = segment_.queries + first_ * head_.size;
     const Cell* cells = keys(token) + token % kPageTokens;
-    const Cell* next = keys(std::min(token + kPageTokens, tokens_ - 1)) + token % kPageTokens;
-    const Index values = plane();
+    const Cell* ahead = upcoming(token) + token % kPageTokens;
     Sums<Rows, Width> sums{};
-    for (Index d = 0; d < head_.size; ++d, cells += kPageTokens, next += kPageTokens) {
-      __builtin_prefetch(cells + values);
-      __builtin_prefetch(next);
+    for (Index d = 0; d < head_.size; ++d, cells += kPageTokens, ahead += kPageTokens) {
+      prefetch<Width>(ahead);
       accumulate<Rows, Width>(
           sums, [&](int row) { return queries[row * head_.size + d]; },
           [&](int i) { return load(cells + i * kLanes); });
     }
     unroll<Rows>([&](int row) {
-      unroll<Width>([&](int i) { store(&scores_[row][token + i * kLanes], sums[row][i]); });
+      unroll<Width>([&](int i) {
+        const Index at = token + i * kLanes;
+        if constexpr (kScaled<Cell>) sums[row][i] = sums[row][i] * scales(keys(at), at);
+        store(&scores_[row][at], sums[row][i]);
+      });
     });
   }
 
@@ -87,7 +134,7 @@ class QueryTile {
     Floats sum = splat(0);
     for (Index i = 0; i < tokens_; i += kLanes) {
       const Floats weights = exp(load(scores + i) - splat(most));
-      store(scores + i, weights);
+      store(scores + i, kScaled<Cell> ? weights * scales(keys(i) + plane(), i) : weights);
       sum = sum + weights;
     }
     partial(row)[head_.padded()] = most;
@@ -102,7 +149,9 @@ class QueryTile {
     for (Index start = 0; start < common; start += kPageTokens) {
       const Cell* cells = keys(start) + plane() + d;
       const Index end = std::min(common, start + kPageTokens);
-      for (Index token = start; token < end; ++token, cells += stride) {
+      const Cell* ahead = upcoming(start) + plane() + d;
+      for (Index token = start; token < end; ++token, cells += stride, ahead += stride) {
+        prefetch<Width>(ahead);
         accumulate<Rows, Width>(
             sums, [&](int row) { return scores_[row][token]; },
             [&](int i) { return load(cells + i * kLanes); });
@@ -133,11 +182,8 @@ class QueryTile {
 inline void attend(const Segment& segment) {
   for (Index first = 0; first < segment.count; first += kFloatRows) {
     with_constant<kFloatRows>(segment.count - first, [&](auto rows) {
-      if (segment.head.type == CacheType::fp32) {
-        QueryTile<float, rows()>(segment, first).attend();
-      } else {
-        QueryTile<Half, rows()>(segment, first).attend();
-      }
+      with_cell(segment.head.type,
+                [&]<class Cell>(Cell) { QueryTile<Cell, rows()>(segment, first).attend(); });
     });
   }
 }

@@ -42,6 +42,12 @@ inline void store(Half* to, Floats x) {
   for (int i = 0; i < 16; ++i) to[i] = narrow(x[i]);
 }
 
+inline Floats load(const int8_t* from) {
+  Floats x;
+  for (int i = 0; i < 16; ++i) x[i] = from[i];
+  return x;
+}
+
 // The first and the second of each lane's pair of bf16 values.
 inline Floats load_even(const std::byte* from) { return (Floats)(read<Bits>(from) << 16); }
 inline Floats load_odd(const std::byte* from) { return (Floats)(read<Bits>(from) & 0xffff0000U); }
