@@ -21,7 +21,7 @@ from kvdecode.exports.trial import Array, Subject, Trial, columns, distance, sam
 
 _TOKENS = 5
 _MOST_TRIED = 3000
-_MOST_JUDGED = 40
+_MOST_JUDGED = 20
 _MOST_STARTS = 4
 _DOUBT = 5.0
 """How much less likely a reading may be, and still replace one that works."""
@@ -204,10 +204,16 @@ class Search:
 
         tolerance = min(self._noise.most, signal / (1.25 if self._noise.shares_scales else 2))
         noise = distance(rows[:count][-len(got) :], got)
-        if noise <= tolerance and distance(kv(stepped, count), kv(whole, count)) < self._noise.most:
+        pairs = zip(kv(stepped, count), kv(whole, count), strict=True)
+        drifts = [distance([one], [other]) for one, other in pairs] or [0]
+        # On a shared scale, one outlier can swamp a layer or two of a graph that is right.
+        drift = np.median(drifts) if self._noise.shares_scales else max(drifts)
+        if noise <= tolerance and drift < self._noise.most:
             return noise
         if reading.layout == "none":
             raise refusals.bidirectional(self._main.graph)
+        if self._noise.shares_scales:
+            return None  # It may be rounding alone, and single tokens are rounded best.
         # A graph made for decoding alone may lack a causal mask, or give all tokens one position.
         first_rows = distance(rows[:1], got[:1]) if len(got) > 1 else 0
         sees_ahead = max(first_rows, distance(kv(stepped, 1), kv(whole, 1))) > tolerance
