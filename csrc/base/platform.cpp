@@ -10,6 +10,7 @@
 #else
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 namespace kvd {
@@ -64,6 +65,14 @@ void* load_symbol(const std::filesystem::path& library, const char* name) {
   void* symbol = find(library, name);
   if (symbol == nullptr) fail(Fault::device, "Could not load ", library, ": ", loader_error());
   return symbol;
+}
+
+int process_id() {
+#ifdef _WIN32
+  return static_cast<int>(GetCurrentProcessId());
+#else
+  return getpid();
+#endif
 }
 
 }  // namespace kvd

@@ -1,4 +1,4 @@
-// All that depends on the operating system: address space and shared libraries.
+// All that depends on the operating system: address space, shared libraries and processes.
 #pragma once
 
 #include <cstddef>
@@ -38,5 +38,7 @@ class Reservation {
 
 // Loads a shared library for the life of the process, and returns one of its symbols.
 void* load_symbol(const std::filesystem::path& library, const char* name);
+
+int process_id();
 
 }  // namespace kvd

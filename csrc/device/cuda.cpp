@@ -27,20 +27,25 @@ class Cuda final : public Gpu {
 
   ~Cuda() override {
     stop();
-    perform([&] {
+    dispose([&] {
       function<void*>("cudaFreeHost")(pinned_);
       function<void*>("cudaStreamDestroy")(stream_);
     });
   }
 
-  void attach(OrtSessionOptions* options, bool capture) override {
+  void attach(OrtSessionOptions* options, Purpose purpose) override {
     const auto cuda = ort::create<OrtCUDAProviderOptionsV2>(api().CreateCUDAProviderOptions);
     const std::string index = std::to_string(index_);
-    // By default the arena doubles, which would waste up to half of a large cache.
+    // An arena that doubles would waste up to half of the caches or the weights. One that does not
+    // would keep a block for each size of an export's ever larger activations.
+    const char* growth = purpose == Purpose::memory ? "kSameAsRequested" : "kNextPowerOfTwo";
+    ort::check(
+        api().AddSessionConfigEntry(options, "session.use_device_allocator_for_initializers", "1"));
     const std::array keys{"device_id", "enable_cuda_graph", "arena_extend_strategy"};
-    const std::array values{index.c_str(), capture ? "1" : "0", "kSameAsRequested"};
+    const std::array values{index.c_str(), purpose == Purpose::captured_model ? "1" : "0", growth};
     ort::check(api().UpdateCUDAProviderOptions(cuda.get(), keys.data(), values.data(), keys.size()),
                Fault::device);
+    // Second, because the call above resets every option that it is not given.
     ort::check(api().UpdateCUDAProviderOptionsWithValue(cuda.get(), "user_compute_stream", stream_),
                Fault::device);
     ort::check(api().SessionOptionsAppendExecutionProvider_CUDA_V2(options, cuda.get()),
@@ -76,6 +81,7 @@ class Cuda final : public Gpu {
   template <class... Arguments>
   void call(const char* name, Arguments... arguments) {
     if (const int error = function<Arguments...>(name)(arguments...); error != 0) {
+      function<>("cudaGetLastError")();  // or ORT would blame its next kernel for it
       const auto describe =
           reinterpret_cast<const char* (*)(int)>(load_symbol(runtime_, "cudaGetErrorString"));
       fail(Fault::device, name, " failed on cuda:", index_, ": ", describe(error), ".");

@@ -10,7 +10,7 @@ namespace {
 class Host : public Device {
  public:
   [[nodiscard]] bool is_host() const override { return true; }
-  void attach(OrtSessionOptions* /*options*/, bool /*capture*/) override {}
+  void attach(OrtSessionOptions* /*options*/, Purpose /*purpose*/) override {}
   void perform(const std::function<void()>& work) override { work(); }
 
   Buffer allocate(size_t size) override {

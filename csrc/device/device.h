@@ -30,22 +30,31 @@ struct Transfer {
   std::span<std::byte> host;
 };
 
+// What a session is for.
+enum class Purpose : uint8_t {
+  model,
+  captured_model,  // runs that have a graph id are recorded and replayed
+  memory,          // it lends its allocator
+};
+
 class Device {
  public:
   virtual ~Device() = default;
 
   [[nodiscard]] virtual bool is_host() const = 0;
-  // Makes a session run here. With `capture`, runs that have a graph id are recorded and replayed.
-  virtual void attach(OrtSessionOptions* options, bool capture) = 0;
-  // Does work on the device's own thread, if it has one. All calls below must be made from there.
+  // Makes a session run here.
+  virtual void attach(OrtSessionOptions* options, Purpose purpose) = 0;
+  // Does work on the device's own thread, if it has one. Memory may be used only from there.
   virtual void perform(const std::function<void()>& work) = 0;
+  // The same for destructors. A forked process skips the work: what it would free is the parent's.
+  virtual void dispose(const std::function<void()>& work) { work(); }
 
   // The memory starts as zeros.
   virtual Buffer allocate(size_t size) = 0;
   virtual void zero(const Buffer& buffer, size_t size) = 0;
   virtual void upload(std::span<const Transfer> transfers) = 0;
   virtual void download(Transfer transfer) = 0;
-  // It never goes through the host. The buffers may be the same one.
+  // It never goes through the host. The buffers may be one, if no row is both read and written.
   virtual void copy_rows(const Buffer& from, const Buffer& to, Index row_bytes,
                          std::span<const RowRun> runs) = 0;
 

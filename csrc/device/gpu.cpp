@@ -1,6 +1,9 @@
 #include "device/gpu.h"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
+#include <utility>
 
 namespace kvd {
 namespace {
@@ -9,6 +12,9 @@ using ort::api;
 using ort::Type;
 
 constexpr Index kWord = 4;
+// ScatterND gives each row to a single GPU thread, so long rows go in pieces.
+constexpr Index kPieceBytes = 256;
+constexpr size_t kPiecesPerRun = 1 << 16;
 
 size_t in_words(size_t size) { return round_up(static_cast<Index>(size), kWord); }
 
@@ -19,8 +25,8 @@ void Gpu::start(const std::string& mover) {
     // A session first: with a bad driver, that is an error, while an allocation would abort.
     ort::SessionSettings settings;
     settings.graph = mover;
-    settings.attach = [this](OrtSessionOptions* options) { attach(options, false); };
-    mover_.emplace(settings);
+    settings.attach = [this](OrtSessionOptions* options) { attach(options, Purpose::memory); };
+    mover_ = std::make_unique<ort::Session>(settings);
     require(!mover_->wants_on_host("source") && !mover_->wants_on_host("target"), Fault::device,
             "The provider did not take any work.");
     allocator_ = ort::create<OrtAllocator>(api().CreateAllocator, mover_->handle(), memory_info());
@@ -28,9 +34,9 @@ void Gpu::start(const std::string& mover) {
 }
 
 void Gpu::stop() {
-  thread_.perform([&] {
-    allocator_.reset();
-    mover_.reset();
+  dispose([allocator = allocator_.release(), mover = mover_.release()] {
+    const std::unique_ptr<ort::Session> last(mover);
+    const ort::Owned<OrtAllocator> first(allocator);
   });
 }
 
@@ -42,7 +48,7 @@ Buffer Gpu::allocate(size_t size) {
   require(status == nullptr && address != nullptr, Fault::device,
           "The device is out of memory: it has no room for ", padded >> 20, " MiB more.");
   const auto release = [self = shared_from_this()](void* memory) {
-    self->perform(
+    self->dispose(
         [&] { ort::Owned<OrtStatus>{api().AllocatorFree(self->allocator_.get(), memory)}; });
   };
   Buffer buffer{{address, release}, {static_cast<std::byte*>(address), padded}};
@@ -83,15 +89,28 @@ void Gpu::copy_rows(const Buffer& from, const Buffer& to, Index row_bytes,
                     std::span<const RowRun> runs) {
   require(row_bytes % kWord == 0, Fault::device, "A cache whose tokens lie ", row_bytes,
           " bytes apart cannot be moved on a GPU. Use device=\"cpu\".");
-  std::vector<Index> from_rows;
-  std::vector<Index> to_rows;
+  const Index piece_bytes = std::gcd(row_bytes, kPieceBytes);
+  const Index each = row_bytes / piece_bytes;
+  std::vector<Index> from_pieces;
+  std::vector<Index> to_pieces;
+  const auto flush = [&] {
+    move(from, to, piece_bytes, std::exchange(from_pieces, {}), std::exchange(to_pieces, {}));
+  };
   for (const RowRun& run : runs) {
-    for (Index i = 0; i < run.count; ++i) {
-      from_rows.push_back(run.from + i);
-      to_rows.push_back(run.to + i);
+    for (Index i = 0; i < run.count * each; ++i) {
+      from_pieces.push_back(run.from * each + i);
+      to_pieces.push_back(run.to * each + i);
+      if (to_pieces.size() == kPiecesPerRun) flush();
     }
   }
-  if (from_rows.empty()) return;
+  if (!to_pieces.empty()) flush();
+}
+
+void Gpu::move(const Buffer& from, const Buffer& to, Index row_bytes, std::vector<Index> from_rows,
+               std::vector<Index> to_rows) {
+  // The arena grows for each larger size and never shrinks, so it is shown only a few.
+  from_rows.resize(std::bit_ceil(from_rows.size()), from_rows.back());
+  to_rows.resize(from_rows.size(), to_rows.back());
   const auto rows_of = [&](const Buffer& buffer) {
     return view(buffer, Type::int32, {std::ssize(buffer.bytes) / row_bytes, row_bytes / kWord});
   };
@@ -102,9 +121,9 @@ void Gpu::copy_rows(const Buffer& from, const Buffer& to, Index row_bytes,
   const ort::Value target = rows_of(to);
   const ort::Value sources = list(from_rows, {std::ssize(from_rows)});
   const ort::Value targets = list(to_rows, {std::ssize(to_rows), 1});
-  mover_.value().run({{"source", "target", "from", "to"},
-                      {source.get(), target.get(), sources.get(), targets.get()}},
-                     {{"result"}, {target.get()}});
+  mover_->run({{"source", "target", "from", "to"},
+               {source.get(), target.get(), sources.get(), targets.get()}},
+              {{"result"}, {target.get()}});
 }
 
 }  // namespace kvd

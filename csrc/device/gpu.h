@@ -19,6 +19,9 @@ class Gpu : public Device, public std::enable_shared_from_this<Gpu> {
   [[nodiscard]] bool is_host() const final { return false; }
   // A captured CUDA graph belongs to its thread, and WebGPU takes one caller at a time.
   void perform(const std::function<void()>& work) override { thread_.perform(work); }
+  void dispose(const std::function<void()>& work) final {
+    if (thread_.is_alive()) thread_.perform(work);
+  }
 
   Buffer allocate(size_t size) final;
   void zero(const Buffer& buffer, size_t size) override;
@@ -45,8 +48,11 @@ class Gpu : public Device, public std::enable_shared_from_this<Gpu> {
   virtual void copy(Way way, std::span<const Transfer> staged) = 0;
 
  private:
+  void move(const Buffer& from, const Buffer& to, Index row_bytes, std::vector<Index> from_rows,
+            std::vector<Index> to_rows);
+
   Thread& thread_;
-  std::optional<ort::Session> mover_;
+  std::unique_ptr<ort::Session> mover_;
   ort::Owned<OrtAllocator> allocator_;
 };
 

@@ -38,9 +38,9 @@ class Plugin final : public Gpu {
         capture_option_(std::move(capture_option)) {}
   ~Plugin() override { stop(); }
 
-  void attach(OrtSessionOptions* options, bool capture) override {
+  void attach(OrtSessionOptions* options, Purpose purpose) override {
     const char* key = capture_option_.c_str();
-    const char* value = capture ? "1" : "0";
+    const char* value = purpose == Purpose::captured_model ? "1" : "0";
     ort::check(api().SessionOptionsAppendExecutionProvider_V2(options, ort::environment(), &device_,
                                                               1, &key, &value, 1),
                Fault::device);

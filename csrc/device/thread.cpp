@@ -3,6 +3,8 @@
 #include <map>
 #include <thread>
 
+#include "base/error.h"
+
 namespace kvd {
 namespace {
 
@@ -21,6 +23,9 @@ Thread& Thread::named(const std::string& name) {
 
 void Thread::perform(const std::function<void()>& work) {
   if (current == this) return work();
+  require(is_alive(), Fault::device,
+          "This process was forked from one that had used the GPU, and cannot use it. Start "
+          "processes with multiprocessing's \"spawn\" method.");
   std::packaged_task<void()> task(std::cref(work));
   std::future<void> done = task.get_future();
   {

@@ -8,6 +8,8 @@
 #include <queue>
 #include <string>
 
+#include "base/platform.h"
+
 namespace kvd {
 
 class Thread {
@@ -17,10 +19,13 @@ class Thread {
 
   // Returns when the work is done, or throws what it threw.
   void perform(const std::function<void()>& work);
+  // False in a forked process, which inherits no threads.
+  [[nodiscard]] bool is_alive() const { return process_ == process_id(); }
 
  private:
   [[noreturn]] void serve();
 
+  int process_ = process_id();
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::queue<std::packaged_task<void()>> tasks_;

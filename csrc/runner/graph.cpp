@@ -8,7 +8,7 @@ namespace kvd {
 Graph::Graph(ort::SessionSettings settings, std::shared_ptr<Device> device, bool capture)
     : device_(std::move(device)), made_to_capture_(capture), captures_(capture) {
   settings.attach = [&](OrtSessionOptions* options) {
-    device_->attach(options, capture);
+    device_->attach(options, capture ? Purpose::captured_model : Purpose::model);
     if (!device_->is_host()) return;
     ort::check(ort::api().AddCustomOpDomain(options, domain_.emplace(settings.threads).handle()));
   };
@@ -16,7 +16,8 @@ Graph::Graph(ort::SessionSettings settings, std::shared_ptr<Device> device, bool
 }
 
 Graph::~Graph() {
-  device_->perform([&] { session_.reset(); });
+  device_->dispose(
+      [session = session_.release()] { std::default_delete<ort::Session>{}(session); });
 }
 
 Index Graph::bucket(Index rows, Index most) const {
@@ -41,9 +42,11 @@ std::vector<ort::Value> Graph::run(int kind, std::span<const HostInput> inputs,
   if (!captures_) kind = kAnyShapes;
   std::vector<ort::Value> views;
   std::vector<Transfer> uploads;
+  std::vector<std::byte> on_host;
   for (const HostInput& input : inputs) {
     if (device_->is_host() || session_->wants_on_host(input.name)) {
       views.push_back(ort::view(input.bytes, input.type, input.shape));
+      if (kind != kAnyShapes) on_host.insert(on_host.end(), input.bytes.begin(), input.bytes.end());
     } else {
       Buffer& buffer = buffers_[kind][input.name];
       if (buffer.bytes.size() <= input.bytes.size())
@@ -55,7 +58,8 @@ std::vector<ort::Value> Graph::run(int kind, std::span<const HostInput> inputs,
   }
   device_->upload(uploads);
 
-  if (kind != kAnyShapes) {
+  // A replay does not read host inputs again, so it is right only while they stay as they were.
+  if (kind != kAnyShapes && captured_with_.try_emplace(kind, on_host).first->second == on_host) {
     try {
       auto made = session_->run(caches, outputs, options_for(kind));
       ++captured_runs_;

@@ -52,6 +52,7 @@ class Graph {
   bool captures_;
   Index captured_runs_ = 0;
   std::map<int, std::map<std::string, Buffer>> buffers_;
+  std::map<int, std::vector<std::byte>> captured_with_;  // the bytes of the host inputs
   std::map<int, ort::Owned<OrtRunOptions>> options_;
 };
 
