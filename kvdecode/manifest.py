@@ -7,7 +7,7 @@ from typing import Literal
 
 from kvdecode.errors import ModelError
 
-VERSION = 3
+VERSION = 4
 """Raise this when the manifest, the custom ops or the packed weight layout changes."""
 
 FILE_NAME = "manifest.json"

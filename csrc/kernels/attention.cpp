@@ -53,8 +53,7 @@ class Pass : Attention {
     });
     workers.share(std::ssize(tasks_), [&](Index index, Index worker) {
       const Task& task = tasks_[index];
-      // Workers mostly take turns, so this is the task to prefetch.
-      const Task& next = tasks_[std::min(index + workers.count(), std::ssize(tasks_) - 1)];
+      const Task& next = tasks_[std::min(index + 1, std::ssize(tasks_) - 1)];
       const SegmentPages upcoming =
           pages_of(bundles_[next.bundle], std::max<Index>(next.segment, 0));
       if (task.segment == kWhole) {
@@ -130,7 +129,7 @@ class Pass : Attention {
     const Index row =
         std::ranges::upper_bound(cumulative_lengths, token) - cumulative_lengths.begin() - 1;
     const Index position = past_lengths[row] + token - cumulative_lengths[row];
-    const float* source = qkv + token * (heads + 2 * kv_heads) * head.size;
+    const float* source = qkv + token * qkv_width();
     std::array<float, kMaxHeadSize> key;
     for (Index kv_head = 0; kv_head < kv_heads; ++kv_head) {
       for (Index i = 0; i < group_; ++i) {

@@ -69,6 +69,9 @@ struct Attention {
   std::byte* cache;
   float* output;  // [tokens][heads][head.size]
 
+  [[nodiscard]] Index qkv_width() const { return (heads + 2 * kv_heads) * head.size; }
+  [[nodiscard]] Index output_width() const { return heads * head.size; }
+
   void run(const Workers& workers, Reservation& scratch) const;
 };
 

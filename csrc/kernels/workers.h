@@ -1,8 +1,11 @@
 // The threads that a kernel may use. They belong to the caller: the kernels have no pool.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstddef>
+#include <functional>
 
 #include "base/numbers.h"
 
@@ -11,10 +14,9 @@ namespace kvd {
 class Workers {
  public:
   using Body = void (*)(void* state, size_t worker);
-  using Launch = void (*)(const void* pool, Index count, Body body, void* state);
+  using Launch = void (*)(void* pool, Index count, Body body, void* state);
 
-  Workers(Index count, const void* pool, Launch launch)
-      : count_(count), pool_(pool), launch_(launch) {}
+  Workers(Index count, void* pool, Launch launch) : count_(count), pool_(pool), launch_(launch) {}
 
   [[nodiscard]] Index count() const { return count_; }
 
@@ -28,19 +30,37 @@ class Workers {
     launch_(pool_, count_, call, &body);
   }
 
-  // Calls body(task, worker) for each task, handing tasks to whichever worker is free.
+  // Calls body(task, worker) for each task. A worker goes through a run of tasks of its own, so it
+  // can prefetch the next, and then helps with the others' runs.
   template <class Function>
   void share(Index tasks, Function body) const {
     if (tasks == 1) return body(0, 0);
-    alignas(64) std::atomic<Index> next{0};
+    const Index runs = std::min(count_, kMostRuns);
+    std::array<Cursor, kMostRuns> cursors;
+    for (Index run = 0; run < runs; ++run) cursors[run].next = tasks * run / runs;
     each([&](Index worker) {
-      for (Index task = next++; task < tasks; task = next++) body(task, worker);
+      for (Index i = 0; i < runs; ++i) {
+        const Index run = (worker + i) % runs;
+        const Index end = tasks * (run + 1) / runs;
+        const std::atomic_ref next(cursors[run].next);
+        while (next.load(std::memory_order_relaxed) < end) {
+          if (const Index task = next++; task < end) body(task, worker);
+        }
+      }
     });
   }
 
+  // Runs `work` with these same threads held ready, which makes each of its launches far cheaper.
+  void keep_ready(const std::function<void(const Workers&)>& work) const;
+
  private:
+  static constexpr Index kMostRuns = 64;
+  struct alignas(64) Cursor {
+    Index next;
+  };
+
   Index count_;
-  const void* pool_;
+  void* pool_;
   Launch launch_;
 };
 

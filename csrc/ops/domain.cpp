@@ -56,9 +56,10 @@ ort::CustomOp callbacks() {
 }  // namespace
 
 Domain::Domain(Index threads)
-    : workspace_{threads, {}},
+    : workspace_{threads, {}, {}},
       handle_(ort::create<OrtCustomOpDomain>(ort::api().CreateCustomOpDomain, "kvdecode")) {
-  for (const auto describe : {embed_schema, linear_schema, rotary_schema, attention_schema}) {
+  for (const auto describe :
+       {embed_schema, linear_schema, rotary_schema, attention_schema, layer_schema}) {
     registrations_.push_back({callbacks(), describe(), &workspace_});
     const ort::CustomOp* op = &registrations_.back();
     ort::check(ort::api().CustomOpDomain_Add(handle(), reinterpret_cast<const OrtCustomOp*>(op)));

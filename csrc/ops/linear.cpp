@@ -1,7 +1,5 @@
 // The ops over a packed matrix.
-#include "kernels/linear.h"
-
-#include "ops/op.h"
+#include "ops/stages.h"
 
 namespace kvd::ops {
 namespace {
@@ -40,39 +38,47 @@ class EmbedOp : public Op {
 // Linear(input, weights, bias?, norm_weight?, norm_bias?, residual?): see kernels/linear.h.
 class LinearOp : public Op {
  public:
-  explicit LinearOp(const Attributes& attributes) {
-    linear_.gated = attributes.integer("gated", 0, 1) != 0;
-    linear_.weights = attributes.matrix(linear_.gated ? kTile / 2 : kTile);
-    linear_.outputs = attributes.size("outputs");
-    linear_.norm = attributes.choice<Norm>("norm", {"none", "rms", "layer"});
-    linear_.epsilon = attributes.real("epsilon");
-    linear_.activation =
-        attributes.choice<Activation>("activation", {"none", "silu", "gelu", "gelu_tanh", "relu"});
-  }
+  explicit LinearOp(const Attributes& attributes) : linear_(describe_linear(attributes)) {}
 
   void compute(const Call& call) const override {
-    Linear linear = linear_;
-    const Index width = linear.weights.inputs;
-    const ort::Tensor input = call.input(0, {kAnySize, width});
+    const ort::Tensor input = call.input(0, {kAnySize, linear_.weights.inputs});
+    Linear linear = with_weights(linear_, call, 1);
     linear.rows = input.shape[0];
     linear.input = static_cast<const float*>(input.data);
-    linear.weights.data = call.data<std::byte>(1, {linear.weights.bytes()});
-    linear.bias = call.data<float>(2, {linear.weights.tiles * kTile});
-    if (linear.norm != Norm::none) {
-      linear.norm_weight = call.data<float>(3, {width});
-      linear.norm_bias = call.data<float>(4, {width});
-      require(linear.norm_weight != nullptr, Fault::model, "the norm has no weight");
-    }
     linear.residual = call.data<float>(5, {linear.rows, linear.outputs});
     linear.output = call.result({linear.rows, linear.outputs});
     linear.run(call.workers(), call.scratch());
   }
 
  private:
-  Linear linear_{};
+  Linear linear_;
 };
 
 }  // namespace
+
+Linear describe_linear(const Attributes& attributes) {
+  Linear linear{};
+  linear.gated = attributes.integer("gated", 0, 1) != 0;
+  linear.weights = attributes.matrix(linear.gated ? kTile / 2 : kTile);
+  linear.outputs = attributes.size("outputs");
+  linear.norm = attributes.choice<Norm>("norm", {"none", "rms", "layer"});
+  linear.epsilon = attributes.real("epsilon");
+  linear.activation =
+      attributes.choice<Activation>("activation", {"none", "silu", "gelu", "gelu_tanh", "relu"});
+  return linear;
+}
+
+Linear with_weights(Linear linear, const Call& call, size_t first) {
+  linear.weights.data = call.data<std::byte>(first, {linear.weights.bytes()});
+  require(linear.weights.data != nullptr, Fault::model, "input ", first, " is missing");
+  linear.bias = call.data<float>(first + 1, {linear.weights.tiles * kTile});
+  if (linear.norm != Norm::none) {
+    linear.norm_weight = call.data<float>(first + 2, {linear.weights.inputs});
+    linear.norm_bias = call.data<float>(first + 3, {linear.weights.inputs});
+    require(linear.norm_weight != nullptr, Fault::model, "the norm has no weight");
+  }
+  return linear;
+}
 
 Schema embed_schema() {
   return {"Embed", {Type::int32, Type::uint8, Type::float32}, 2, {Type::float32}, make<EmbedOp>};

@@ -15,13 +15,13 @@ std::string spell(ort::Shape shape) {
 
 float Attributes::real(const char* name) const {
   float value = 0;
-  ort::check(ort::api().KernelInfoGetAttribute_float(info_, name, &value));
+  ort::check(ort::api().KernelInfoGetAttribute_float(info_, (prefix_ + name).c_str(), &value));
   return value;
 }
 
 Index Attributes::integer(const char* name, Index least, Index most) const {
   Index value = 0;
-  ort::check(ort::api().KernelInfoGetAttribute_int64(info_, name, &value));
+  ort::check(ort::api().KernelInfoGetAttribute_int64(info_, (prefix_ + name).c_str(), &value));
   require(least <= value && value <= most, Fault::model, name, " is ", value, ", outside ", least,
           " to ", most);
   return value;
@@ -30,7 +30,8 @@ Index Attributes::integer(const char* name, Index least, Index most) const {
 std::string Attributes::text(const char* name) const {
   std::array<char, 64> value{};
   size_t size = value.size();
-  ort::check(ort::api().KernelInfoGetAttribute_string(info_, name, value.data(), &size));
+  ort::check(ort::api().KernelInfoGetAttribute_string(info_, (prefix_ + name).c_str(), value.data(),
+                                                      &size));
   return value.data();
 }
 
@@ -57,7 +58,7 @@ void* Call::output(size_t index, ort::Shape shape) const {
 
 Workers Call::workers() const {
   return {workspace_.threads, context_,
-          [](const void* context, Index count, Workers::Body body, void* state) {
+          [](void* context, Index count, Workers::Body body, void* state) {
             ort::check(ort::api().KernelContext_ParallelFor(
                 static_cast<const OrtKernelContext*>(context), body, count, 0, state));
           }};

@@ -19,7 +19,11 @@ namespace kvd::ops {
 
 class Attributes {
  public:
-  explicit Attributes(const OrtKernelInfo* info) : info_(info) {}
+  explicit Attributes(const OrtKernelInfo* info, std::string prefix = "")
+      : info_(info), prefix_(std::move(prefix)) {}
+
+  // Those whose names start with this.
+  [[nodiscard]] Attributes within(const char* prefix) const { return Attributes(info_, prefix); }
 
   [[nodiscard]] float real(const char* name) const;
   [[nodiscard]] Index integer(const char* name, Index least, Index most) const;
@@ -44,12 +48,14 @@ class Attributes {
   [[nodiscard]] std::string text(const char* name) const;
 
   const OrtKernelInfo* info_;
+  std::string prefix_;
 };
 
 // Shared by the ops of one session, which run one at a time.
 struct Workspace {
   Index threads;
-  Reservation scratch;
+  Reservation scratch;      // a kernel's own
+  Reservation activations;  // between the kernels of one op
 };
 
 inline constexpr Index kAnySize = -1;
@@ -81,6 +87,7 @@ class Call {
 
   [[nodiscard]] Workers workers() const;
   [[nodiscard]] Reservation& scratch() const { return workspace_.scratch; }
+  [[nodiscard]] Reservation& activations() const { return workspace_.activations; }
 
  private:
   OrtKernelContext* context_;
@@ -110,5 +117,6 @@ Schema embed_schema();
 Schema linear_schema();
 Schema rotary_schema();
 Schema attention_schema();
+Schema layer_schema();
 
 }  // namespace kvd::ops

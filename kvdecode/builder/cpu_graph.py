@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from kvdecode.architectures.spec import EMBEDDING, HEAD, POSITIONS, Layer
 from kvdecode.builder.graph import PAGED_INPUTS, Dimensions, Graph, new_graph
@@ -48,20 +49,21 @@ class _Decoder:
         self._linear("logits", x, [head], norm="final_norm")
 
     def _layer(self, x: str, index: int, layer: Layer) -> str:
-        at = f"layers.{index}"
+        at, rotary = f"layers.{index}", self._rotary(layer.rotary)
+        is_last = index == len(self._spec.layers) - 1
         parts = [f"{at}.query", f"{at}.key", f"{at}.value"]
         qkv = self._linear(f"{at}.qkv", x, parts, norm=f"{at}.attention_norm")
         lengths = ["cumulative_lengths", "past_lengths"]
         attended = self._node(
             "PagedAttention",
-            [qkv, f"past.{index}", *lengths, "page_table", self._rotary(layer.rotary)],
+            [qkv, f"past.{index}", *lengths, "page_table", rotary],
             [f"{at}.attention", f"present.{index}"],
             heads=layer.heads,
             kv_heads=layer.kv_heads,
             head_size=layer.head_size,
             scale=layer.attention_scale,
         )
-        if index == len(self._spec.layers) - 1:
+        if is_last:
             # Every token's KV is now written, so the rest matters only where logits are wanted.
             attended, x = self._wanted_rows(attended), self._wanted_rows(x)
         x = self._linear(f"{at}.output", attended, [f"{at}.output"], residual=x)
@@ -73,7 +75,24 @@ class _Decoder:
             activation=layer.activation,
             gated=layer.gated,
         )
-        return self._linear(f"{at}.down", hidden, [f"{at}.down"], residual=x)
+        x = self._linear(f"{at}.down", hidden, [f"{at}.down"], residual=x)
+        return x if is_last else self._fuse_layer()
+
+    def _fuse_layer(self) -> str:
+        """Replace the layer's five nodes with one. See csrc/ops/layer.cpp."""
+        qkv, attention, output, up, down = nodes = self._graph.take_last(5)
+        stages = zip(("qkv", "attention", "output", "up", "down"), nodes, strict=True)
+        weights = [name for linear in (qkv, output, up, down) for name in linear.input[1:5]]
+        return self._node(
+            "Layer",
+            [qkv.input[0], *attention.input[1:], *weights],
+            [down.output[0], attention.output[1]],
+            **{
+                f"{stage}.{attribute.name}": helper.get_attribute_value(attribute)
+                for stage, node in stages
+                for attribute in node.attribute
+            },
+        )
 
     def _embed(self, ids: str, table: str, residual: str = "") -> str:
         rows, width = self._weights.shapes[table]

@@ -51,6 +51,10 @@ class Graph:
         self._nodes.append(node)
         return outputs[0]
 
+    def take_last(self, count: int) -> list[NodeProto]:
+        taken, self._nodes = self._nodes[-count:], self._nodes[:-count]
+        return taken
+
     def constant(self, name: str, values: Array) -> str:
         self.initializers[name] = numpy_helper.from_array(values, name)
         self.step_bytes += values.nbytes

@@ -29,7 +29,7 @@ def open_built(folder: Path, options: Options, device: Device, target: GpuTarget
         Cache(
             past=f"past.{layer}.{kind}",
             present=f"present.{layer}.{kind}",
-            dtype=DTYPES[target.dtype].name,
+            dtype=DTYPES[target.dtype],
             shape=(1, manifest.kv_heads, 1, manifest.head_size),
             batch_axis=0,
             time_axis=2,
@@ -47,7 +47,7 @@ def open_built(folder: Path, options: Options, device: Device, target: GpuTarget
         batches=True,
     )
     graph = folder / manifest.graphs[target.dtype]
-    session = Session.built(graph, options.thread_count(), device, capturable=True)
+    session = Session.built(graph, options, device, capturable=True)
     return ExportRunner(
         contract,
         session,

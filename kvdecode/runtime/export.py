@@ -12,13 +12,13 @@ from kvdecode import _core
 from kvdecode.contract import Cache, Contract
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.options import Options
-from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Row, Runner
+from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Row, Runner, dtype_named
 from kvdecode.runtime.session import Session, explaining_memory
 
-_SHORT_NAMES = {dtype.name: name for name, dtype in DTYPES.items()}
+_SHORT_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _DEFAULT_BATCH = 16
 _CHUNK = 512
-_WEBGPU_SHARED_CHUNK = 31  # its GroupQueryAttention is silently wrong from 32 new tokens
+_WEBGPU_FUSED_CHUNK = 31  # its fused attention can be silently wrong from 32 new tokens
 _RESULT_BYTES = 128 << 20
 
 
@@ -49,10 +49,14 @@ class ExportRunner(Runner):
         self._contract = contract
         dtypes = {_SHORT_NAMES.get(cache.dtype, cache.dtype) for cache in contract.caches}
         kv_dtype = options.choose_kv_dtype(["+".join(sorted(dtypes))]) if dtypes else "none"
-        token_bytes = sum(
-            math.prod(cache.shape) * np.dtype(cache.dtype).itemsize for cache in contract.caches
-        )
+        token_bytes = sum(map(_token_bytes, contract.caches))
         limits, banks, bank_tokens = _plan(contract, options, session.device, token_bytes)
+        if session.device.name == "webgpu" and any(
+            kind.endswith("Attention") for kind, _ in session.placements()
+        ):
+            limits.step_tokens = min(limits.step_tokens, _WEBGPU_FUSED_CHUNK)
+            if not contract.continues_with_many:  # or each chunk would be run from the start
+                contract = replace(contract, starts_with_many=False)
         with explaining_memory(session.device):
             native = _core.ExportRunner(
                 replace(contract, max_length=limits.max_length),
@@ -134,6 +138,10 @@ def rehearse(
     return outputs
 
 
+def _token_bytes(cache: Cache) -> int:
+    return math.prod(cache.shape) * dtype_named(cache.dtype).itemsize
+
+
 def _groups(cache: Cache) -> int:
     return math.prod(cache.shape[: max(cache.time_axis, cache.batch_axis or 0)])
 
@@ -156,6 +164,7 @@ def _plan(
     max_batch = int(options.max_batch or _DEFAULT_BATCH)
     sequences = max(max_batch, _DEFAULT_BATCH)
     budget = options.kv_budget(device, tokens_for(length) * token_bytes, sequences) // token_bytes
+    budget = min([budget, *(device.most_in_buffer(_token_bytes(c)) for c in contract.caches)])
     if budget < tokens_for(length):
         beside_bank = budget - regions * bank_for(0)
         room = beside_bank // (1 if contract.window else 1 + regions)
@@ -172,8 +181,6 @@ def _plan(
     chunk = _CHUNK if contract.continues_with_many and contract.layout != "none" else length
     if not contract.starts_with_many:
         chunk = PAGE_TOKENS
-    if contract.layout == "shared" and device.name == "webgpu":
-        chunk = min(chunk, _WEBGPU_SHARED_CHUNK)
     prompt_results = min(max(_RESULT_BYTES // (4 * contract.width), 16), _CHUNK)
     limits = Limits(
         max_length=length,

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
-from kvdecode.manifest import GpuTarget, Manifest
+from kvdecode.manifest import GpuTarget, Manifest, plane_cells
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.options import Options
-from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Runner
+from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Runner, dtype_named
 from kvdecode.runtime.session import Session, explaining_memory
 
 _DEFAULT_BATCH = 64
@@ -21,6 +21,7 @@ _PROMPT_RESULTS = 64
 # hold up running streams, or a Ctrl-C.
 _STEP_WORK = 20e9
 _CUDA_PAGE_TOKENS = 256  # the one size that every CUDA release of PagedAttention takes
+_CUDA_BATCH = 256  # some releases add up the rows' lengths in one block of so many threads
 
 
 class PagedRunner(Runner):
@@ -34,20 +35,20 @@ class PagedRunner(Runner):
         device = device or Device()
         manifest = self._manifest = Manifest.read(folder)
         kv_dtype = options.choose_kv_dtype(list(manifest.graphs))
-        self._dtype = DTYPES[kv_dtype]
+        self._dtype = dtype_named(DTYPES[kv_dtype])
         threads = options.thread_count()
         capturable = target is not None and target.bounds
-        session = Session.built(folder / manifest.graphs[kv_dtype], threads, device, capturable)
+        session = Session.built(folder / manifest.graphs[kv_dtype], options, device, capturable)
 
         page_tokens = _CUDA_PAGE_TOKENS if device.is_cuda else PAGE_TOKENS
         heads, size = manifest.kv_heads, manifest.head_size
         if target is None:
-            kinds, shape = [""], (heads, 2, page_tokens * -(-size // 16) * 16)
+            kinds, shape = [""], (heads, 2, plane_cells(size, kv_dtype))
         else:
             kinds, shape = [".key", ".value"], (page_tokens, heads, size)
         names = [f"{layer}{kind}" for layer in range(manifest.layers) for kind in kinds]
         page_bytes = len(names) * math.prod(shape) * self._dtype.itemsize
-        limits = _limits(manifest, options, session, page_tokens, page_bytes)
+        limits = _limits(manifest, options, session, page_tokens, page_bytes, len(names))
 
         cell = _core.Type[self._dtype.name]
         caches = [_core.CacheSpec(f"past.{name}", f"present.{name}", cell, shape) for name in names]
@@ -81,6 +82,10 @@ class PagedRunner(Runner):
         for layer in range(self._manifest.layers):
             if self.device == "cpu":
                 planes = cells[layer].reshape(heads, 2, -1)
+                if self._dtype == np.int8:
+                    planes, scales = np.split(planes, [-4 * PAGE_TOKENS], axis=2)
+                    yield f"key_scale.{layer}", scales[:, 0].view(np.float32).T
+                    yield f"value_scale.{layer}", scales[:, 1].view(np.float32).T
                 keys = planes[:, 0].reshape(heads, -1, PAGE_TOKENS).transpose(2, 0, 1)
                 values = planes[:, 1].reshape(heads, PAGE_TOKENS, -1).transpose(1, 0, 2)
             else:
@@ -90,16 +95,24 @@ class PagedRunner(Runner):
 
 
 def _limits(
-    manifest: Manifest, options: Options, session: Session, page_tokens: int, page_bytes: int
+    manifest: Manifest,
+    options: Options,
+    session: Session,
+    page_tokens: int,
+    page_bytes: int,
+    caches: int,
 ) -> Limits:
     device = session.device
     length = options.wanted_length(manifest.max_length)
     max_batch = int(options.max_batch or _DEFAULT_BATCH)
+    if device.is_cuda:
+        max_batch = min(max_batch, _CUDA_BATCH)
     # Contexts and the prefix cache need pages too, however small the batch.
     sequences = max(max_batch, _DEFAULT_BATCH)
     padding = int(session.captures)  # a page for the rows that fill up a captured batch
     sequence_bytes = (-(-length // page_tokens) + padding) * page_bytes
-    pages = options.kv_budget(device, sequence_bytes, sequences) // page_bytes - padding
+    pages = options.kv_budget(device, sequence_bytes, sequences) // page_bytes
+    pages = min(pages, device.most_in_buffer(page_bytes // caches)) - padding
     if device.gpu is None:
         chunk = min(max(int(_STEP_WORK * options.thread_count() / manifest.parameters), 16), 512)
     else:

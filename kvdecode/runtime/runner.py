@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,14 +14,16 @@ from kvdecode.runtime.sampler import Sampler
 from kvdecode.runtime.session import Session
 
 PAGE_TOKENS = _core.PAGE_TOKENS
-DTYPES: dict[str, np.dtype[Any]] = {
-    "fp32": np.dtype(np.float32),
-    "fp16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-}
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
 
 Row: TypeAlias = tuple[list[int], int, list[int], int, Sampler | None]
 """Feed these tokens at this position of these pages, give so many results, draw with this."""
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (it teaches numpy the name, and can take a second to load)
+    return np.dtype(name)
 
 
 @dataclass(kw_only=True)
@@ -73,6 +74,7 @@ class Runner(ABC):
     def close(self) -> None:
         if hasattr(self, "native"):
             self.kv_bytes = 0
+            self._draw = None  # it borrows the device's stream
             del self.native, self.logits, self.session
 
     def first_bad_cache(self, pages: list[int], length: int) -> str | None:

@@ -89,12 +89,12 @@ def test_the_graph_is_valid_and_its_weights_are_aligned_and_in_order(tmp_path):
     model = biased_llama(tmp_path / "model")
     entry = prepare(locate(tmp_path / "model"), "auto")
     manifest, graph = Manifest.read(entry), graph_of(entry)
-    assert (manifest.precision, list(manifest.graphs)) == ("bf16", ["fp16", "fp32"])
+    assert (manifest.precision, list(manifest.graphs)) == ("bf16", ["fp16", "fp32", "int8"])
     assert manifest.parameters == model.num_parameters()
     for name in manifest.graphs.values():
         onnx.checker.check_model(entry / name)
     ops = [node.op_type for node in graph.node]
-    assert (ops.count("Linear"), ops.count("Rotary"), ops.count("Gather")) == (9, 1, 2)
+    assert [ops.count(op) for op in ("Layer", "Linear", "Rotary", "Gather")] == [1, 5, 1, 2]
     places = {t.name: {e.key: e.value for e in t.external_data} for t in graph.initializer}
     offsets = [int(places[n.input[1]]["offset"]) for n in graph.node if n.name in formats(entry)]
     assert offsets == sorted(offsets)
@@ -129,7 +129,9 @@ def test_auto_keeps_each_matrix_exact_when_types_are_mixed(llama):
         llama / "model.safetensors", lambda t: t.update({n: t[n].half() for n in narrowed})
     )
     entry = prepare(locate(llama), "auto")
-    assert (formats(entry)["layers.1.down"], formats(entry)["layers.0.qkv"]) == ("fp16", "fp32")
+    (layer,) = (node for node in graph_of(entry).node if node.op_type == "Layer")
+    fused = {attribute.name: attribute.s.decode() for attribute in layer.attribute}
+    assert (formats(entry)["layers.1.down"], fused["qkv.format"]) == ("fp16", "fp32")
     assert list(Manifest.read(entry).graphs) == ["fp32", "fp16"]
 
 
@@ -162,13 +164,15 @@ def test_a_built_folder_reads_as_the_docs_say(tmp_path, out, precision):
     build(locate(tmp_path / "model"), out, precision)
     tensors = load_file(out / "weights.safetensors")
     assert torch.equal(tensors["layers.1.key.bias"], fused.bias[51:102])
-    values, step = tensors["layers.1.key.weight"], 0
+    values, expected = tensors["layers.1.key.weight"], fused.weight.T[51:102]
     if precision == "int4":
         values = torch.stack([values % 16, values // 16], -1).flatten(1)[:, :51].float() - 8
     if precision != "fp32":
         scales = tensors["layers.1.key.scales"].float().repeat_interleave(32, 1)[:, :51]
-        values, step = values * scales, 1.01 * scales.abs()
-    assert ((values - fused.weight.T[51:102]).abs() <= step).all()
+        expected = (
+            (expected / scales).round().clip(*(-8, 7) if precision == "int4" else (-127, 127))
+        )
+    assert torch.equal(values.float(), expected)
 
 
 def test_the_fingerprint_never_changes(tmp_path):

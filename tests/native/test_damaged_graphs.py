@@ -59,6 +59,11 @@ def test_the_undamaged_graph_runs(entry):
         ("PagedAttention", "kv_heads", 0, "kv_heads is 0"),
         ("PagedAttention", "head_size", 513, "head_size is 513"),
         ("PagedAttention", "scale", None, "scale"),
+        ("Layer", "attention.heads", 8, "do not fit each other"),
+        ("Layer", "up.outputs", 108, "do not fit each other"),
+        ("Layer", "down.outputs", 71, "do not fit each other"),
+        ("Layer", "output.format", "int8", "has shape"),
+        ("Layer", "qkv.epsilon", None, "qkv.epsilon"),
     ],
     ids=lambda value: str(value)[:16],
 )
@@ -73,6 +78,7 @@ def test_a_bad_attribute_is_named(entry, op, name, value, message):
 
 
 NEEDED = {"Embed": [0, 1], "Rotary": [0, 1], "Linear": [0, 1, 3], "PagedAttention": range(5)}
+NEEDED["Layer"] = [*range(5), 6, 8, 10, 14, 16, 18]
 NEEDED_INPUTS = [(op, index) for op, indices in NEEDED.items() for index in indices]
 
 

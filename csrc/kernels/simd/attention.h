@@ -57,7 +57,7 @@ void write_plane(HeadLayout head, const float* from, std::byte* plane, Index slo
 }
 
 // `Rows` queries of a segment. Each one's sums are those that it would have alone.
-template <class Cell, int Rows>
+template <class Cell, int Rows, bool Prefetches>
 class QueryTile {
  public:
   QueryTile(const Segment& segment, Index first)
@@ -87,18 +87,18 @@ class QueryTile {
     return load(reinterpret_cast<const float*>(plane + kPageTokens * head_.padded()) +
                 token % kPageTokens);
   }
-  // Each pass over a page prefetches as much of the upcoming segment as it reads of this one.
-  [[nodiscard]] const Cell* upcoming(Index token) const {
-    return reinterpret_cast<const Cell*>(segment_.upcoming[token / kPageTokens]);
-  }
   [[nodiscard]] float* partial(int row) const {
     return segment_.partials + (first_ + row) * head_.partial_floats();
   }
 
+  // Fetches as much of the upcoming segment as `Width` vectors read of this one. Its pages take
+  // turns, because several streams are faster than one.
   template <int Width>
-  static void prefetch(const Cell* cells) {
-    unroll<ceil_div(Width * kLanes * sizeof(Cell), 64)>([&](Index line) {
-      __builtin_prefetch(reinterpret_cast<const std::byte*>(cells) + 64 * line, 0, 2);
+  void prefetch(size_t& line) const {
+    unroll<ceil_div(Width * kLanes * sizeof(Cell), 64)>([&](int) {
+      __builtin_prefetch(segment_.upcoming[line % kSegmentPages] + line / kSegmentPages * 64, 0, 2);
+      ++line;
+      keep_order();
     });
   }
 
@@ -106,14 +106,16 @@ class QueryTile {
   void score(Index token) {
     const float* queries = segment_.queries + first_ * head_.size;
     const Cell* cells = keys(token) + token % kPageTokens;
-    const Cell* ahead = upcoming(token) + token % kPageTokens;
+    const Index size = head_.size;
     Sums<Rows, Width> sums{};
-    for (Index d = 0; d < head_.size; ++d, cells += kPageTokens, ahead += kPageTokens) {
-      prefetch<Width>(ahead);
+    size_t line = fetched_;
+    for (Index d = 0; d < size; ++d, cells += kPageTokens) {
+      if constexpr (Prefetches) prefetch<Width>(line);
       accumulate<Rows, Width>(
-          sums, [&](int row) { return queries[row * head_.size + d]; },
+          sums, [&](int row) { return queries[row * size + d]; },
           [&](int i) { return load(cells + i * kLanes); });
     }
+    fetched_ = line;
     unroll<Rows>([&](int row) {
       unroll<Width>([&](int i) {
         const Index at = token + i * kLanes;
@@ -145,18 +147,19 @@ class QueryTile {
   void mix(Index d) {
     const Index stride = head_.padded();
     Sums<Rows, Width> sums{};
+    size_t line = fetched_;
     const Index common = segment_.visible[first_];
     for (Index start = 0; start < common; start += kPageTokens) {
       const Cell* cells = keys(start) + plane() + d;
       const Index end = std::min(common, start + kPageTokens);
-      const Cell* ahead = upcoming(start) + plane() + d;
-      for (Index token = start; token < end; ++token, cells += stride, ahead += stride) {
-        prefetch<Width>(ahead);
+      for (Index token = start; token < end; ++token, cells += stride) {
+        if constexpr (Prefetches) prefetch<Width>(line);
         accumulate<Rows, Width>(
             sums, [&](int row) { return scores_[row][token]; },
             [&](int i) { return load(cells + i * kLanes); });
       }
     }
+    fetched_ = line;
     // A weight of zero would not hide a later token's value if that has overflowed.
     for (Index token = common; token < tokens_; ++token) {
       const Cell* cells = keys(token) + plane() + token % kPageTokens * stride + d;
@@ -177,15 +180,20 @@ class QueryTile {
   HeadLayout head_;
   Index first_;
   Index tokens_;
+  size_t fetched_ = 0;
 };
 
+// Only the last tile prefetches, so that whole tiles before it have nothing else to do.
 inline void attend(const Segment& segment) {
-  for (Index first = 0; first < segment.count; first += kFloatRows) {
+  with_cell(segment.head.type, [&]<class Cell>(Cell) {
+    Index first = 0;
+    for (; first + kFloatRows < segment.count; first += kFloatRows) {
+      QueryTile<Cell, kFloatRows, false>(segment, first).attend();
+    }
     with_constant<kFloatRows>(segment.count - first, [&](auto rows) {
-      with_cell(segment.head.type,
-                [&]<class Cell>(Cell) { QueryTile<Cell, rows()>(segment, first).attend(); });
+      QueryTile<Cell, rows(), true>(segment, first).attend();
     });
-  }
+  });
 }
 
 inline void merge(HeadLayout head, const float* partial, float* total) {

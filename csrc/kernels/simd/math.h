@@ -30,6 +30,10 @@ void with_constant(Index count, Body body) {
   body(std::integral_constant<int, Most>{});
 }
 
+// Stops the compiler from hoisting loads until sums spill, and from gathering prefetches into
+// bursts or dropping them as dead code.
+inline void keep_order() { asm volatile("" ::: "memory"); }
+
 template <int Rows, int Width>
 using Sums = std::array<std::array<Floats, Width>, Rows>;
 
@@ -40,6 +44,7 @@ template <int Rows, int Width, class Scalar, class Vector>
   unroll<Width>([&](int i) {
     const Floats column = vector(i);
     unroll<Rows>([&](int row) { sums[row][i] = fma(splat(scalar(row)), column, sums[row][i]); });
+    if constexpr (Width > 1 && Rows * Width == kAccumulators) keep_order();
   });
 }
 

@@ -9,7 +9,7 @@ namespace kvd::KVD_ISA {
 
 // One core reads memory faster from several places at once than from one.
 inline constexpr int kStreams = 4;
-inline constexpr Index kPrefetchBytes = 512;
+inline constexpr Index kPrefetchBytes = 320;
 
 // Where a register tile reads: some rows, and one or more tiles that lie `stride` bytes apart.
 struct Operands {
@@ -21,9 +21,6 @@ struct Operands {
   const std::byte* ahead;  // what to prefetch during the first block
   Index pace;              // how far that moves with each block
 };
-
-// Stops the compiler from gathering loads and prefetches into bursts, which stall.
-inline void keep_order() { asm volatile("" ::: "memory"); }
 
 template <Format F, int Rows, int Width>
 void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
