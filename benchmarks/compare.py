@@ -1,70 +1,114 @@
-"""Tokens per second beside onnxruntime-genai: `python -m benchmarks.compare`.
+"""Tokens per second beside other engines: `python -m benchmarks.compare`.
 
 The engines take turns within one run, and the figure to quote is the median of the paired ratios.
+Each row is saved as it ends and replaces the earlier one, so a run can be made in parts. With no
+names after --work, it only writes the table and the plot again.
 """
 
 import argparse
-import random
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
+from typing import Any
 
-from benchmarks.processes import STORE, Worker
-from kvdecode import hub
+from benchmarks import report
+from benchmarks.environments import STORE
+from benchmarks.processes import MODEL, PEERS, Worker, slug, start
+from benchmarks.quality import quality
+from benchmarks.work import WARM_UP, WORK, Requests, Streams
+from kvdecode.atomic import atomic_file
+from kvdecode.cli.bench.measure import Footprint
+from kvdecode.cli.options import ModelOptions
+from kvdecode.runtime.bandwidth import memory_bandwidth
 from kvdecode.runtime.machine import usable_cores
+from kvdecode.runtime.report import examine
 
 
-@dataclass(frozen=True)
-class Work:
-    batch: int
-    prompt: int
-    tokens: int
-
-    def rate(self, worker: Worker) -> float:
-        """Prompt tokens a second if only one token is asked for, else decoded tokens a second."""
-        ids = random.Random(0)
-        prompts = [ids.choices(range(100, 30_000), k=self.prompt) for _ in range(self.batch)]
-        first, total = worker.call("generate", prompts=prompts, tokens=self.tokens)
-        if self.tokens == 1:
-            return self.batch * self.prompt / first
-        return self.batch * (self.tokens - 1) / (total - first)
+def take_turns(
+    work: Streams | Requests, workers: dict[str, Worker], rounds: int
+) -> dict[str, list[float]]:
+    """Every other round is in reverse, so that a drift in the machine's speed favours nobody."""
+    rates: dict[str, list[float]] = {name: [] for name in workers}
+    for turn in range(work.rounds(rounds)):
+        for name in list(workers)[:: -1 if turn % 2 else 1]:
+            rates[name].append(work.rate(workers[name], turn))
+    return rates
 
 
-WORK = {
-    "decode": Work(batch=1, prompt=16, tokens=128),
-    "prompt": Work(batch=1, prompt=512, tokens=1),
-    "long": Work(batch=1, prompt=2048, tokens=64),
-    "batch": Work(batch=16, prompt=16, tokens=32),
-}
+def _measure(precision: str, names: list[str], args: argparse.Namespace, path: Path) -> None:
+    """The rows of one precision, with each engine loaded once."""
+    peers = [p for p in args.peers if precision in PEERS[p].precisions]
+    engines = ["ours", *(p for p in peers if any(WORK[name].runs_on(p) for name in names))]
+    setup = args.model, precision, args.threads, args.device
+    qualities = {engine: quality(engine, *setup) for engine in engines}
+    options = ModelOptions(precision=precision, device=args.device)
+    footprint = Footprint.of(args.model, options)
+
+    with ExitStack() as stack:
+        workers = {engine: stack.enter_context(start(engine, *setup)) for engine in engines}
+        for worker in workers.values():
+            WARM_UP.rate(worker, 0)
+        for name in names:
+            work = WORK[name]
+            running = {e: w for e, w in workers.items() if e == "ours" or work.runs_on(e)}
+            rates = take_turns(work, running, args.rounds)
+            row: dict[str, Any] = {
+                "engines": {
+                    engine: {"version": worker.version, "rates": rates[engine]} | qualities[engine]
+                    for engine, worker in running.items()
+                }
+            }
+            if isinstance(work, Streams) and work.tokens > 1:
+                kv = work.batch * (work.prompt + work.tokens / 2) * footprint.token_bytes
+                steps = median(rates["ours"]) / work.batch
+                row["bytes_per_second"] = steps * (footprint.weight_bytes + kv)
+                row["bandwidth"] = memory_bandwidth(args.device, args.threads)
+            _save(path, args, name, row)
+            print(f"{name}:", *(f"{e} {median(r):.0f}" for e, r in rates.items()), file=sys.stderr)
+
+
+def _save(path: Path, args: argparse.Namespace, name: str, row: dict[str, Any]) -> None:
+    if path.exists():
+        results = json.loads(path.read_text())
+    else:
+        machine = examine()
+        names = (d.name for d in machine.devices if d.device.startswith(args.device))
+        results = {"model": args.model, "hardware": next(names), "threads": args.threads}
+        results |= {"onnxruntime": machine.onnxruntime.version, "rows": {}}
+    results["rows"][name] = row
+    with atomic_file(path) as draft:
+        draft.write_text(json.dumps(results, indent=2))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--precision", default="int8", choices=["auto", "int8", "int4"])
-    parser.add_argument("--work", nargs="+", default=["decode"], choices=WORK)
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--work", nargs="*", default=list(WORK), choices=WORK)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="by default, all that can run")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--output", type=Path, default=STORE / "results", help="a folder")
     args = parser.parse_args()
+    possible = list(PEERS) if args.device == "cpu" else ["genai"]
+    args.peers = possible if args.peers is None else args.peers
+    if not set(args.peers) <= set(possible):
+        parser.error("the only peer on cuda is genai")
+    if min(args.rounds, args.threads) < 1:
+        parser.error("--rounds and --threads must be at least 1")
 
-    shared = {"precision": args.precision, "threads": args.threads}
-    checkpoint = str(hub.locate(args.model).checkpoint())
-    export = STORE / f"genai-{args.model.replace('/', '-')}-{args.precision}"
-    with ExitStack() as stack:
-        ours = stack.enter_context(closing(Worker("ours", model=args.model, **shared)))
-        peer = stack.enter_context(
-            closing(Worker("genai", model=checkpoint, folder=str(export), **shared))
-        )
-        for worker in (ours, peer):
-            Work(batch=1, prompt=16, tokens=8).rate(worker)
-        for name in args.work:
-            pairs = [(WORK[name].rate(ours), WORK[name].rate(peer)) for _ in range(args.rounds)]
-            ratios = [mine / theirs for mine, theirs in pairs]
-            mine, theirs = map(median, zip(*pairs, strict=True))
-            print(
-                f"{name:7} kvdecode {mine:5.0f}  onnxruntime-genai {theirs:5.0f}  "
-                f"ratio {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            )
+    path = args.output / f"{slug(args.model)}-{args.device}-{args.threads}.json"
+    for precision in dict.fromkeys(WORK[name].precision for name in args.work):
+        _measure(precision, [n for n in args.work if WORK[n].precision == precision], args, path)
+    if not path.exists():
+        parser.error(f"{path} does not exist yet, so name some --work")
+    results = json.loads(path.read_text())
+    path.with_suffix(".md").write_text(table := report.table(results))
+    report.draw(results, path.with_suffix(".png"))
+    print(table)
+    print(f"Saved as {path}, and as .md and .png", file=sys.stderr)
 
 
 if __name__ == "__main__":

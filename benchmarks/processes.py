@@ -1,66 +1,108 @@
-"""Starting each engine in its own process, and each peer in its own environment."""
+"""The engines, and running each in a process of its own."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-ROOT = Path(__file__).parent.parent
-STORE = ROOT / "build" / "benchmarks"
+from benchmarks.environments import ROOT, STORE, VARIABLES, python_of
+from kvdecode import hub
+from kvdecode.atomic import atomic_folder
 
-QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PRECISIONS = ("auto", "int8", "int4")
 
-# A peer brings its own ONNX Runtime or transformers, which would overwrite ours.
-REQUIREMENTS = {
-    "genai": ["onnxruntime-genai", "torch==2.13.0", "transformers", "onnx", "onnx-ir", "tqdm"],
+
+@dataclass(frozen=True)
+class Peer:
+    label: str
+    precisions: tuple[str, ...] = PRECISIONS
+    """At `auto` it runs its fastest form that is not quantised."""
+    requantises: bool = False
+    """Its quantised models are made from its `auto` one, and not from the checkpoint."""
+
+
+PEERS = {
+    "genai": Peer("onnxruntime-genai"),
+    "llama": Peer("llama.cpp", requantises=True),
+    "openvino": Peer("OpenVINO GenAI", requantises=True),
+    "ctranslate": Peer("CTranslate2", ("auto", "int8")),
+    "optimum": Peer("plain ORT loop", ("auto",)),
 }
-
-
-def python_of(module: str) -> Path:
-    """The interpreter for an engine's module. A peer's is set up on first use."""
-    if module not in REQUIREMENTS:
-        return Path(sys.executable)
-    home = STORE / "environments" / module
-    python = home / "bin" / "python"
-    if not (home / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *REQUIREMENTS[module]], check=True)
-        (home / "ready").touch()
-    return python
 
 
 class Worker:
     """It is stopped between jobs, so that its spinning threads cannot slow the next engine."""
 
-    def __init__(self, module: str, **settings: Any) -> None:
+    version: str
+
+    def __init__(self, module: str, device: str = "cpu") -> None:
+        environment = module if device == "cpu" else f"{module}-{device}"
+        python = python_of(None if module == "ours" else environment)
         STORE.mkdir(parents=True, exist_ok=True)
         self._log = STORE / f"{module}.log"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [python_of(module), "-m", "benchmarks.worker", module, json.dumps(settings)],
+                [python, "-m", "benchmarks.worker", module],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
                 cwd=ROOT,
-                env=os.environ | QUIET,
+                env=VARIABLES,
             )
-        self._reply()
 
     def call(self, job: str, **arguments: Any) -> Any:
         self._process.send_signal(signal.SIGCONT)
-        print(json.dumps([job, arguments]), file=self._process.stdin, flush=True)
-        return self._reply()
+        print(json.dumps([job, arguments], default=str), file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            raise SystemExit(f"The job {job} failed. {self._log}:\n{self._log.read_text()[-2000:]}")
+        self._process.send_signal(signal.SIGSTOP)
+        return json.loads(line)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
         self._process.kill()
         self._process.wait()
 
-    def _reply(self) -> Any:
-        if not (line := self._process.stdout.readline()):
-            raise RuntimeError(f"An engine failed:\n{self._log.read_text()[-2000:]}")
-        self._process.send_signal(signal.SIGSTOP)
-        return json.loads(line)
+
+def slug(model: str | Path) -> str:
+    return str(model).strip("/").replace("/", "-")
+
+
+def located(model: str) -> str:
+    """A name that means the same to a worker, which has another working folder."""
+    return str(Path(model).resolve()) if Path(model).exists() else model
+
+
+def converted(peer: str, model: str, precision: str, device: str = "cpu") -> Path:
+    """The folder of a model in a peer's format, made on first use."""
+    on_gpu = {} if device == "cpu" else {"device": device}
+    folder = STORE / "-".join([peer, slug(model), precision, *on_gpu.values()])
+    if not folder.exists():
+        if PEERS[peer].requantises and precision != "auto":
+            source = converted(peer, model, "auto")
+        else:
+            source = hub.locate(model).checkpoint()
+        with Worker(peer, device) as worker, atomic_folder(folder) as draft:
+            print(f"Converting {folder.name}", file=sys.stderr)
+            worker.call("convert", source=source, precision=precision, folder=draft, **on_gpu)
+    return folder
+
+
+def start(
+    engine: str, model: str, precision: str, threads: int, device: str = "cpu", **settings: Any
+) -> Worker:
+    """A worker with the model loaded. `engine` is "ours" or a peer."""
+    if engine == "ours":
+        settings |= {"model": located(model), "precision": precision, "device": device}
+    else:
+        settings |= {"folder": converted(engine, model, precision, device)}
+    worker = Worker(engine, device)
+    worker.version = worker.call("load", threads=threads, **settings)
+    return worker

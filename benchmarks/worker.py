@@ -1,6 +1,6 @@
-"""Serves one engine to `compare`: a JSON line in for each job, a JSON line out for its result.
+"""Serves one module of `peers`: a JSON line in for each job, and a JSON line out for its result.
 
-An engine's module has `Engine(settings)`, whose methods are the jobs.
+The job "load" makes the module's `Engine`, whose methods are the later jobs.
 """
 
 import importlib
@@ -13,12 +13,14 @@ def main() -> None:
     # Engines print as they please, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    module, settings = sys.argv[1:]
-    engine = importlib.import_module(f"benchmarks.peers.{module}").Engine(**json.loads(settings))
-    print("null", file=replies, flush=True)
+    target = importlib.import_module(f"benchmarks.peers.{sys.argv[1]}")
     for line in sys.stdin:
         job, arguments = json.loads(line)
-        print(json.dumps(getattr(engine, job)(**arguments)), file=replies, flush=True)
+        if job == "load":
+            target, result = target.Engine(**arguments), target.VERSION
+        else:
+            result = getattr(target, job)(**arguments)
+        print(json.dumps(result), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,49 @@
 """kvdecode, through its public interface."""
 
-import time
+from importlib.metadata import distributions
+from time import perf_counter
 from typing import Any
 
-from kvdecode import LLM
+import numpy as np
+
+from kvdecode import LLM, SamplingParams
+
+VERSION = next((found.version for found in distributions(name="kvdecode")), "(not installed)")
+
+
+def _greedy(tokens: int) -> SamplingParams:
+    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
 
 class Engine:
-    def __init__(self, model: str, **arguments: Any) -> None:
-        self.llm = LLM(model, prefix_cache=False, **arguments)
+    def __init__(self, **arguments: Any) -> None:
+        self.arguments = arguments
+        self.llm = LLM(prefix_cache=False, **arguments)
+        self.kept = None
 
     def generate(self, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
-        """Seconds until every prompt has its first token, and until each has `tokens`."""
-        start = time.perf_counter()
-        done = self.llm.generate_batch(prompts, max_tokens=tokens, temperature=0, ignore_eos=True)
-        total = time.perf_counter() - start
+        start = perf_counter()
+        done = self.llm.generate_batch(prompts, _greedy(tokens))
+        total = perf_counter() - start
         return total - min(c.total_time - c.time_to_first_token for c in done), total
+
+    def resume(self, prompt: list[int], tokens: int) -> tuple[float, float]:
+        if self.kept is None or self.kept.token_ids[: len(prompt)] != prompt:
+            self.kept = self.llm.context()
+            self.kept.append(prompt)
+        self.kept.rewind(len(prompt))
+        done = self.kept.generate(params=_greedy(tokens))
+        return done.time_to_first_token, done.total_time
+
+    def serve(self, system: list[int], prompts: list[list[int]], tokens: list[int]) -> float:
+        """The one job with the prefix cache on."""
+        with LLM(**self.arguments) as llm:
+            llm.generate(prompts[0], _greedy(2))
+            start = perf_counter()
+            llm.generate_batch([system + p for p in prompts], list(map(_greedy, tokens)))
+            return perf_counter() - start
+
+    serve_batched = serve
+
+    def logits(self, ids: list[int], path: str) -> None:
+        np.save(path, self.llm.logits(ids))
