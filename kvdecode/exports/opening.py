@@ -46,7 +46,7 @@ class _Record:
 
 
 def open_export(export: Export, options: runtime.Options, device: runtime.Device) -> Opened:
-    record, sessions = _Opening(export, options.thread_count(), device).recall()
+    record, sessions = _Opening(export, options, device).recall()
     if device.gpu is not None:
         _warn_of_cpu_attention(export, sessions[0])
     contract = record.contract
@@ -64,8 +64,9 @@ def open_export(export: Export, options: runtime.Options, device: runtime.Device
 
 
 class _Opening:
-    def __init__(self, export: Export, threads: int, device: runtime.Device) -> None:
-        self._export, self._threads, self._device = export, threads, device
+    def __init__(self, export: Export, options: runtime.Options, device: runtime.Device) -> None:
+        self._export, self._device = export, device
+        self._threads, self._spins = options.thread_count(), options.spins
         self._paths = [path for path in (export.graph, export.start_graph) if path]
         self._models = [read_graph(path) for path in self._paths]
         self._files = [file for path in self._paths for file in _files_of(path)]
@@ -87,7 +88,7 @@ class _Opening:
                 raise
         record, pieces = self._fresh or self._study()
         # The probes always run on the CPU, whose results can be trusted.
-        if self._device.gpu is None:
+        if self._device.gpu is None and self._spins:
             return record, [piece.session() for piece in pieces]
         return record, self._load([piece.bytes for piece in pieces])
 
@@ -121,7 +122,7 @@ class _Opening:
 
     def _load(self, graphs: list[bytes]) -> list[runtime.Session]:
         return [
-            load_session(path, graph, data, self._threads, self._device)
+            load_session(path, graph, data, self._threads, self._device, spins=self._spins)
             for graph, path, (_, data) in zip(graphs, self._paths, self._models, strict=False)
         ]
 

@@ -19,10 +19,16 @@ _SHAPE_FAULTS = ("ShapeInferenceError", "Can't merge shape info")
 
 
 def load_session(
-    path: Path, graph: bytes, data_folder: Path, threads: int, device: runtime.Device | None = None
+    path: Path,
+    graph: bytes,
+    data_folder: Path,
+    threads: int,
+    device: runtime.Device | None = None,
+    *,
+    spins: bool = True,
 ) -> runtime.Session:
     try:
-        return runtime.Session(graph, threads, data_folder, device)
+        return runtime.Session(graph, threads, data_folder, device, spins=spins)
     except ModelError as error:
         raise ModelError(
             f"ONNX Runtime cannot load {path}: {str(error).strip()} "

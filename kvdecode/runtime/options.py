@@ -22,6 +22,8 @@ class Options:
     kv_memory: int | str | None = None
     kv_dtype: str = "auto"
     threads: int | None = None
+    spins: bool = True
+    """Whether its threads stay awake between steps. Not if another model needs the cores."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or not _DEVICE.fullmatch(self.device):

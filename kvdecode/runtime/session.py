@@ -10,6 +10,7 @@ from kvdecode import _core
 from kvdecode.errors import DeviceError, KVDecodeError, ModelError
 from kvdecode.runtime import library
 from kvdecode.runtime.device import Device
+from kvdecode.runtime.options import Options
 
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|failed to allocate|ALLOC_FAILED", re.IGNORECASE)
 
@@ -24,11 +25,14 @@ class Session(_core.Session):
         *,
         optimize: bool = True,
         capture: bool = False,
+        spins: bool = True,
     ) -> None:
         """`data_folder` is where the external data of a graph given as bytes lies."""
         library.start()
         self.device = device or Device()
         config: dict[str, str | bytes] = {}
+        if not spins:
+            config["session.force_spinning_stop"] = "1"
         if data_folder is not None:
             config["session.model_external_initializers_file_folder_path"] = bytes(data_folder)
         if self.device.gpu is not None:
@@ -37,15 +41,16 @@ class Session(_core.Session):
             super().__init__(graph, threads, optimize, config, self.device.gpu, capture)
 
     @classmethod
-    def built(cls, graph: Path, threads: int, device: Device, capturable: bool) -> "Session":
+    def built(cls, graph: Path, options: Options, device: Device, capturable: bool) -> "Session":
         """A graph that kvdecode built, with capture where the provider can do that."""
+        threads = options.thread_count()
         if capturable and os.environ.get("KVDECODE_CAPTURE") != "0":
             try:
                 return cls(graph, threads, device=device, optimize=False, capture=True)
             except ModelError:
                 pass
         try:
-            return cls(graph, threads, device=device, optimize=False)
+            return cls(graph, threads, device=device, optimize=False, spins=options.spins)
         except ModelError as error:
             if device.gpu is not None:
                 raise DeviceError(f"{device.name} cannot load {graph}: {error}") from None
