@@ -29,7 +29,8 @@ class Graph {
   ~Graph();
 
   // `kind` is kAnyShapes, or a positive number for runs that always have the same shapes and
-  // buffers. Those are captured once and then replayed, where that is on.
+  // buffers. Those are captured once and then replayed, where that is on. A replay does not see
+  // changes to the inputs that a node reads on the host.
   std::vector<ort::Value> run(int kind, std::span<const HostInput> inputs, ort::Bindings caches,
                               const ort::Bindings& outputs);
 
@@ -52,7 +53,6 @@ class Graph {
   bool captures_;
   Index captured_runs_ = 0;
   std::map<int, std::map<std::string, Buffer>> buffers_;
-  std::map<int, std::vector<std::byte>> captured_with_;  // the bytes of the host inputs
   std::map<int, ort::Owned<OrtRunOptions>> options_;
 };
 
