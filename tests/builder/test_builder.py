@@ -132,7 +132,7 @@ def test_auto_keeps_each_matrix_exact_when_types_are_mixed(llama):
     (layer,) = (node for node in graph_of(entry).node if node.op_type == "Layer")
     fused = {attribute.name: attribute.s.decode() for attribute in layer.attribute}
     assert (formats(entry)["layers.1.down"], fused["qkv.format"]) == ("fp16", "fp32")
-    assert list(Manifest.read(entry).graphs) == ["fp32", "fp16"]
+    assert list(Manifest.read(entry).graphs) == ["fp32", "fp16", "int8"]
 
 
 @pytest.mark.parametrize(("factor", "shared"), [(1, True), (2, False)])
