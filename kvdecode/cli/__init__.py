@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from kvdecode.cli.batch import batch
+from kvdecode.cli.bench import bench
 from kvdecode.cli.build import build
 from kvdecode.cli.chat import chat
 from kvdecode.cli.doctor import doctor
@@ -26,7 +27,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (generate, chat, batch, build, inspect, doctor):
+for _command in (generate, chat, batch, build, inspect, doctor, bench):
     _app.command()(with_groups(_command))
 
 

@@ -1,0 +1,166 @@
+"""Timing one batch size at one context length."""
+
+import random
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from kvdecode import loading, runtime
+from kvdecode.cli.options import ModelOptions
+from kvdecode.exports.graph_file import data_files
+from kvdecode.llm import LLM
+from kvdecode.manifest import Manifest
+from kvdecode.samples import calibration_for
+
+Step = list[tuple[int, int]]
+"""For each sequence that a step advanced, its number and how many tokens it gained."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model takes, what it has room for, and what a step has to read."""
+
+    weight_bytes: int
+    token_bytes: int
+    vocab_size: int
+    hidden_size: int | None
+    limits: runtime.Limits
+
+    @classmethod
+    def of(cls, model: str, options: ModelOptions) -> "Footprint":
+        """This loads the model, with any download or build, and frees it again."""
+        shaping = {field.name for field in fields(runtime.Options)}
+        loaded = loading.load(
+            model,
+            runtime.Options(**{k: v for k, v in asdict(options).items() if k in shaping}),
+            precision=options.precision,
+            calibration=calibration_for(
+                model, options.calibration, options.threads, options.revision, options.tokenizer
+            ),
+            revision=options.revision,
+            variant=options.variant,
+            tokenizer=options.tokenizer,
+        )
+        with closing(loaded.runner) as runner:
+            if (path := loaded.files[0]).is_dir():
+                weights = Manifest.read(path).weight_bytes
+            else:
+                weights = sum(file.stat().st_size for file in (path, *data_files(path)))
+            sizes = runner.token_bytes, runner.vocab_size, runner.hidden_size
+            return cls(weights, *sizes, runner.limits)
+
+    def new_tokens(self, batch: int, context: int, tokens: int) -> int:
+        """The first sequences already decode while the last prompts are read, so they need more."""
+        return 1 + tokens + (batch - 1) * -(-context // self.limits.step_tokens)
+
+    def obstacle(self, batch: int, context: int, tokens: int) -> str | None:
+        limits, length = self.limits, context + self.new_tokens(batch, context, tokens)
+        if length > limits.max_length:
+            return f"it needs {length} tokens in a sequence, and max_length is {limits.max_length}"
+        if batch > limits.max_batch:
+            return f"max_batch is {limits.max_batch}"
+        if batch * -(-length // limits.page_tokens) > limits.pages:
+            return "it needs more kv_memory"
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    prompt_tokens_per_second: float
+    first_token_ms: float
+    decode_tokens_per_second: float
+    inter_token_p50_ms: float
+    inter_token_p99_ms: float
+    decode_gb_per_second: float
+    peak_memory_bytes: int | None
+
+
+def measure(llm: LLM, footprint: Footprint, batch: int, context: int, tokens: int) -> Figures:
+    """Decoding is timed from the step in which the last prompt gives its first token."""
+    watching_memory = _reset_peak_memory()
+    run = _generate if footprint.hidden_size is None else _feed_hidden_states
+    lengths = [context] * batch
+    firsts: list[float] = []
+    gaps: list[float] = []
+    latest: dict[int, float] = {}
+    bytes_read = 0
+
+    start = perf_counter()
+    with closing(run(llm, footprint, batch, context, tokens)) as steps:
+        for step in steps:
+            now, decoding = perf_counter(), len(firsts) == batch
+            if decoding:
+                cached = sum(lengths[sequence] for sequence, _ in step)
+                bytes_read += footprint.weight_bytes + cached * footprint.token_bytes
+            for sequence, count in step:
+                if decoding:
+                    gaps += [now - latest[sequence]] + [0.0] * (count - 1)
+                elif sequence not in latest:
+                    firsts.append(now - start)
+                latest[sequence] = now
+                lengths[sequence] += count
+            if len(gaps) >= batch * tokens:
+                break
+
+    seconds = now - start - firsts[-1]
+    p50, p99 = np.percentile(gaps, [50, 99]).tolist()
+    return Figures(
+        prompt_tokens_per_second=batch * context / firsts[-1],
+        first_token_ms=1e3 * float(np.median(firsts)),
+        decode_tokens_per_second=len(gaps) / seconds,
+        inter_token_p50_ms=1e3 * p50,
+        inter_token_p99_ms=1e3 * p99,
+        decode_gb_per_second=bytes_read / seconds / 1e9,
+        peak_memory_bytes=_peak_memory() if watching_memory else None,
+    )
+
+
+def _generate(
+    llm: LLM, footprint: Footprint, batch: int, context: int, tokens: int
+) -> Generator[Step, None, None]:
+    draw, most = random.Random(0), footprint.new_tokens(batch, context, tokens)
+    prompts = [draw.choices(range(footprint.vocab_size), k=context) for _ in range(batch)]
+    ids = [llm.engine.submit(p, max_tokens=most, temperature=0, ignore_eos=True) for p in prompts]
+    numbers = {request: number for number, request in enumerate(ids)}
+    try:
+        while llm.engine.pending:
+            deltas = llm.engine.step()
+            for delta in deltas:
+                if delta.completion and delta.completion.error:
+                    raise delta.completion.error
+            yield [(numbers[d.request_id], len(d.token_ids)) for d in deltas if d.token_ids]
+    finally:
+        for request in ids:
+            llm.engine.cancel(request)
+        while llm.engine.pending:
+            llm.engine.step()
+
+
+def _feed_hidden_states(
+    llm: LLM, footprint: Footprint, batch: int, context: int, tokens: int
+) -> Generator[Step, None, None]:
+    """Such a graph draws no tokens, so a row of its input stands for each."""
+    rows = np.random.default_rng(0).normal(size=(context, footprint.hidden_size or 0))
+    with ExitStack() as stack:
+        sequences = [stack.enter_context(closing(llm.context())) for _ in range(batch)]
+        for fed in [rows] + [rows[:1]] * tokens:
+            for number, sequence in enumerate(sequences):
+                sequence.append_embeddings(fed)
+                yield [(number, 1)]
+
+
+def _reset_peak_memory() -> bool:
+    """Only Linux can. Elsewhere the peak would be that of the build, or of the bandwidth test."""
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def _peak_memory() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

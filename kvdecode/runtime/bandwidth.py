@@ -1,0 +1,39 @@
+"""The speed of a device's memory, which bounds the speed of decoding."""
+
+import importlib
+import importlib.util
+from time import perf_counter
+
+from kvdecode import _core
+from kvdecode.runtime.machine import usable_memory
+
+_BUFFER_BYTES = 1 << 30
+
+
+def memory_bandwidth(device: str, threads: int) -> float | None:
+    """Bytes a second, measured now. None on a GPU that CuPy cannot reach."""
+    if device == "cpu":
+        return _core.read_bandwidth(threads, min(_BUFFER_BYTES, usable_memory() // 8))
+    if not device.startswith("cuda") or importlib.util.find_spec("cupy") is None:
+        return None
+    try:
+        return _copy_bandwidth(int(device.partition(":")[2] or 0))
+    except (ImportError, MemoryError, OSError, RuntimeError):
+        return None
+
+
+def _copy_bandwidth(index: int) -> float:
+    """A copy within the GPU moves each byte twice."""
+    cupy = importlib.import_module("cupy")
+    copies, size = 50, _BUFFER_BYTES // 4
+    with cupy.cuda.Device(index) as gpu:
+        source, target = (cupy.cuda.Memory(size) for _ in range(2))
+        seconds = []
+        for _ in range(3):
+            start = perf_counter()
+            for _ in range(copies):
+                kind = cupy.cuda.runtime.memcpyDeviceToDevice
+                cupy.cuda.runtime.memcpy(target.ptr, source.ptr, size, kind)
+            gpu.synchronize()
+            seconds.append(perf_counter() - start)
+    return 2 * copies * size / min(seconds)
