@@ -76,7 +76,10 @@ class Stats:
 
     steps: int
     computed_tokens: int
-    """Fed to the model: prompts, decoding and recomputation."""
+    """Fed to the model: prompts, decoding, drafts and recomputation."""
     cached_tokens: int
     generated_tokens: int
     preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int
+    """Drafted tokens that equalled the draw at their position."""

@@ -71,6 +71,25 @@ class Generation(Task):
         self._submitted = time.perf_counter()
         self._first_token: float | None = None
 
+    @property
+    def room(self) -> int:
+        """The most tokens that it can still add, before it ends or has to shift."""
+        room = self._prompts.max_length - self.end
+        return room if self._max_tokens is None else min(room, self._max_tokens - self._counted)
+
+    @property
+    def shifted(self) -> int:
+        """How many tokens shifts have taken out of the sequence."""
+        return len(self._prompt) + self._counted - self.end
+
+    def copy_sampler(self) -> runtime.Sampler:
+        """One that draws as this request's will, so that like logits give the same tokens."""
+        config = self._prompts.config
+        sampler = _sampler(self._params, config, self._prompt, self._stop_ids, self._seed)
+        for token in self._tokens:
+            sampler.accept(token)
+        return sampler
+
     def record(self, token: int, logits: Logits, first: int, count: int) -> FinishReason | None:
         params, sequence = self._params, self.sequence
         if params.prompt_logprobs is not None:

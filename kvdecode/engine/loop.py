@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 from kvdecode import runtime
 from kvdecode.engine.pages import PagePool, TokenSequence
 from kvdecode.engine.scheduler import Scheduler
+from kvdecode.engine.speculation import Speculator
 from kvdecode.engine.task import Task
 from kvdecode.engine.turns import Turns
 from kvdecode.errors import KVDecodeError, NumericsError, RequestError
@@ -22,8 +23,11 @@ T = TypeVar("T")
 class Loop:
     """Thread-safe. `add`, `cancel` and `release` never wait: the next turn does their work."""
 
-    def __init__(self, runner: Runner, prefix_cache: bool) -> None:
+    def __init__(
+        self, runner: Runner, prefix_cache: bool, speculator: Speculator | None = None
+    ) -> None:
         self.runner = runner
+        self.speculator = speculator
         limits = runner.limits
         self.pool = PagePool(limits.pages, limits.page_tokens, runner.copy_page, prefix_cache)
         self.scheduler = Scheduler(limits, self.pool)
@@ -95,12 +99,14 @@ class Loop:
             self._settle()
             self.pool.reset(self.scheduler.kept)
             self.runner.close()
+            if self.speculator is not None:
+                self.speculator.close()
 
         if not sys.is_finalizing():  # by then, a stopped daemon thread may hold the turn
             self._turns.take(turn)
 
     def stats(self) -> Stats:
-        runner, scheduler = self.runner, self.scheduler
+        runner, scheduler, speculator = self.runner, self.scheduler, self.speculator
         return Stats(
             runner=runner.name,
             device=runner.device,
@@ -121,6 +127,8 @@ class Loop:
             cached_tokens=scheduler.cached_tokens,
             generated_tokens=self._generated,
             preemptions=scheduler.preemptions,
+            drafted_tokens=speculator.drafted if speculator else 0,
+            accepted_tokens=speculator.accepted if speculator else 0,
         )
 
     def _check_open(self) -> None:
@@ -135,7 +143,7 @@ class Loop:
         except BaseException:
             self._recover()
             raise
-        if tasks:
+        if tasks and not (self.speculator and self._speculate(self.speculator, tasks, rows)):
             self._run(tasks, rows)
         if self._notes:
             self._settle()
@@ -162,6 +170,58 @@ class Loop:
         except BaseException:
             self._recover()
             raise
+
+    def _speculate(self, speculator: Speculator, tasks: list[Task], rows: list[Row]) -> bool:
+        """Run the rows with drafts. False if they have yet to run, without."""
+        if not (drafts := speculator.propose(tasks, rows)):
+            return False
+        # However the step ends, the pages that only its drafts needed go back before the next.
+        self._notes.append(functools.partial(self.scheduler.trim, drafts))
+        try:
+            rows = [
+                self.scheduler.lengthen(task, row, drafts[task].tokens) if task in drafts else row
+                for task, row in zip(tasks, rows, strict=True)
+            ]
+        except BaseException:
+            self._recover()
+            raise
+        try:
+            tokens = self.runner.step(rows)
+        except (KVDecodeError, MemoryError):
+            tokens = [runtime.UNSOUND]
+        if runtime.UNSOUND in tokens:  # Perhaps at a position that is never reached.
+            speculator.rest()
+            return False
+        self._steps += 1
+
+        first = 0
+        try:
+            for task, row, token in zip(tasks, rows, tokens, strict=True):
+                if (draft := drafts.get(task)) and draft.tokens:
+                    speculator.review(draft, self._check(task, row, first))
+                else:
+                    self._record(task, row, token, first)
+                first += row[3]
+        except BaseException:
+            self._recover()
+            raise
+        return True
+
+    def _check(self, task: Task, row: Row, first: int) -> int:
+        """Record each result as a step of its own, while its draw is the token fed after it.
+
+        Returns how many were. The rest is never counted as cached, and is simply overwritten.
+        """
+        fed, position, pages, _, _ = row
+        for i, given in enumerate(fed):
+            logits = self.runner.logits[first + i]
+            token = runtime.NO_TOKEN if task.sampler is None else task.sampler.draw(logits)
+            self._record(task, ([given], position + i, pages, 1, None), token, first + i)
+            right = i + 1 < len(fed) and task.sequence.tokens[position + i + 1 :] == [fed[i + 1]]
+            if not right or task.finish_reason is not None:
+                break
+        self._computed += len(fed) - 1 - i
+        return i + right
 
     def _record(self, task: Task, row: Row, token: int, first: int) -> None:
         fed, sequence = len(row[0]), task.sequence

@@ -116,6 +116,10 @@ class PagePool:
         sequence.private &= sequence.cached > 0
         self._drop_from(sequence, -(-sequence.cached // self.page_tokens))
 
+    def trim(self, sequence: TokenSequence, length: int) -> None:
+        """Give up what was reserved beyond `length` tokens, none of which is cached."""
+        self._drop_from(sequence, -(-length // self.page_tokens))
+
     def invalidate(self, sequence: TokenSequence, length: int) -> None:
         """Prepare for the tokens beyond `length` to change."""
         self.uncache(sequence, length)

@@ -1,6 +1,7 @@
 """Chooses the rows of each step. It handles only integers."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from kvdecode.engine.pages import PagePool, TokenSequence
 from kvdecode.engine.task import Task, shifted_out
@@ -78,6 +79,19 @@ class Scheduler:
                 if self.pool.reserve(sequence, length):
                     return True
         return False
+
+    def lengthen(self, task: Task, row: Row, draft: list[int]) -> Row:
+        """Add a draft to a row that decodes. It is cut short rather than take anyone's pages."""
+        while draft and not self.pool.reserve(task.sequence, task.end + len(draft)):
+            draft.pop()
+        fed, position, pages, _, _ = row
+        return (fed + draft, position, pages, 1 + len(draft), None) if draft else row
+
+    def trim(self, tasks: Iterable[Task]) -> None:
+        """Free the pages that only drafts needed."""
+        for task in tasks:
+            if task in self.running:
+                self.pool.trim(task.sequence, task.end)
 
     def _grow_running(self) -> None:
         for task in self.running:

@@ -1,8 +1,9 @@
-"""The tiny Llama's folder, and one like it that has a tokenizer and a chat template."""
+"""The tiny Llama's folder, one that mostly agrees with it, and one with a chat template."""
 
 import json
 
 import pytest
+import torch
 from checkpoints import tiny_llama
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tokenizers.trainers import BpeTrainer
@@ -17,6 +18,16 @@ TEMPLATE = (
 @pytest.fixture(scope="session")
 def folder(llama):
     return llama[0]
+
+
+@pytest.fixture(scope="session")
+def cousin(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cousin")
+    model = tiny_llama(path)
+    head = model.lm_head.weight
+    head += 0.01 * torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
+    model.save_pretrained(path)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from kvdecode import LLM
 PAGE = 32
 PAGE_BYTES = 16 << 10  # of the tiny Llama
 SAMPLED = {"temperature": 1.1, "seed": 5, "frequency_penalty": 0.3, "ignore_eos": True}
+REPETITIVE = SAMPLED | {"logit_bias": {7: 60, 8: 59}}
 
 
 def ids(count, seed=0):
@@ -20,6 +21,10 @@ def small(folder, pages, step_tokens=512, **options):
     llm = LLM(folder, kv_memory=pages * PAGE_BYTES, **options)
     assert llm.stats().pages == pages
     llm._loop.scheduler.limits.step_tokens = step_tokens
+    if speculator := llm._loop.speculator:  # Draft in any batch, and whatever the clock said.
+        speculator.cheap_rows = 64
+        if speculator.model:
+            speculator.model.price = 0.01
     return llm
 
 
@@ -55,6 +60,11 @@ def audit(llm):
         for index, page in enumerate(sequence.pages[: sequence.cached // PAGE]):
             prefix = sequence.tokens[: (index + 1) * PAGE]
             assert prefixes.setdefault(page, prefix) == prefix
+    speculator = llm._loop.speculator
+    if speculator and speculator.model and not speculator._torn:
+        shadows = [request.shadow.sequence for request in speculator._requests.values()]
+        held = Counter(page for sequence in shadows for page in sequence.pages)
+        assert held == speculator.model.pool._holders
 
 
 def assert_idle(llm):

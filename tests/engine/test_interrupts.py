@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from small_engines import SAMPLED, audit, cold, ids, small
+from small_engines import REPETITIVE, SAMPLED, assert_idle, audit, cold, ids, small
 
 import kvdecode
 
@@ -75,10 +75,37 @@ def test_an_interrupt_anywhere(talker, name):
     assert point > 20
 
 
-def test_an_interrupt_in_the_model_keeps_the_cache(folder, monkeypatch):
-    llm = small(folder, 8)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+def test_an_interrupt_amid_drafts(folder, cousin, drafter):
+    speculate = cousin if drafter == "model" else drafter
+    llm, alone = small(folder, 4, max_length=40, speculate=speculate), cold(folder, 40)
+    prompt = [7, 7, 8] * 10 if drafter == "ngram" else ids(30)
+    params = (REPETITIVE if drafter == "ngram" else SAMPLED) | {"max_tokens": 7, "logprobs": 1}
+    wanted = alone.generate(prompt, **params)
+
+    for point in itertools.count():
+        stream = llm.stream(prompt, **params)
+        deltas = [next(stream)]
+        if model := llm._loop.speculator.model:
+            model._tally.right = model._tally.tried * 0.8
+        before = llm.stats()
+        hit = interrupted(lambda: llm._loop.step_unless(lambda: False), point)
+        after = llm.stats()
+        deltas += stream
+        assert [token for delta in deltas for token in delta.token_ids] == wanted.token_ids
+        assert deltas[-1].completion.logprobs == wanted.logprobs
+        assert_idle(llm)
+        if not hit:
+            break
+    assert after.accepted_tokens > before.accepted_tokens
+
+
+@pytest.mark.parametrize("speculate", [None, "ngram"])
+def test_an_interrupt_in_the_model_keeps_the_cache(folder, monkeypatch, speculate):
+    llm = small(folder, 8, speculate=speculate)
     context = llm.context()
-    context.append(ids(100))
+    context.append([3, 4] * 48)
 
     class Interrupting:
         def step(self, rows):
@@ -87,4 +114,5 @@ def test_an_interrupt_in_the_model_keeps_the_cache(folder, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(llm._loop.runner, "native", Interrupting())
         context.generate()
-    assert context.generate(max_tokens=1).cached_tokens == 99
+    assert context.generate(max_tokens=1).cached_tokens == 95
+    audit(llm)

@@ -1,5 +1,6 @@
 """Any order of calls on a small pool gives what each would give cold and alone."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -10,7 +11,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from small_engines import SAMPLED, assert_idle, audit, cold, ids, small
+from small_engines import REPETITIVE, SAMPLED, assert_idle, audit, cold, ids, small
 
 LENGTH = 128
 lengths = st.sampled_from([1, 2, 20, 31, 32, 33, 63, 64, 65, 96, 120, 127])
@@ -19,17 +20,19 @@ picks = st.integers(0, 99)
 with_context = precondition(lambda self: self.contexts)
 
 
-def test_random_use(folder, tmp_path):
+@pytest.mark.parametrize("drafter", [None, "ngram", "model"])
+def test_random_use(folder, cousin, tmp_path, drafter):
     alone = cold(folder, LENGTH)
+    options = {"max_length": LENGTH, "speculate": cousin if drafter == "model" else drafter}
+    sampled = REPETITIVE if drafter == "ngram" else SAMPLED
+    totals = []
 
     class Use(RuleBasedStateMachine):
         @initialize(
             pages=st.integers(4, 7), chunk=st.sampled_from([16, 50, 512]), reuse=st.booleans()
         )
         def load(self, pages, chunk, reuse):
-            self.llm = small(
-                folder, pages, chunk, max_length=LENGTH, max_batch=3, prefix_cache=reuse
-            )
+            self.llm = small(folder, pages, chunk, max_batch=3, prefix_cache=reuse, **options)
             self.requests, self.cancelled = {}, set()
             self.contexts = [(self.llm.context(), [])]
 
@@ -38,7 +41,7 @@ def test_random_use(folder, tmp_path):
 
         @rule(batch=st.lists(prompts, min_size=1, max_size=3), count=lengths, scored=st.booleans())
         def submit(self, batch, count, scored):
-            params = SAMPLED | {"max_tokens": count, "overflow": "shift" if count % 2 else "stop"}
+            params = sampled | {"max_tokens": count, "overflow": "shift" if count % 2 else "stop"}
             params["prompt_logprobs"] = 1 if scored else None
             for prompt in batch:
                 request = self.llm.engine.submit(prompt, **params)
@@ -86,14 +89,14 @@ def test_random_use(folder, tmp_path):
             context, tokens = self.pick(index)
             if not 0 < len(tokens) < LENGTH:
                 return
-            expected = alone.generate(tokens, max_tokens=count, **SAMPLED).token_ids
+            expected = alone.generate(tokens, max_tokens=count, **sampled).token_ids
             if streamed:
-                stream = context.stream(**SAMPLED)
+                stream = context.stream(**sampled)
                 assert [next(stream).token_ids[0] for _ in expected] == expected
                 self.step(3)  # the stream runs ahead of its reader
                 stream.close()
             else:
-                assert context.generate(max_tokens=count, **SAMPLED).token_ids == expected
+                assert context.generate(max_tokens=count, **sampled).token_ids == expected
             tokens += expected
 
         @with_context
@@ -142,5 +145,9 @@ def test_random_use(folder, tmp_path):
                 self.logits(0)
                 self.close(0)
             assert_idle(self.llm)
+            totals.append(self.llm.stats())
 
-    run_state_machine_as_test(Use, settings=settings(max_examples=40, stateful_step_count=30))
+    examples = 20 if drafter else 40
+    run_state_machine_as_test(Use, settings=settings(max_examples=examples, stateful_step_count=30))
+    if drafter:
+        assert any(s.preemptions and 0 < s.accepted_tokens < s.drafted_tokens for s in totals)
