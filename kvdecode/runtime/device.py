@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,14 @@ class Device:
             bounds=form == "paged" and has_bounds,
         )
 
+    def most_in_buffer(self, item_bytes: int) -> int:
+        """How many items one cache tensor may hold. CUDA's kernels index its 16-bit values with
+        an int32, and WebGPU promises to bind only 128 MiB.
+        """
+        if self.gpu is None:
+            return sys.maxsize
+        return ((1 << 32) - 1 if self.is_cuda else 128 << 20) // item_bytes
+
     def kv_room(self) -> tuple[int, int]:
         """The bytes that KV takes by default, and that it may take for just one sequence."""
         if self.gpu is None:
@@ -77,17 +86,19 @@ def _warn_once(message: str) -> None:
 
 
 def _open_gpu(name: str) -> Device:
+    cure = ""
     try:
         if name == "webgpu":
+            path, cure = _webgpu_library(), " WebGPU needs a Vulkan driver and libvulkan.so.1."
             provider, capture = "WebGpuExecutionProvider", "enableGraphCapture"
-            return Device(name, _core.plugin_gpu(_mover(), provider, _webgpu_library(), capture))
+            return Device(name, _core.plugin_gpu(_mover(), provider, path, capture))
         index = int(name.partition(":")[2] or 0)
         found = cuda.prepare(index)
         gpu = _core.cuda_gpu(_mover(), index, found.runtime)
         return Device(f"cuda:{index}", gpu, found.compute_capability >= (8, 0))
     except KVDecodeError as error:
-        cure = " WebGPU needs a Vulkan driver and libvulkan.so.1." if name == "webgpu" else ""
-        raise DeviceError(f"The device {name!r} cannot be used. {error}{cure}") from None
+        cause = " ".join(str(error).split())
+        raise DeviceError(f"The device {name!r} cannot be used. {cause}{cure}") from None
 
 
 def _webgpu_library() -> Path:

@@ -7,7 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvdecode import _core
@@ -17,13 +17,13 @@ from kvdecode.runtime import cuda, library, machine
 _CPU_INFO = Path("/proc/cpuinfo")
 _FEATURES = re.compile(r"avx.*|fma|f16c|amx_.*|asimd(dp|hp)?|i8mm|bf16|sve2?")
 _TIMEOUT = 60
-_LOAD = """
+_TRY = """
 import sys
 sys.path[:] = sys.argv[2:]
 from pathlib import Path
-from kvdecode import KVDecodeError, _core
+from kvdecode import KVDecodeError, _core, runtime
 try:
-    print(_core.load_ort(Path(sys.argv[1])))
+    print({call})
 except KVDecodeError as error:
     sys.exit(str(error))
 """
@@ -82,7 +82,8 @@ def examine() -> Report:
     runtime = _runtime(problems)
     cpu = _cpu(problems)
     reasons = [] if runtime.version else ["ONNX Runtime cannot be loaded"]
-    devices = [Device("cpu", cpu.name, None, not reasons, reasons), *_cuda_devices(reasons)]
+    gpus = [*_cuda_devices(reasons), Device("webgpu", None, None, not reasons, reasons)]
+    devices = [Device("cpu", cpu.name, None, not reasons, reasons), *map(_opened, gpus)]
     return Report(platform.python_version(), platform.platform(), runtime, cpu, devices, problems)
 
 
@@ -98,9 +99,7 @@ def _runtime(problems: list[Problem]) -> Runtime:
         problems.append(Problem("ONNX Runtime's library was not found.", cure))
         return Runtime(None, None, packages, None)
 
-    # A damaged library can kill the process that loads it.
-    quiet = {"ORT_DISABLE_TELEMETRY": "1"} | dict(os.environ)
-    version, failure = _run([sys.executable, "-c", _LOAD, str(path), *sys.path], quiet)
+    version, failure = _try("_core.load_ort(Path(sys.argv[1]))", str(path))
     if failure:
         problems.append(Problem(f"{path} cannot be used: {failure}", cure))
     return Runtime(str(path), version or None, packages, cuda.wheel_major(path.parent))
@@ -164,6 +163,20 @@ def _cuda_devices(common: list[str]) -> list[Device]:
 
     gpus = [judge(index, f"cuda:{index}", gpu.name) for index, gpu in enumerate(found.gpus)]
     return gpus or [judge(0, "cuda", None)]
+
+
+def _opened(device: Device) -> Device:
+    """A GPU that nothing has ruled out is usable only if a session really starts on it."""
+    if device.usable and (failure := _try("runtime.open_device(sys.argv[1])", device.device)[1]):
+        return replace(device, usable=False, reasons=[failure])
+    return device
+
+
+def _try(call: str, argument: str) -> tuple[str, str | None]:
+    """In another process, because a damaged library or driver can kill the one that loads it."""
+    environment = {"ORT_DISABLE_TELEMETRY": "1"} | dict(os.environ)
+    environment.pop("KVDECODE_ISA", None)  # a bad one is reported on its own
+    return _run([sys.executable, "-c", _TRY.format(call=call), argument, *sys.path], environment)
 
 
 def _run(command: list[str], environment: dict[str, str]) -> tuple[str, str | None]:

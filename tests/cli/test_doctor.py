@@ -39,7 +39,7 @@ def test_a_sound_installation():
     assert list(report["onnxruntime"]["packages"].values()) == [onnxruntime.__version__]
     assert report["cpu"]["kernels"] == "portable"
     assert report["cpu"]["available_kernels"] == _core.instruction_sets()
-    assert [d["device"] for d in report["devices"] if d["usable"]] == ["cpu"]
+    assert [d["device"] for d in report["devices"] if d["usable"]] in (["cpu"], ["cpu", "webgpu"])
     assert str(find_library()) in doctor()[1]
 
 

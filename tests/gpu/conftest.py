@@ -1,9 +1,14 @@
 """These tests run on KVDECODE_TEST_DEVICE. Where that is unset, they try WebGPU or skip."""
 
 import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
 
+import onnx
 import pytest
 from checkpoints import GPU_GPT2, GPU_LLAMA, tiny_gpt2, tiny_llama
+from device_pairs import Pair, load
 
 from kvdecode import DeviceError
 from kvdecode.runtime import open_device
@@ -26,3 +31,33 @@ def models(tmp_path_factory):
     tiny_llama(folders["llama"], **GPU_LLAMA)
     tiny_gpt2(folders["gpt2"], **GPU_GPT2)
     return folders
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    """An export for each runner, and one with MultiHeadAttention."""
+    data = Path(__file__).parents[1] / "exports" / "data"
+    shared = shutil.copytree(data / "genai-phi3-int4", tmp_path_factory.mktemp("shared") / "model")
+    model = onnx.load(shared / "model.onnx", load_external_data=False)
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0  # or the CPU would round its activations to int8
+    (shared / "model.onnx").write_bytes(model.SerializeToString())
+    return {
+        "shared": shared,
+        "alternating": data / "optimum-llama-fp16",
+        "multi-head": data / "genai03-phi3-mha",
+        "static": data / "static-cache",
+    }
+
+
+@pytest.fixture
+def pair(device):
+    """Loads a model on the device and on the CPU, until the test ends."""
+    with ExitStack() as stack:
+
+        def both(folder, *, reference=None, **arguments):
+            llm = stack.enter_context(load(folder, device, **arguments))
+            return Pair(llm, stack.enter_context(load(reference or folder, "cpu")))
+
+        yield both

@@ -1,0 +1,128 @@
+"""`device="cuda"` through ONNX Runtime's real CUDA provider, over a runtime that only keeps a log.
+
+Streams, allocation, capture and the order of clean-up are real. No value is computed.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter, defaultdict, namedtuple
+from pathlib import Path
+
+import pytest
+from builder import hollow_cuda
+from checkpoints import VOCAB_SIZE
+
+from kvdecode.runtime import library
+
+PROVIDER = library.find_library().with_name("libonnxruntime_providers_cuda.so")
+Call = namedtuple("Call", "name stream amount thread")
+
+START = """
+import ctypes, pathlib, sys
+sys.modules["cupy"] = None
+for path in pathlib.Path(sys.argv[1]).glob("libcu*"):
+    ctypes.CDLL(path)  # so that no real one is preferred
+from kvdecode import LLM, DeviceError
+"""
+STEPS = """
+from concurrent.futures import ThreadPoolExecutor
+llm = LLM(sys.argv[2], precision=sys.argv[3], kv_memory="32MiB")
+runner = llm._loop.runner
+assert (runner.device, runner.kv_dtype) == ("cuda:0", sys.argv[3])
+
+def step(phase, count, position):
+    print(phase)
+    rows = [([5] * count, position, [2 * row, 2 * row + 1], 1, None) for row in range(3)]
+    with ThreadPoolExecutor(1) as new_thread:
+        new_thread.submit(runner.step, rows).result()
+
+step("prompt", 40, 0)
+for position in range(40, 43):
+    step("warm", 1, position)
+step("decode", 1, 43)
+print("pages")
+runner.copy_page(0, 7)
+print("close")
+del runner
+llm.close()
+print("closed")
+"""
+TOO_LARGE = """
+try:
+    LLM(sys.argv[2], device="cuda", kv_memory="8GiB")
+except DeviceError as error:
+    sys.stderr.write(f"DeviceError: {error}\\n")
+assert LLM(sys.argv[2], device="cuda").stats().kv_bytes < 1 << 30
+"""
+
+pytestmark = pytest.mark.skipif(
+    not (PROVIDER.exists() and shutil.which("cc") and shutil.which("readelf")),
+    reason="needs onnxruntime-gpu on Linux, cc and readelf",
+)
+
+
+@pytest.fixture(scope="module")
+def trace(tmp_path_factory):
+    """Runs a script, and returns the calls after each line that it printed, and its stderr."""
+    folder = tmp_path_factory.mktemp("traced")
+    hollow_cuda.build(PROVIDER, folder)
+    source = Path(__file__).with_name("traced_cuda.c")
+    subprocess.run(["cc", "-c", "-fPIC", source], cwd=folder, check=True)
+    for name in ["libcuda.so.1", *(path.name for path in folder.glob("libcudart.*"))]:
+        flags = f"-Wl,-soname,{name},--default-symver,--allow-multiple-definition"
+        objects = ["traced_cuda.o", "hollow_cuda.o", "rest.o"]
+        subprocess.run(["cc", "-shared", flags, "-o", name, *objects], cwd=folder, check=True)
+
+    def run(script, *arguments, **settings):
+        command = [sys.executable, "-u", "-c", START + script, folder, *arguments]
+        settings |= {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "0"}
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        phases, phase = defaultdict(list), "load"
+        for name, *numbers in map(str.split, done.stdout.splitlines()):
+            if numbers:
+                phases[phase].append(Call(name, *map(int, numbers)))
+            else:
+                phase = name
+        return phases, done.stderr
+
+    return run
+
+
+def total(calls, name):
+    return sum(call.amount for call in calls if call.name == name)
+
+
+@pytest.mark.parametrize(("form", "precision"), [("", "bf16"), ("shared", "fp16")])
+def test_a_decode_step_is_one_replay_on_our_stream(trace, models, form, precision):
+    phases, _ = trace(STEPS, models["llama"], precision, KVDECODE_GPU_RUNNER=form)
+    calls = [call for each in phases.values() for call in each]
+    names = Counter(call.name for call in calls)
+    assert (names["create"], names["capture"], names["illegal"]) == (1, 1, 0)
+    assert {call.stream for call in calls if call.name in ("kernel", "replay", "memset")} == {1}
+    assert len({call.thread for call in calls}) == 1
+
+    decode = Counter(call.name for call in phases["decode"])
+    assert decode.keys() == {"upload", "replay", "download", "wait"}
+    assert decode["replay"] == 1
+    assert total(phases["decode"], "download") == 3 * VOCAB_SIZE * 4
+    assert total(phases["decode"], "upload") < 200
+
+    # A page is copied in place: neither through the host, nor with the rest of its buffer.
+    assert "kernel" in {call.name for call in phases["pages"]}
+    assert total(phases["pages"], "download") == total(phases["pages"], "copy") == 0
+
+    assert total(calls, "free") == total(calls, "malloc") < 48 << 20
+    assert (phases["close"][-1].name, phases["closed"]) == ("destroy", [])
+
+
+def test_running_out_of_memory_says_what_to_lower_and_frees_it(trace, models):
+    _, errors = trace(TOO_LARGE, models["llama"])
+    assert "DeviceError: cuda:0 is out of memory. Lower kv_memory, max_length" in errors
+
+
+def test_attention_on_the_cpu_is_warned_of(trace, exports):
+    _, errors = trace("LLM(sys.argv[2], device='cuda', rewrite=False)", exports["shared"])
+    assert "cuda:0 cannot run the GroupQueryAttention" in errors

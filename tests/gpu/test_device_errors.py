@@ -1,0 +1,131 @@
+"""A device that cannot be used is never passed over in silence.
+
+test_cuda_setup.py has the faults of a CUDA installation, and test_cuda_calls.py a lack of memory.
+"""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+from device_pairs import load
+
+from kvdecode import LLM, DeviceError
+from kvdecode.context import Conversation
+from kvdecode.context.saved import Saved
+from kvdecode.runtime import cuda
+from kvdecode.runtime.report import examine
+from kvdecode.runtime.runner import dtype_named
+
+START = "import os, sys\nfrom kvdecode import LLM, DeviceError\nfolder, device = sys.argv[1:]\n"
+REFUSAL = """
+try:
+    LLM(folder, device=device)
+except DeviceError as error:
+    print(error)
+print(LLM(folder, device="cpu").generate([5], max_tokens=1).finish_reason)
+"""
+
+
+def run(script, folder, device, **settings):
+    command = [sys.executable, "-c", START + script, folder, device]
+    done = subprocess.run(
+        command, env=os.environ | settings, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_no_vulkan_driver(models, tmp_path):
+    pytest.importorskip("onnxruntime_ep_webgpu")
+    nothing = dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))
+    said = run(REFUSAL, models["llama"], "webgpu", **nothing)
+    assert "'webgpu' cannot be used" in said
+    assert said.endswith("needs a Vulkan driver and libvulkan.so.1.\nlength\n")
+
+
+def test_no_webgpu_package(models):
+    said = run(f"sys.modules['onnxruntime_ep_webgpu'] = None{REFUSAL}", models["llama"], "webgpu")
+    assert said.endswith("pip install 'kvdecode[webgpu]'.\nlength\n")
+
+
+def test_no_cuda_device(models):
+    said = run(REFUSAL, models["llama"], "cuda", CUDA_VISIBLE_DEVICES="")
+    assert "'cuda' cannot be used" in said
+    assert "driver" in said
+
+
+def test_auto_is_quiet_without_a_gpu_and_warns_once_of_a_broken_one(models, monkeypatch, tmp_path):
+    def broken(_index):
+        raise DeviceError(f"{tmp_path} lacks a library.")
+
+    monkeypatch.setattr(cuda, "prepare", broken)
+    for has_gpu in (False, True):
+        monkeypatch.setattr(cuda, "has_gpu", lambda answer=has_gpu: answer)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert [LLM(models["llama"]).stats().device for _ in range(2)] == ["cpu", "cpu"]
+        assert [f"{tmp_path} lacks" in str(each.message) for each in caught] == [True] * has_gpu
+
+
+@pytest.mark.parametrize("form", ["paged", "shared"])
+def test_no_cache_outgrows_what_the_kernels_can_index(device, models, form):
+    if device != "webgpu":
+        pytest.skip("It would take 16 GiB.")
+    with load(models["llama"], device, form, kv_memory="1TiB") as llm:
+        assert llm.stats().kv_bytes <= 4 * (128 << 20)
+
+
+def test_a_precision_that_the_device_lacks(device, models):
+    for precision in ["fp32", *["bf16"] * (device == "webgpu")]:
+        with pytest.raises(DeviceError, match=precision):
+            load(models["llama"], device, precision=precision)
+
+
+def test_an_unknown_runner(device, models):
+    with pytest.raises(DeviceError, match="KVDECODE_GPU_RUNNER"):
+        load(models["llama"], device, "static")
+
+
+def test_exit_is_clean_with_a_model_open_busy_and_forked(device, models):
+    script = """
+import threading
+llm = LLM(folder, device=device)
+context = llm.context()
+context.append([5])
+if (child := os.fork()) == 0:
+    try:
+        llm.generate([5], max_tokens=1)
+    except DeviceError as error:
+        print(error)
+    llm.close()
+    sys.stdout.flush()
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+started = threading.Event()
+def generate():
+    while True:
+        for _ in llm.stream([5], ignore_eos=True):
+            started.set()
+threading.Thread(target=generate, daemon=True).start()
+started.wait()
+"""
+    assert '"spawn"' in run(script, models["llama"], device)
+
+
+def test_bf16_kv_can_be_saved(tmp_path):
+    kv = {"key.0": np.linspace(-1e30, 1e30, 24).reshape(2, 3, 4).astype(dtype_named("bfloat16"))}
+    Saved("print", "bf16", [5, 6], Conversation(), 2, kv, None).write(tmp_path / "context")
+    (read,) = Saved.read(tmp_path / "context").kv.values()
+    assert (read.dtype, read.tobytes()) == (dtype_named("bfloat16"), kv["key.0"].tobytes())
+
+
+def test_the_doctor_agrees(device, tmp_path, monkeypatch):
+    def usable():
+        return [each.device for each in examine().devices if each.usable]
+
+    assert device in usable()
+    for name in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES"):
+        monkeypatch.setenv(name, str(tmp_path / "none.json"))
+    assert "webgpu" not in usable()

@@ -1,0 +1,74 @@
+"""Each kind of graph gives the CPU's logits on the device, and does its work there."""
+
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from device_pairs import Recording, ids
+
+from kvdecode.builder.quantise import convert
+from kvdecode.runtime import library
+
+ATTENTION = {"paged": "PagedAttention", "shared": "GroupQueryAttention"}
+
+
+def providers(both, operator):
+    return {place for kind, place in both.runner.session.placements() if kind == operator}
+
+
+def provider_of(device):
+    return "WebGpuExecutionProvider" if device == "webgpu" else "CUDAExecutionProvider"
+
+
+def rounded(folder, precision, copy):
+    """The checkpoint with its weights at their quantised values, still as float32.
+
+    The CPU's own int8 and int4 kernels round activations too, which a GPU's do not.
+    """
+
+    def round_trip(matrix, format):
+        rows = convert(np.ascontiguousarray(matrix), format)
+        return rows.values * rows.scales.astype(np.float32).repeat(32, 1)[:, : matrix.shape[1]]
+
+    file = shutil.copytree(folder, copy) / "model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    for name, tensor in tensors.items():
+        if tensor.ndim == 2 and ".h." in name:
+            tensors[name] = np.ascontiguousarray(round_trip(tensor.T, precision).T)
+        elif tensor.ndim == 2 and not name.startswith("transformer."):
+            tensors[name] = round_trip(tensor, "int8" if "embed_tokens" in name else precision)
+    safetensors.numpy.save_file(tensors, file)
+    return copy
+
+
+@pytest.mark.parametrize("capture", [True, False], ids=["captured", "uncaptured"])
+@pytest.mark.parametrize("form", ATTENTION)
+@pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_built_model(pair, device, models, tmp_path, family, precision, form, capture):
+    folder = models[family]
+    reference = None if precision == "fp16" else rounded(folder, precision, tmp_path / "rounded")
+    both = pair(folder, reference=reference, precision=precision, form=form, capture=capture)
+    stats, session = both.llm.stats(), both.runner.session
+    assert (stats.runner, stats.device, stats.precision) == (form, device, precision)
+    assert providers(both, ATTENTION[form]) == {provider_of(device)}
+    assert session.operators_on_cpu() == set()
+    both.check_conversation()
+    can_capture = form == "shared" or tuple(map(int, library.start().split(".")[:2])) >= (1, 29)
+    assert (session.captures, session.captured_runs > 0) == (capture and can_capture,) * 2
+
+
+@pytest.mark.parametrize("runner", ["shared", "alternating", "static"])
+def test_an_export(pair, device, exports, runner):
+    both = pair(exports[runner], rewrite=False)
+    assert (both.llm.stats().runner, both.llm.stats().device) == (runner, device)
+    if runner != "shared":
+        assert providers(both, "Softmax") == {provider_of(device)}
+    elif device == "webgpu":  # It is a float32 graph, and CUDA's kernel takes only 16 bits.
+        assert providers(both, ATTENTION[runner]) == {provider_of(device)}
+    both.check_conversation()
+
+
+def test_a_long_prompt_through_multi_head_attention(pair, exports):
+    pair(exports["multi-head"], rewrite=False).check_batch(Recording(ids(40, 0), 2))
