@@ -30,9 +30,37 @@ function(add_kernels isa)
   target_link_libraries(_core PRIVATE kernels_${isa})
 endfunction()
 
+# Leaves a set out if the compiler is too old for it.
+include(CheckCXXSourceCompiles)
+function(try_kernels isa)
+  list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
+  set(CMAKE_REQUIRED_INCLUDES ${CMAKE_CURRENT_SOURCE_DIR}/csrc)
+  check_cxx_source_compiles(
+    "#include \"kernels/simd/${isa}.h\"
+     int main(int, char** text) {
+       kvd::${isa}::ByteDot dot;
+       dot.add(dot.load((const std::byte*)text), (const int8_t*)text);
+       return sum_of(dot.total()) > 0;
+     }"
+    compiles_${isa})
+  if(compiles_${isa})
+    add_kernels(${isa} ${ARGN})
+    set_property(SOURCE csrc/kernels/table.cpp APPEND PROPERTY COMPILE_DEFINITIONS KVD_HAS_${isa})
+  endif()
+endfunction()
+
+# tests/kernels/run reads each set's flags from its line here.
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  try_kernels(avx2 -mavx2 -mfma -mf16c)
+  try_kernels(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
+  try_kernels(avx512_vnni -mfma -mf16c -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  try_kernels(neon_dot -march=armv8.2-a+dotprod)
+  if(compiles_neon_dot AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # Otherwise GCC moves a block's loads to its start, and then spills what they loaded.
+    target_compile_options(kernels_neon_dot PRIVATE -fno-schedule-insns)
+  endif()
 endif()
 
 add_custom_command(

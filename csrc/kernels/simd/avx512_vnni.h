@@ -1,0 +1,131 @@
+// Vectors of 16 lanes as single AVX-512 registers. portable.h says what each function means.
+#pragma once
+
+// GCC 12 warns about the operands that its own intrinsics leave undefined on purpose.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include <cstddef>
+#include <cstring>
+
+#include "base/numbers.h"
+
+namespace kvd::avx512_vnni {
+
+inline constexpr const char* kName = "avx512_vnni";
+
+// Two units with a latency of 4 need 8 independent sums, and a row gives only one. Quantised sums
+// start afresh with each block, so the CPU overlaps one block's chains with the next one's.
+inline constexpr int kFloatRows = 12;
+inline constexpr int kQuantizedRows = 6;
+inline constexpr int kAccumulators = 12;
+
+struct Floats {
+  __m512 all;
+};
+
+inline Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.all, b.all)}; }
+inline Floats operator-(Floats a, Floats b) { return {_mm512_sub_ps(a.all, b.all)}; }
+inline Floats operator*(Floats a, Floats b) { return {_mm512_mul_ps(a.all, b.all)}; }
+inline Floats operator/(Floats a, Floats b) { return {_mm512_div_ps(a.all, b.all)}; }
+
+inline __m512i read(const std::byte* from) { return _mm512_loadu_si512(from); }
+
+inline Floats splat(float x) { return {_mm512_set1_ps(x)}; }
+inline Floats load(const float* from) { return {_mm512_loadu_ps(from)}; }
+inline void store(float* to, Floats x) { _mm512_storeu_ps(to, x.all); }
+
+inline Floats load(const Half* from) {
+  return {_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)))};
+}
+inline void store(Half* to, Floats x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtps_ph(x.all, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Floats load(const int8_t* from) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes))};
+}
+
+inline Floats load_even(const std::byte* from) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(read(from), 16))};
+}
+inline Floats load_odd(const std::byte* from) {
+  return {_mm512_castsi512_ps(_mm512_and_si512(read(from), _mm512_set1_epi32(-0x10000)))};
+}
+
+inline Floats fma(Floats a, Floats b, Floats c) { return {_mm512_fmadd_ps(a.all, b.all, c.all)}; }
+
+inline Floats where_less(Floats a, Floats b, Floats yes, Floats no) {
+  return {_mm512_mask_blend_ps(_mm512_cmp_ps_mask(a.all, b.all, _CMP_LT_OQ), no.all, yes.all)};
+}
+inline Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.all, b.all)}; }
+inline Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.all, b.all)}; }
+inline Floats abs(Floats x) { return {_mm512_abs_ps(x.all)}; }
+inline Floats round(Floats x) {
+  return {_mm512_roundscale_ps(x.all, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)};
+}
+inline Floats power_of_two(Floats n) {
+  const Floats biased = n + splat(0x1.8p23F + 127);
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(biased.all), 23))};
+}
+
+inline Floats upper_half(Floats x) { return {_mm512_shuffle_f32x4(x.all, x.all, 0xee)}; }
+inline Floats swap_pairs(Floats x) { return {_mm512_shuffle_ps(x.all, x.all, 0xb1)}; }
+
+template <class Combine>
+float fold(Floats x, Combine combine) {
+  x = combine(x, upper_half(x));
+  x = combine(x, {_mm512_shuffle_f32x4(x.all, x.all, 1)});
+  x = combine(x, {_mm512_shuffle_ps(x.all, x.all, 0xee)});
+  return _mm_cvtss_f32(_mm512_castps512_ps128(combine(x, swap_pairs(x)).all));
+}
+inline float sum_of(Floats x) {
+  return fold(x, [](Floats a, Floats b) { return a + b; });
+}
+inline float max_of(Floats x) {
+  return fold(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+inline void store_bytes(int8_t* to, Floats low, Floats high) {
+  auto* bytes = reinterpret_cast<__m128i*>(to);
+  _mm_storeu_si128(bytes, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(low.all)));
+  _mm_storeu_si128(bytes + 1, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(high.all)));
+}
+
+class ByteDot {
+ public:
+  using Weights = __m512i;
+
+  static Weights load(const std::byte* from) { return read(from); }
+
+  explicit ByteDot(int32_t start = 0) : total_(_mm512_set1_epi32(start)) {}
+
+  void add(const Weights& weights, const int8_t* inputs) {
+    int32_t four = 0;
+    std::memcpy(&four, inputs, sizeof four);
+    total_ = _mm512_dpbusd_epi32(total_, weights, _mm512_set1_epi32(four));
+  }
+  [[nodiscard]] Floats total() const { return {_mm512_cvtepi32_ps(total_)}; }
+
+ private:
+  __m512i total_;
+};
+
+class NibbleDot : public ByteDot {
+ public:
+  using ByteDot::ByteDot;
+  static Weights low(const std::byte* from) { return mask(read(from)); }
+  static Weights high(const std::byte* from) { return mask(_mm512_srli_epi32(read(from), 4)); }
+
+ private:
+  static __m512i mask(__m512i bytes) { return _mm512_and_si512(bytes, _mm512_set1_epi8(15)); }
+};
+
+}  // namespace kvd::avx512_vnni

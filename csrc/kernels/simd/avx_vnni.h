@@ -1,0 +1,40 @@
+// AVX2's vectors, with the byte dot product of AVX-VNNI. portable.h says what each function means.
+#pragma once
+
+#include "kernels/simd/avx2.h"
+
+namespace kvd::avx_vnni {
+
+using namespace avx2;  // what follows hides its namesakes there
+
+inline constexpr const char* kName = "avx_vnni";
+
+// Each block's sums start afresh, so the CPU overlaps one block's chain with the next one's.
+class ByteDot {
+ public:
+  using Weights = Bytes;
+
+  static Weights load(const std::byte* from) { return avx2::ByteDot::load(from); }
+
+  explicit ByteDot(int32_t start = 0) : low_(_mm256_set1_epi32(start)), high_(low_) {}
+
+  void add(const Weights& weights, const int8_t* inputs) {
+    const __m256i four = splat_four(inputs);
+    low_ = pinned(_mm256_dpbusd_avx_epi32(low_, weights.low, four));
+    high_ = pinned(_mm256_dpbusd_avx_epi32(high_, weights.high, four));
+  }
+  [[nodiscard]] Floats total() const {
+    return {_mm256_cvtepi32_ps(low_), _mm256_cvtepi32_ps(high_)};
+  }
+
+ private:
+  __m256i low_, high_;
+};
+
+struct NibbleDot : ByteDot {
+  using ByteDot::ByteDot;
+  static Weights low(const std::byte* from) { return avx2::NibbleDot::low(from); }
+  static Weights high(const std::byte* from) { return avx2::NibbleDot::high(from); }
+};
+
+}  // namespace kvd::avx_vnni
