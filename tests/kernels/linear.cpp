@@ -1,0 +1,185 @@
+// Linear in every format, norm and activation, over shapes that leave tiles and blocks part full.
+#include <algorithm>
+#include <cstring>
+
+#include "checks.h"
+
+namespace kvd::test {
+namespace {
+
+constexpr Index kRows = 27;  // two of the tallest register tile, and a remainder
+constexpr float kLinearTolerance = 3e-6F;
+constexpr float kUnwritten = 12345;
+
+struct Shape {
+  Index inputs;
+  Index outputs;
+};
+constexpr std::array<Shape, 7> kShapes{
+    {{33, 17}, {1, 1}, {64, 32}, {95, 41}, {15, 7}, {48, 24}, {161, 9}}};
+
+// Random weights of about 1 / sqrt(inputs). Integer formats take every value, the extremes too.
+std::vector<std::byte> random_weights(const Matrix& matrix, Random& random) {
+  std::vector<std::byte> bytes(matrix.bytes());
+  const float reach = 1 / std::sqrt(static_cast<float>(matrix.inputs));
+  for (Index at = 0; at < matrix.bytes();) {
+    const auto put = [&](auto value) {
+      std::memcpy(&bytes[at], &value, sizeof value);
+      at += sizeof value;
+    };
+    if (matrix.format == Format::fp32) {
+      put(random.real(reach));
+    } else if (matrix.format == Format::fp16) {
+      put(narrow(random.real(reach)));
+    } else if (matrix.format == Format::bf16) {
+      put(narrow_bfloat(random.real(reach)));
+    } else if (at % block_bytes(matrix.format) < kScaleBytes) {
+      put(narrow(random.real(reach / (matrix.format == Format::int8 ? 64 : 4))));
+    } else {
+      put(static_cast<uint8_t>(at % 64 < 4 ? 255 : random.below(256)));
+    }
+  }
+  return bytes;
+}
+
+// Sixteenths, mirrored about their mean. A norm's sums are then exact in any order, so that no
+// difference in a last bit can grow into a whole step of quantisation.
+Values exact_rows(Index width, Random& random) {
+  const auto draw = [&](Index reach) {
+    return static_cast<float>(random.below(2 * reach) - reach);
+  };
+  Values rows(kRows * width);
+  for (Index row = 0; row < kRows; ++row) {
+    float* values = &rows[row * width];
+    const float mean = draw(8) / 16;
+    std::fill_n(values, width, mean);
+    for (Index i = 0; i < width / 2; ++i) {
+      const float step = draw(32) / 16;
+      values[i] += step;
+      values[width - 1 - i] -= step;
+    }
+  }
+  return rows;
+}
+
+class Layer {
+ public:
+  Layer(Format format, Norm norm, Activation activation, bool gated, Shape shape, Random& random)
+      : name_("linear: format " + std::to_string(int(format)) + ", norm " +
+              std::to_string(int(norm)) + ", activation " + std::to_string(int(activation)) +
+              (gated ? " gated, " : ", ") + std::to_string(shape.inputs) + " x " +
+              std::to_string(shape.outputs)),
+        shape_(shape) {
+    const Index tiles = ceil_div(shape.outputs, gated ? kTile / 2 : kTile);
+    linear_.weights = {format, shape.inputs, tiles, nullptr};
+    weights_ = random_weights(linear_.weights, random);
+    linear_.weights.data = weights_.data();
+    linear_.outputs = shape.outputs;
+    linear_.norm = norm;
+    linear_.epsilon = 1e-5F;
+    linear_.activation = activation;
+    linear_.gated = gated;
+
+    input_ = is_quantized(format) && norm != Norm::none ? exact_rows(shape.inputs, random)
+                                                        : random.reals(kRows * shape.inputs, 2);
+    std::fill_n(&input_[2 * shape.inputs], shape.inputs, 0.0F);
+    std::fill_n(&input_[3 * shape.inputs], shape.inputs, 0.75F);  // the largest sums of pairs
+    input_[kNanRow * shape.inputs + random.below(shape.inputs)] = NAN;
+    input_[8 * shape.inputs + random.below(shape.inputs)] = -INFINITY;
+
+    const auto perhaps = [&](Values& values, Index count, float reach) -> const float* {
+      values = random.reals(count, reach);
+      return random.below(2) == 0 ? nullptr : values.data();
+    };
+    norm_weight_ = random.reals(shape.inputs, 1.5F);
+    linear_.norm_weight = norm_weight_.data();
+    linear_.norm_bias = perhaps(norm_bias_, shape.inputs, 0.5F);
+    linear_.bias = perhaps(bias_, tiles * kTile, 2);
+    linear_.residual = perhaps(residual_, kRows * shape.outputs, 1);
+  }
+
+  Values run(const Kernels& set, Range rows, Index workers) {
+    Linear linear = linear_;
+    linear.rows = rows.end - rows.begin;
+    linear.input = &input_[rows.begin * shape_.inputs];
+    if (linear.residual != nullptr) linear.residual += rows.begin * shape_.outputs;
+    Values output(linear.rows * shape_.outputs + kTile, kUnwritten);
+    linear.output = output.data();
+    use(set);
+    linear.run(threads(workers), scratch_);
+    expect(std::count(output.end() - kTile, output.end(), kUnwritten) == kTile,
+           name_ + ": wrote past the output");
+    output.resize(output.size() - kTile);
+    return output;
+  }
+
+  // Compares all rows with the reference, and returns them.
+  Values check_whole(const Kernels& tested) {
+    const Values whole = run(tested, {0, kRows}, 1);
+    expect_close(whole, run(reference(), {0, kRows}, 1), kLinearTolerance, name_);
+    for (const float value : rows_of(whole, {kNanRow, kNanRow + 1})) {
+      expect(std::isnan(value), name_ + ": a NaN was lost");
+    }
+    return whole;
+  }
+
+  void check_part(const Kernels& tested, const Values& whole, Range rows, Index workers) {
+    expect_same(run(tested, rows, workers), rows_of(whole, rows),
+                name_ + ", " + std::to_string(rows.end - rows.begin) + " rows on " +
+                    std::to_string(workers) + " workers");
+  }
+
+ private:
+  static constexpr Index kNanRow = 5;
+
+  [[nodiscard]] std::span<const float> rows_of(const Values& whole, Range rows) const {
+    return {&whole[rows.begin * shape_.outputs], size_t((rows.end - rows.begin) * shape_.outputs)};
+  }
+
+  std::string name_;
+  Shape shape_;
+  Linear linear_{};
+  std::vector<std::byte> weights_;
+  Values input_, norm_weight_, norm_bias_, bias_, residual_;
+  Reservation scratch_;
+};
+
+void check_options(const Kernels& tested, Format format, Random& random) {
+  size_t turn = static_cast<size_t>(format);
+  for (const Norm norm : {Norm::none, Norm::rms, Norm::layer}) {
+    for (const Activation activation : {Activation::none, Activation::silu, Activation::gelu,
+                                        Activation::gelu_tanh, Activation::relu}) {
+      for (const bool gated : {false, true}) {
+        Layer layer(format, norm, activation, gated, kShapes[turn++ % kShapes.size()], random);
+        const Values whole = layer.check_whole(tested);
+        const Index first = random.below(kRows - 6);
+        layer.check_part(tested, whole, {first, first + 1 + random.below(6)}, 1 + random.below(3));
+      }
+    }
+  }
+}
+
+// Every height of register tile, and with it every width that a strip of tiles can leave.
+void check_tiles(const Kernels& tested, Format format, Random& random) {
+  for (const Index tiles : {5, 6, 7, 37}) {
+    Layer layer(format, Norm::none, Activation::none, false, {35, tiles * kTile - 3}, random);
+    const Values whole = layer.check_whole(tested);
+    for (Index rows = 1; rows <= 13; ++rows) {
+      layer.check_part(tested, whole, {rows, 2 * rows}, 1);
+      if (tiles == 7) layer.check_part(tested, whole, {0, rows}, 2 + rows % 7);
+    }
+  }
+}
+
+}  // namespace
+
+void check_linear(const Kernels& tested) {
+  Random random;
+  for (const Format format :
+       {Format::fp32, Format::fp16, Format::bf16, Format::int8, Format::int4}) {
+    check_options(tested, format, random);
+    check_tiles(tested, format, random);
+  }
+}
+
+}  // namespace kvd::test
