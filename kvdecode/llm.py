@@ -5,6 +5,8 @@ import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from kvdecode import runtime
 from kvdecode.context import Context, Conversation, restore
 from kvdecode.engine import calls
+from kvdecode.engine.drafting import open_speculator
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.manual import Engine
@@ -25,6 +28,7 @@ from kvdecode.loading import load
 from kvdecode.params import Message, Prompt, SamplingParams
 from kvdecode.progress import progress
 from kvdecode.results import Completion, Delta, Stats
+from kvdecode.samples import calibration_for
 
 
 class LLM:
@@ -38,6 +42,7 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         precision: str = "auto",
+        calibration: str | os.PathLike[str] | None = None,
         device: str = "auto",
         max_length: int | None = None,
         max_batch: int | None = None,
@@ -45,6 +50,7 @@ class LLM:
         kv_dtype: str = "auto",
         threads: int | None = None,
         prefix_cache: bool = True,
+        speculate: str | os.PathLike[str] | None = None,
         rewrite: bool = True,
         revision: str | None = None,
         variant: str | None = None,
@@ -57,14 +63,20 @@ class LLM:
             kv_memory=kv_memory,
             kv_dtype=kv_dtype,
             threads=threads,
+            spins=speculate in (None, "ngram"),
         )
         for name, flag in (("prefix_cache", prefix_cache), ("rewrite", rewrite)):
             if not isinstance(flag, bool):
                 raise RequestError(f"{name} must be True or False, not {flag!r}.")
+        if speculate is not None and not (speculate and isinstance(speculate, str | os.PathLike)):
+            raise RequestError(
+                f'speculate must be "ngram" or a draft model\'s id or folder, not {speculate!r}.'
+            )
         loaded = load(
             model,
             options,
             precision=precision,
+            calibration=calibration_for(model, calibration, threads, revision, tokenizer),
             revision=revision,
             variant=variant,
             tokenizer=tokenizer,
@@ -83,7 +95,12 @@ class LLM:
             runner.limits.max_length,
             takes_ids=runner.hidden_size is None,
         )
-        self._loop = Loop(runner, prefix_cache and runner.hidden_size is None)
+        speculator = None
+        if speculate is not None:
+            beside = replace(options, device=runner.device, max_length=None, kv_dtype="auto")
+            load_draft = partial(load, options=beside, precision=precision)
+            speculator = open_speculator(speculate, loaded, load_draft, prefix_cache)
+        self._loop = Loop(runner, prefix_cache and runner.hidden_size is None, speculator)
         self.engine = Engine(self._loop, self._prompts)
 
     def generate(

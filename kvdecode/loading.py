@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvdecode import builder, exports, hub, runtime
 from kvdecode.contract import Contract
-from kvdecode.errors import ModelError
+from kvdecode.errors import ModelError, RequestError
 from kvdecode.exports.finding import find_export
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
 
@@ -29,18 +29,25 @@ def load(
     options: runtime.Options,
     *,
     precision: str = "auto",
+    calibration: builder.Calibration | None = None,
     revision: str | None = None,
     variant: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> Loaded:
     source = hub.locate(model, revision)
     device = runtime.open_device(options.device)
-    export = find_export(source, precision, device.name, variant)
+    if calibration is not None and variant is not None:
+        raise RequestError(
+            "variant chooses an ONNX export, and calibration needs the original checkpoint. "
+            "Leave one of them out."
+        )
+    weights = builder.calibrated(source, precision, calibration) if calibration else source
+    export = find_export(weights, precision, device.name, variant)
     if export is None:
         if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
             device = runtime.Device()  # The GPU graphs are 16-bit.
-        target = device.target(builder.stored_dtype(source, precision)) if device.gpu else None
-        folder = builder.prepare(source, precision, target)
+        target = device.target(builder.stored_dtype(weights, precision)) if device.gpu else None
+        folder = builder.prepare(weights, precision, target)
         runner = runtime.open_built(folder, options, device, target)
         return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
 

@@ -4,6 +4,7 @@ No tile divides their widths, and their values are large enough that a mistake i
 position, a norm or a bias moves the logits.
 """
 
+import re
 from pathlib import Path
 
 import torch
@@ -43,6 +44,21 @@ def tiny_gpt2(folder: Path, *, seed=0, dtype=torch.float32, max_shard_size=None,
     defaults = {"n_embd": 54, "n_layer": 2, "n_head": 3, "n_positions": MAX_LENGTH}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**_SHARED | defaults | config))
     return _save(model, folder, seed, dtype, max_shard_size)
+
+
+def gains_of(model, module):
+    """The weight of the norm that a module reads, which int4 takes for the sizes of its inputs."""
+    norms = {
+        r"self_attn\.[qkv]_proj": "input_layernorm",
+        r"mlp\.(gate|up)_proj": "post_attention_layernorm",
+        r"attn\.c_attn": "ln_1",
+        r"mlp\.c_fc": "ln_2",
+        "lm_head": "model.norm" if model.config.model_type == "llama" else "transformer.ln_f",
+    }
+    for reader, norm in norms.items():
+        if re.search(reader, module):
+            return model.get_submodule(re.sub(reader, norm, module)).weight.numpy()
+    return None
 
 
 def _save(model, folder, seed, dtype, max_shard_size):

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 from kvdecode import manifest
+from kvdecode.builder.calibration import Calibration, calibrated
 from kvdecode.builder.record import PRECISIONS, RECORD_FILE, Record
 from kvdecode.errors import DeviceError, RequestError
 from kvdecode.hub import Source, cached, recall, remember
 from kvdecode.manifest import GpuTarget
 
-__all__ = ["build", "prepare", "stored_dtype"]
+__all__ = ["Calibration", "build", "calibrated", "prepare", "stored_dtype"]
 
 
 def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> Path:
@@ -58,12 +59,16 @@ def stored_dtype(source: Source, precision: str) -> Literal["fp16", "bf16"]:
     return "bf16" if precision == "bf16" else "fp16"
 
 
-def build(source: Source, output: Path, precision: str) -> None:
+def build(
+    source: Source, output: Path, precision: str, calibration: Calibration | None = None
+) -> None:
     """Write a self-contained, device-neutral folder, which can be a source in its turn."""
     from kvdecode.builder import built, sources
 
     _check(precision)
     with built.replacing(output) as staging:
+        if calibration is not None:
+            source = calibrated(source, precision, calibration)
         weights, folder = sources.open_weights(source, precision)
         sources.copy_text_files(folder, staging)
         built.write(weights, staging)

@@ -72,14 +72,14 @@ class BuiltFolder:
         return self._stored[name]
 
 
-def write(weights: Weights, folder: Path) -> None:
+def write(weights: Weights, folder: Path, doing: str = "Writing") -> None:
     """Add the weights and the record to a folder that holds the text files."""
     fingerprint = weights.fingerprint()
     entries = {k: v for name in weights.shapes for k, v in _entries(weights, name).items()}
     total = sum(math.prod(shape) for shape in weights.shapes.values() if len(shape) == 2)
     with (
         (folder / WEIGHTS_FILE).open("wb") as file,
-        progress(f"Writing {weights.precision} weights", total) as advance,
+        progress(f"{doing} {weights.precision} weights", total) as advance,
     ):
         writer = TensorWriter(file, entries)
         for name, shape in weights.shapes.items():

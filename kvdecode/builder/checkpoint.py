@@ -17,6 +17,12 @@ from kvdecode.builder.tensors import DTYPES, FLOAT_CODES, Tensor, open_checkpoin
 from kvdecode.builder.weights import finite
 from kvdecode.errors import ModelError
 
+_NORMS = {
+    **dict.fromkeys(("query", "key", "value"), "attention_norm"),
+    **dict.fromkeys(("gate", "up"), "mlp_norm"),
+    "head": "final_norm",
+}
+
 
 class Checkpoint:
     """Implements `Weights`. Every name, shape and type is checked before any work starts."""
@@ -54,7 +60,7 @@ class Checkpoint:
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
         try:
-            return convert(self._read(name, start, stop), self.format(name))
+            return convert(self._read(name, start, stop), self.format(name), self._gains(name))
         except OverflowError:
             raise ModelError(
                 f"{self._tensors[name]} holds values too large for {self.format(name)}. "
@@ -63,6 +69,13 @@ class Checkpoint:
 
     def vector(self, name: str) -> Array:
         return self._read(name, 0, self.shapes[name][0]).astype(np.float32)
+
+    def _gains(self, name: str) -> Array | None:
+        """The weight of the norm before a matrix: with no text, the best guess at its inputs."""
+        *layer, module, _ = name.split(".")
+        if module not in _NORMS or self.format(name) != "int4":
+            return None
+        return self.vector(".".join([*layer, _NORMS[module], "weight"]))
 
     def _read(self, name: str, start: int, stop: int) -> Array:
         tensor, at = self._tensors[name], self._locations[name]

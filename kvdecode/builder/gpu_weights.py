@@ -10,7 +10,7 @@ import numpy as np
 
 from kvdecode.builder.graph import Graph
 from kvdecode.builder.matrix import BLOCK, FLOATS, Array, Rows, padded, slabs, two_per_byte
-from kvdecode.builder.quantise import convert
+from kvdecode.builder.quantise import convert, expand
 from kvdecode.errors import ModelError
 
 BITS = {"int8": 8, "int4": 4}
@@ -32,9 +32,7 @@ def add_floats(graph: Graph, name: str, parts: Sequence[str], dtype: str) -> int
     shape = _fused_shape(graph, parts)
     start = end = graph.next_offset()
     for part, rows in _slabs(graph, parts):
-        values = rows.values
-        if rows.scales is not None:
-            values = values * rows.scales.astype(np.float32).repeat(BLOCK, 1)[:, : shape[1]]
+        values = rows.values if rows.scales is None else expand(rows)
         end = graph.put(end, narrowed(values, dtype, part))
     return graph.external(name, FLOATS[dtype], shape, start)
 

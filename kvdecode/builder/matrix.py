@@ -31,6 +31,10 @@ class Rows:
     values: Array
     scales: Array | None = None
 
+    def part(self, start: int, stop: int) -> "Rows":
+        scales = None if self.scales is None else self.scales[start:stop]
+        return Rows(self.values[start:stop], scales)
+
 
 def slabs(rows: int, inputs: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
     """Cut rows into ranges that start on a multiple, to bound the memory in use."""

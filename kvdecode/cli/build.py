@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option, echo
 
-from kvdecode.cli.options import Model, Precision, Revision
+from kvdecode.cli.options import Calibration, Model, Precision, Revision, Threads
 
 
 def build(
@@ -14,10 +14,14 @@ def build(
         Path, Option("-o", "--output", help="A new or empty folder, or an earlier build.")
     ],
     precision: Precision = "auto",
+    calibration: Calibration = None,
+    threads: Threads = None,
     revision: Revision = None,
 ) -> None:
     """Write a self-contained, device-neutral model folder."""
     from kvdecode import builder, hub
+    from kvdecode.samples import calibration_for
 
-    builder.build(hub.locate(model, revision), output, precision)
+    samples = calibration_for(model, calibration, threads, revision)
+    builder.build(hub.locate(model, revision), output, precision, samples)
     echo(f"Built {output}", err=True)

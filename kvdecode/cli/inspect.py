@@ -18,11 +18,15 @@ if TYPE_CHECKING:
 def inspect(model: Model, *, options: ModelOptions, as_json: AsJson = False) -> None:
     """Load a model, and say how it is run."""
     from kvdecode import loading, runtime
+    from kvdecode.samples import calibration_for
 
     loaded = loading.load(
         model,
         runtime.Options(**{f.name: getattr(options, f.name) for f in fields(runtime.Options)}),
         precision=options.precision,
+        calibration=calibration_for(
+            model, options.calibration, options.threads, options.revision, options.tokenizer
+        ),
         revision=options.revision,
         variant=options.variant,
         tokenizer=options.tokenizer,

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or an .onnx file.")]
 Precision = Annotated[str, Option(help="Of the weights: auto, fp32, fp16, bf16, int8 or int4.")]
+Calibration = Annotated[
+    str | None,
+    Option(help="For int4: self, or a text file. A slower build with far less error."),
+]
+Threads = Annotated[int | None, Option(help="By default, one for each usable core.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
 
 
@@ -24,13 +29,16 @@ class ModelOptions:
     """The keyword arguments of `LLM`."""
 
     precision: Precision = "auto"
-    device: Annotated[str, Option(help="auto or cpu.")] = "auto"
+    calibration: Calibration = None
+    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:N or webgpu.")] = "auto"
     max_length: Annotated[int | None, Option(help="The most tokens in one sequence.")] = None
     max_batch: Annotated[int | None, Option(help="The most sequences in one step.")] = None
     kv_memory: Annotated[str | None, Option(help="The KV cache's size, such as 2GiB.")] = None
-    kv_dtype: Annotated[str, Option(help="Of the KV cache: auto, fp32 or fp16.")] = "auto"
-    threads: Annotated[int | None, Option(help="By default, one for each usable core.")] = None
+    kv_dtype: Annotated[str, Option(help="Of the KV cache: auto, fp32, fp16 or int8.")] = "auto"
+    threads: Threads = None
     prefix_cache: Annotated[bool, Option(help="Reuse the work on a repeated prefix.")] = True
+    speculate: Annotated[str | None, Option(help="Draft tokens: ngram, or a small model.")] = None
+    rewrite: Annotated[bool, Option(help="Move an export onto the paged runner.")] = True
     revision: Revision = None
     variant: Annotated[str | None, Option(help="Which ONNX file or subfolder to run.")] = None
     tokenizer: Annotated[str | None, Option(help="Another source for the tokenizer.")] = None

@@ -13,7 +13,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from checkpoints import GPU_LLAMA, VOCAB_SIZE, tiny_gpt2, tiny_llama
+from checkpoints import GPU_LLAMA, VOCAB_SIZE, gains_of, tiny_gpt2, tiny_llama
 from onnx import TensorProto, numpy_helper
 
 from kvdecode.builder import build, matrix, prepare, sources, stored_dtype
@@ -111,7 +111,7 @@ def test_logits_match_transformers(tmp_path, name, provider, dtype, stored, tole
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_quantised_weights_have_the_cpus_values(tmp_path, name, precision):
     def round_trip(weight, format):
-        rows = convert(weight.numpy(), format)
+        rows = convert(weight.numpy(), format, gains_of(reference, key.removesuffix(".weight")))
         scales = rows.scales.astype(np.float32).repeat(32, 1)[:, : weight.shape[1]]
         return torch.tensor(rows.values * scales)
 

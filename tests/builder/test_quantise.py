@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvdecode.builder.matrix import FLOATS, all_finite
-from kvdecode.builder.quantise import convert
+from kvdecode.builder.quantise import convert, expand
 
 
 @settings(derandomize=True, deadline=None)
@@ -29,8 +29,29 @@ def test_each_value_takes_the_nearest_step_of_the_stored_scale(format, inputs, m
     error = abs(rows.values * scales - values)
     least = abs(levels * scales[..., None] - values[..., None]).min(axis=-1)
     assert (error <= least + 1e-4 * abs(scales)).all()
-    # No scale is so small that it clips, beyond int4's missing +8.
-    assert (error <= abs(scales) * np.where(rows.values == 7, 1.5, 0.5001)).all()
+    # Only int4 clips, where it pays, and never because float16 made the scale too small.
+    clipped = np.isin(rows.values, (-8, 7)) & (format == "int4")
+    assert (error <= abs(scales) * np.where(clipped, 2.6, 0.5001)).all()
+
+
+@given(seed=st.integers(0, 99), spread=st.sampled_from([0, 1, 3]))
+def test_no_int4_block_is_worse_than_with_its_peak_at_the_end_of_the_range(seed, spread):
+    random = np.random.default_rng(seed)
+    values = random.standard_t(5, (50, 32)).astype(np.float32)
+    gains = random.lognormal(0, spread, 32).astype(np.float32)
+    costs = gains**2 + 0.01 * (gains**2).mean()
+    step = np.take_along_axis(values, abs(values).argmax(1, keepdims=True), 1) / -8
+    usual = np.square((values / step).round().clip(-8, 7) * step - values) @ costs
+    ours = np.square(expand(convert(values, "int4", gains)) - values) @ costs
+    assert (ours < 1.01 * usual).all()
+    assert ours.sum() < 0.97 * usual.sum()
+
+
+@pytest.mark.parametrize("gains", [[0, 0, 0], [0, 0, 1e38], [1e-44, 0, -1e-44]])
+def test_extreme_gains_lose_no_input(gains):
+    values = np.array([[2, -0.5, 0.25]], np.float32)
+    rows = convert(values, "int4", np.array(gains, np.float32))
+    np.testing.assert_array_equal(expand(rows), values)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from checkpoints import tiny_gpt2, tiny_llama
+from checkpoints import gains_of, tiny_gpt2, tiny_llama
 from references import PRECISIONS, logits_of, tokens
 from scipy.special import log_softmax
 from transformers.pytorch_utils import Conv1D
@@ -62,8 +62,8 @@ def test_a_variant_matches_transformers(tmp_path, isa, make, config):
     np.testing.assert_allclose(logits, logits_of(model, PROMPT), atol=2e-4)
 
 
-def stored_as(matrix, format):
-    rows = convert(matrix.numpy(), format)
+def stored_as(matrix, format, gains):
+    rows = convert(matrix.numpy(), format, gains)
     values = rows.values.astype(np.float32)
     if rows.scales is not None:
         values *= np.repeat(rows.scales, 32, axis=1)[:, : values.shape[1]]
@@ -79,10 +79,11 @@ def with_rounded_weights(model, precision):
         if model.config.model_type == "gpt2":
             special |= {"transformer.wte": "fp16", "lm_head": "fp16"}
     for name, module in model.named_modules():
+        gains = gains_of(model, name)
         if isinstance(module, Conv1D):
-            module.weight.data = stored_as(module.weight.T.contiguous(), precision).T
+            module.weight.data = stored_as(module.weight.T.contiguous(), precision, gains).T
         elif isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-            module.weight.data = stored_as(module.weight, special.get(name, precision))
+            module.weight.data = stored_as(module.weight, special.get(name, precision), gains)
     return model
 
 
