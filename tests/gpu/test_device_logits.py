@@ -1,11 +1,10 @@
 """Each kind of graph gives the CPU's logits on the device, and does its work there."""
 
-import shutil
-
 import numpy as np
 import pytest
-import safetensors.numpy
+from checkpoints import gains_of
 from device_pairs import Recording, ids
+from transformers import AutoModelForCausalLM
 
 from kvdecode.builder.quantise import convert
 from kvdecode.runtime import library
@@ -27,18 +26,15 @@ def rounded(folder, precision, copy):
     The CPU's own int8 and int4 kernels round activations too, which a GPU's do not.
     """
 
-    def round_trip(matrix, format):
-        rows = convert(np.ascontiguousarray(matrix), format)
-        return rows.values * rows.scales.astype(np.float32).repeat(32, 1)[:, : matrix.shape[1]]
-
-    file = shutil.copytree(folder, copy) / "model.safetensors"
-    tensors = safetensors.numpy.load_file(file)
-    for name, tensor in tensors.items():
-        if tensor.ndim == 2 and ".h." in name:
-            tensors[name] = np.ascontiguousarray(round_trip(tensor.T, precision).T)
-        elif tensor.ndim == 2 and not name.startswith("transformer."):
-            tensors[name] = round_trip(tensor, "int8" if "embed_tokens" in name else precision)
-    safetensors.numpy.save_file(tensors, file)
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2 and not name.startswith("transformer.w"):  # GPT-2's tables stay exact
+            matrix = weight.numpy().T if ".h." in name else weight.numpy()
+            format = "int8" if "embed_tokens" in name else precision
+            rows = convert(matrix.copy(), format, gains_of(model, name.removesuffix(".weight")))
+            scales = rows.scales.astype(np.float32).repeat(32, 1)
+            matrix[:] = rows.values * scales[:, : matrix.shape[1]]
+    model.save_pretrained(copy)
     return copy
 
 
