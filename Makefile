@@ -3,11 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD := build/make
+EDITABLE := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
+	-C build-dir=$(BUILD) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON --editable
 NATIVE := $(shell find csrc kvdecode -name '*.h' -o -name '*.cpp' -o -name '*.pyx')
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo install test lint
+.PHONY: bench demo install test test-gpu lint
 
 demo: install
 	$(BIN)/kvdecode generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" \
@@ -17,6 +19,21 @@ install: .venv/.package
 
 test: install .venv/.group-test
 	$(BIN)/pytest $(ARGS)
+
+# Each peer gets an environment and its models under build/benchmarks, which take about 15 GB.
+bench: install
+	$(PIP) 'matplotlib>=3.8'
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# CUDA 13 needs driver 580 and compute capability 7.5. `make test-gpu CUDA=12` overrides the choice.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader | \
+	awk -F, 'NR == 1 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? 13 : 12 }')
+
+test-gpu: install .venv/.group-test
+	$(if $(CUDA),,$(error nvidia-smi lists no GPU. docs/gpu.md shows how to test without one))
+	$(EDITABLE) '.[cuda$(CUDA)]'
+	KVDECODE_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu $(ARGS)
+	$(BIN)/python -m benchmarks.compare --device cuda
 
 # The compile database lists simd/table.cpp once per instruction set, and clang-tidy runs each.
 lint: install .venv/.group-lint
@@ -31,8 +48,7 @@ lint: install .venv/.group-lint
 # An editable install: Python edits need no step, and native ones an incremental build.
 .venv/.package: .venv/.group-build CMakeLists.txt $(NATIVE) $(wildcard csrc/*/ csrc/*/*/)
 	@echo "Compiling and installing kvdecode"
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable . \
-		-C build-dir=$(BUILD) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+	$(EDITABLE) .
 	@touch $@
 
 .venv/.group-%: pyproject.toml .venv/.pip
