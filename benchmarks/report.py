@@ -43,8 +43,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = _rows(results)
-    height = -(-len(rows) // 2)
-    figure = Figure(figsize=(12, 0.5 + 1.9 * height), layout="constrained")
+    height, most = -(-len(rows) // 2), max(len(row["engines"]) for row in rows.values())
+    figure = Figure(figsize=(12, 0.5 + (0.5 + 0.3 * most) * height), layout="constrained")
     figure.suptitle(f"{_setup(results)}: tokens/s, with the KL divergence from fp32")
     for number, (title, row) in enumerate(rows.items(), 1):
         engines = row["engines"]
@@ -54,7 +54,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         bars = axes.barh([_LABELS[engine] for engine in engines], speeds, color=colours)
         axes.bar_label(bars, [_speed(got) for got in engines.values()], padding=4)
         axes.set_title(title, loc="left", fontweight="bold")
-        axes.set_ylim(max(len(engines), len(PEERS)) - 0.4, -0.6)
+        axes.set_ylim(most - 0.4, -0.6)
         axes.spines[["top", "right", "bottom", "left"]].set_visible(False)
         axes.tick_params(length=0)
     figure.savefig(path, dpi=100)

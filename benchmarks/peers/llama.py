@@ -46,7 +46,7 @@ class Engine:
         params.n_ctx = params.n_batch = _CELLS
         params.n_seq_max, params.kv_unified = _SEQUENCES, True
         params.n_threads = params.n_threads_batch = threads
-        params.flash_attn_type = int(os.environ.get("FA", 1))
+        params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
         self.context = api.llama_init_from_model(model, params)
         self.memory = api.llama_get_memory(self.context)
         self.batch = api.llama_batch_init(_CELLS, 0, 1)
