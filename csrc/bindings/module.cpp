@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/bandwidth.h"
 #include "bindings/bindings.h"
 #include "kernels/table.h"
 #include "runner/paged.h"
@@ -79,6 +80,7 @@ void bind_runners(py::module_& module) {
       .value("float32", ort::Type::float32)
       .value("float16", ort::Type::float16)
       .value("bfloat16", ort::Type::bfloat16)
+      .value("int8", ort::Type::int8)
       .finalize();
   py::class_<CacheSpec>(module, "CacheSpec")
       .def(py::init<std::string, std::string, ort::Type, std::vector<Index>>());
@@ -108,6 +110,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("instruction_sets", kvd::instruction_sets);
   module.def("instruction_set", [] { return kvd::kernels().name; });
   module.def("choose_instruction_set", kvd::choose_instruction_set);
+  module.def("read_bandwidth", kvd::read_bandwidth);
   kvd::bind_sampling(module);
   kvd::bind_devices(module);
   kvd::bind_runners(module);
