@@ -47,16 +47,14 @@ def tiny_gpt2(folder: Path, *, seed=0, dtype=torch.float32, max_shard_size=None,
 
 
 def gains_of(model, module):
-    """The weight of the norm that a module reads, which int4 takes for the sizes of its inputs."""
+    """The weight of the RMS norm that a module reads, which int4 takes for its inputs' sizes."""
     norms = {
         r"self_attn\.[qkv]_proj": "input_layernorm",
         r"mlp\.(gate|up)_proj": "post_attention_layernorm",
-        r"attn\.c_attn": "ln_1",
-        r"mlp\.c_fc": "ln_2",
-        "lm_head": "model.norm" if model.config.model_type == "llama" else "transformer.ln_f",
+        "lm_head": "model.norm",
     }
     for reader, norm in norms.items():
-        if re.search(reader, module):
+        if model.config.model_type == "llama" and re.search(reader, module):
             return model.get_submodule(re.sub(reader, norm, module)).weight.numpy()
     return None
 

@@ -71,9 +71,12 @@ class Checkpoint:
         return self._read(name, 0, self.shapes[name][0]).astype(np.float32)
 
     def _gains(self, name: str) -> Array | None:
-        """The weight of the norm before a matrix: with no text, the best guess at its inputs."""
+        """The weight of the norm before a matrix: with no text, the best guess at its inputs.
+
+        GPT-2's layer norms are no guide: weighting by them makes its int4 worse.
+        """
         *layer, module, _ = name.split(".")
-        if module not in _NORMS or self.format(name) != "int4":
+        if module not in _NORMS or self.spec.norm != "rms" or self.format(name) != "int4":
             return None
         return self.vector(".".join([*layer, _NORMS[module], "weight"]))
 
