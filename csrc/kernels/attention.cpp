@@ -11,7 +11,6 @@ namespace kvd {
 namespace {
 
 constexpr Index kBundleQueries = 48;
-constexpr Index kTokensPerWrite = 32;
 // A row with no more queries a head than this is decoding: its segments are tasks of their own.
 constexpr Index kSplitQueries = 16;
 
@@ -47,10 +46,8 @@ class Pass : Attention {
     float* const private_partials = partials_ + shared * stride;
     queries_ = private_partials + workers.count() * own;
 
-    workers.share(ceil_div(tokens_, kTokensPerWrite), [&](Index task, Index) {
-      const Index end = std::min(tokens_, (task + 1) * kTokensPerWrite);
-      for (Index token = task * kTokensPerWrite; token < end; ++token) write(token);
-    });
+    workers.share(tokens_ * kv_heads,
+                  [&](Index task, Index) { write(task / kv_heads, task % kv_heads); });
     workers.share(std::ssize(tasks_), [&](Index index, Index worker) {
       const Task& task = tasks_[index];
       const Task& next = tasks_[std::min(index + 1, std::ssize(tasks_) - 1)];
@@ -124,22 +121,20 @@ class Pass : Attention {
     for (Index i = 2 * rotary_pairs; i < head.size; ++i) to[i] = from[i] * factor;
   }
 
-  // Readies one token's queries, and puts its keys and values in the cache.
-  void write(Index token) const {
+  // Readies the queries of one token and KV head, and puts its key and value in the cache.
+  void write(Index token, Index kv_head) const {
     const Index row =
         std::ranges::upper_bound(cumulative_lengths, token) - cumulative_lengths.begin() - 1;
     const Index position = past_lengths[row] + token - cumulative_lengths[row];
     const float* source = qkv + token * qkv_width();
     std::array<float, kMaxHeadSize> key;
-    for (Index kv_head = 0; kv_head < kv_heads; ++kv_head) {
-      for (Index i = 0; i < group_; ++i) {
-        rotate(token, source + (kv_head * group_ + i) * head.size, scale,
-               queries_of(kv_head, token) + i * head.size);
-      }
-      rotate(token, source + (heads + kv_head) * head.size, 1, key.data());
-      simd_.remember(head, key.data(), source + (heads + kv_heads + kv_head) * head.size,
-                     page(row, position / kPageTokens, kv_head), position % kPageTokens);
+    for (Index i = 0; i < group_; ++i) {
+      rotate(token, source + (kv_head * group_ + i) * head.size, scale,
+             queries_of(kv_head, token) + i * head.size);
     }
+    rotate(token, source + (heads + kv_head) * head.size, 1, key.data());
+    simd_.remember(head, key.data(), source + (heads + kv_heads + kv_head) * head.size,
+                   page(row, position / kPageTokens, kv_head), position % kPageTokens);
   }
 
   // Fills the partials of the queries that reach this segment.

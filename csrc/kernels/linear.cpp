@@ -7,7 +7,7 @@
 namespace kvd {
 namespace {
 
-// Up to here the time goes into reading weights, and each worker streams one run of tiles.
+// Up to here the time goes into reading weights, and each worker streams its part of the tiles.
 constexpr Index kFewRows = 4;
 // Beyond, a task's rows should stay in the L2 cache while its tiles pass by.
 constexpr Index kRowBytesPerTask = Index{192} << 10;
@@ -16,6 +16,15 @@ constexpr Index kTasksPerWorker = 8;
 
 Range part(Index total, Index index, Index parts) {
   return {total * index / parts, total * (index + 1) / parts};
+}
+
+// A worker's part is read as kStreams streams side by side. This is one step along them, or after
+// the last of those, the tiles that are left over.
+Tiles step_of(Range part, Index step) {
+  const Index steps = (part.end - part.begin) / kStreams;
+  if (step < steps) return {part.begin + step, kStreams, steps};
+  const Index rest = part.begin + steps * kStreams;
+  return {rest, step == steps ? part.end - rest : 0, 1};
 }
 
 }  // namespace
@@ -28,11 +37,14 @@ void Linear::run(const Workers& workers, Reservation& scratch) const {
     // Preparing a few rows again costs a worker less than fetching them from another core.
     const Index stride = round_up(rows * prepared_bytes(), 128);
     auto* copies = scratch.at_least<std::byte>(workers.count() * stride);
-    workers.each([&](Index worker) {
-      std::byte* prepared = copies + worker * stride;
-      simd.prepare(*this, {0, rows}, prepared);
-      simd.multiply(*this, prepared, {0, rows}, part(weights.tiles, worker, workers.count()));
-    });
+    const Index steps = ceil_div(ceil_div(weights.tiles, workers.count()), kStreams);
+    workers.share(
+        workers.count() * steps,
+        [&](Index worker) { simd.prepare(*this, {0, rows}, copies + worker * stride); },
+        [&](Index task, Index worker) {
+          const Range tiles = part(weights.tiles, task / steps, workers.count());
+          simd.multiply(*this, copies + worker * stride, {0, rows}, step_of(tiles, task % steps));
+        });
     return;
   }
 
@@ -48,8 +60,9 @@ void Linear::run(const Workers& workers, Reservation& scratch) const {
   const Index bands = std::min(groups, ceil_div(rows * prepared_bytes(), kRowBytesPerTask));
   const Index strips = std::min(weights.tiles, workers.count() * kTasksPerWorker);
   workers.share(bands * strips, [&](Index task, Index) {
+    const Range tiles = part(weights.tiles, task % strips, strips);
     simd.multiply(*this, prepared, rows_of(part(groups, task / strips, bands)),
-                  part(weights.tiles, task % strips, strips));
+                  {tiles.begin, tiles.end - tiles.begin, 1});
   });
 }
 

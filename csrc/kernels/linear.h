@@ -38,6 +38,8 @@ struct Linear {
   const float* residual;   // or null
   float* output;
 
+  [[nodiscard]] Index tile_outputs() const { return gated ? kTile / 2 : kTile; }
+
   // The size of a row once it is normalised, padded and, if the weights are, quantised.
   [[nodiscard]] Index prepared_bytes() const {
     return weights.blocks() * static_cast<Index>(is_quantized(weights.format)

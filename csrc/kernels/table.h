@@ -15,6 +15,16 @@ struct Range {
   Index end;
 };
 
+// One core reads memory faster from several places at once than from one.
+inline constexpr int kStreams = 4;
+
+// `count` tiles that lie `step` apart.
+struct Tiles {
+  Index first;
+  Index count;
+  Index step;
+};
+
 struct Extremes {
   float least;
   float most;
@@ -26,7 +36,7 @@ struct Kernels {
 
   // Writes these rows of the input into their places in `prepared`.
   void (*prepare)(const Linear& linear, Range rows, std::byte* prepared);
-  void (*multiply)(const Linear& linear, const std::byte* prepared, Range rows, Range tiles);
+  void (*multiply)(const Linear& linear, const std::byte* prepared, Range rows, Tiles tiles);
 
   // Writes one head's key and value into a slot of a page.
   void (*remember)(HeadLayout head, const float* key, const float* value, std::byte* page,

@@ -8,7 +8,7 @@ namespace {
 
 template <class Condition>
 void spin_until(Condition condition) {
-  constexpr int patience = 256;
+  constexpr int patience = 1024;
   for (int spins = 0; !condition(); spins = std::min(spins + 1, patience)) {
     // With more threads than cores, the one that we wait for may need ours.
     if (spins == patience) std::this_thread::yield();

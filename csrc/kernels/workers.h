@@ -35,10 +35,17 @@ class Workers {
   template <class Function>
   void share(Index tasks, Function body) const {
     if (tasks == 1) return body(0, 0);
+    share(tasks, [](Index) {}, body);
+  }
+
+  // The same, with start(worker) called before each worker's tasks.
+  template <class Start, class Function>
+  void share(Index tasks, Start start, Function body) const {
     const Index runs = std::min(count_, kMostRuns);
     std::array<Cursor, kMostRuns> cursors;
     for (Index run = 0; run < runs; ++run) cursors[run].next = tasks * run / runs;
     each([&](Index worker) {
+      start(worker);
       for (Index i = 0; i < runs; ++i) {
         const Index run = (worker + i) % runs;
         const Index end = tasks * (run + 1) / runs;

@@ -59,7 +59,7 @@ class LinearOp : public Op {
 Linear describe_linear(const Attributes& attributes) {
   Linear linear{};
   linear.gated = attributes.integer("gated", 0, 1) != 0;
-  linear.weights = attributes.matrix(linear.gated ? kTile / 2 : kTile);
+  linear.weights = attributes.matrix(linear.tile_outputs());
   linear.outputs = attributes.size("outputs");
   linear.norm = attributes.choice<Norm>("norm", {"none", "rms", "layer"});
   linear.epsilon = attributes.real("epsilon");

@@ -51,6 +51,10 @@ void write_plane(HeadLayout head, const float* from, std::byte* plane, Index slo
 [[gnu::flatten]] inline void remember(HeadLayout head, const float* key, const float* value,
                                       std::byte* page, Index slot) {
   with_cell(head.type, [&]<class Cell>(Cell) {
+    // A key touches every line of its plane, and stores alone would wait for them one by one.
+    for (Index d = 0; d < head.size; ++d) {
+      __builtin_prefetch(reinterpret_cast<Cell*>(page) + d * kPageTokens + slot, 1);
+    }
     write_plane<Cell>(head, key, page, slot, slot, kPageTokens);
     write_plane<Cell>(head, value, page + head.plane_bytes(), slot, slot * head.padded(), 1);
   });

@@ -46,6 +46,14 @@ inline void store(Half* to, Floats x) {
   _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(x.high, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Floats load(const int8_t* from) {
+  const auto eight = [](const int8_t* bytes) {
+    const __m128i low = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes));
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(low));
+  };
+  return {eight(from), eight(from + 8)};
+}
+
 inline Floats load_even(const std::byte* from) {
   return {_mm256_castsi256_ps(_mm256_slli_epi32(read(from), 16)),
           _mm256_castsi256_ps(_mm256_slli_epi32(read(from + 32), 16))};

@@ -1,15 +1,15 @@
 // Prepared rows times packed weights, a register tile at a time. matrix.h gives the layout.
 #pragma once
 
+#include <bit>
+
 #include "kernels/simd/activation.h"
 #include "kernels/simd/math.h"
 #include "kernels/table.h"
 
 namespace kvd::KVD_ISA {
 
-// One core reads memory faster from several places at once than from one.
-inline constexpr int kStreams = 4;
-inline constexpr Index kPrefetchBytes = 320;
+inline constexpr Index kPrefetchBytes = 384;
 
 // Where a register tile reads: some rows, and one or more tiles that lie `stride` bytes apart.
 struct Operands {
@@ -100,7 +100,7 @@ template <Format F, int Rows, int Width>
 // Turns one tile's sums for some rows into output.
 [[gnu::flatten, gnu::noinline]] inline void finish_tile(const Linear& linear, const float* sums,
                                                         Range rows, Index tile) {
-  const Index width = linear.gated ? kTile / 2 : kTile;
+  const Index width = linear.tile_outputs();
   const Index count = std::min(width, linear.outputs - tile * width);
   for (Index row = rows.begin; row < rows.end; ++row, sums += kTile) {
     const Index at = row * linear.outputs + tile * width;
@@ -123,7 +123,7 @@ class Product {
  public:
   Product(const Linear& linear, const std::byte* prepared) : linear_(linear), prepared_(prepared) {}
 
-  static void run(const Linear& linear, const std::byte* prepared, Range rows, Range tiles) {
+  static void run(const Linear& linear, const std::byte* prepared, Range rows, Tiles tiles) {
     const Product product(linear, prepared);
     if (rows.end - rows.begin > kMostRows) return product.revisit(rows, tiles);
     with_constant<kMostRows>(rows.end - rows.begin, [&](auto height) {
@@ -136,25 +136,22 @@ class Product {
 
   // For rows that fit one register tile: each weight is used once, straight from memory.
   template <int Rows>
-  void stream(Index row, Range tiles) const {
-    constexpr int streams = std::clamp(kAccumulators / Rows, 1, kStreams);
-    const auto ahead = [&](Index tile) { return linear_.weights.tile(tile) + kPrefetchBytes; };
-    const Index step = (tiles.end - tiles.begin) / streams;
-    for (Index tile = tiles.begin; tile < tiles.begin + step; ++tile) {
-      compute<Rows, streams>(row, tile, step, ahead(tile), block_bytes(F));
-    }
-    if (const Index rest = tiles.begin + step * streams; rest < tiles.end) {
-      with_constant<streams>(tiles.end - rest, [&](auto width) {
-        compute<Rows, width()>(row, rest, 1, ahead(rest), block_bytes(F));
+  void stream(Index row, Tiles tiles) const {
+    constexpr int streams = std::bit_floor<unsigned>(std::clamp(kAccumulators / Rows, 1, kStreams));
+    for (Index i = 0; i < tiles.count; i += streams) {
+      const Index tile = tiles.first + i * tiles.step;
+      const std::byte* ahead = linear_.weights.tile(tile) + kPrefetchBytes;
+      with_constant<streams>(tiles.count - i, [&](auto width) {
+        compute<Rows, width()>(row, tile, tiles.step, ahead, block_bytes(F));
       });
     }
   }
 
   // For more rows: several passes use a tile from the cache, and each fetches a part of the next.
-  void revisit(Range rows, Range tiles) const {
+  void revisit(Range rows, Tiles tiles) const {
     const Index pace = ceil_div(block_bytes(F), ceil_div(rows.end - rows.begin, kMostRows));
-    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-      const std::byte* ahead = linear_.weights.tile(tile + 1);
+    for (Index i = 0, tile = tiles.first; i < tiles.count; ++i, tile += tiles.step) {
+      const std::byte* ahead = linear_.weights.tile(tile + tiles.step);
       for (Index row = rows.begin; row < rows.end; row += kMostRows) {
         with_constant<kMostRows>(
             rows.end - row, [&](auto height) { compute<height(), 1>(row, tile, 0, ahead, pace); });
@@ -168,6 +165,14 @@ class Product {
   void compute(Index row, Index tile, Index step, const std::byte* ahead, Index pace) const {
     const Matrix& weights = linear_.weights;
     const Index row_bytes = linear_.prepared_bytes();
+    // Another core most likely touched these lines last, and they can arrive while we compute.
+    unroll<Rows * Width>([&](Index i) {
+      const Index at =
+          (row + i % Rows) * linear_.outputs + (tile + i / Rows * step) * linear_.tile_outputs();
+      __builtin_prefetch(linear_.output + at, 1);
+      if (linear_.residual != nullptr) __builtin_prefetch(linear_.residual + at);
+      keep_order();
+    });
     alignas(64) std::array<float, kTile * Rows * Width> sums;
     sum_tile<F, Rows, Width>({prepared_ + row * row_bytes, row_bytes, weights.tile(tile),
                               step * weights.tile_bytes(), weights.blocks(), ahead, pace},
@@ -181,7 +186,7 @@ class Product {
   const std::byte* prepared_;
 };
 
-inline void multiply(const Linear& linear, const std::byte* prepared, Range rows, Range tiles) {
+inline void multiply(const Linear& linear, const std::byte* prepared, Range rows, Tiles tiles) {
   constexpr std::array by_format{Product<Format::fp32>::run, Product<Format::fp16>::run,
                                  Product<Format::bf16>::run, Product<Format::int8>::run,
                                  Product<Format::int4>::run};
