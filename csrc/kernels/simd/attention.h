@@ -107,6 +107,12 @@ class QueryTile {
   }
 
   template <int Width>
+  static Floats column(const Cell* cells) {
+    if constexpr (Width > 1 && Rows * Width == kAccumulators) keep_order();
+    return load(cells);
+  }
+
+  template <int Width>
   void score(Index token) {
     const float* queries = segment_.queries + first_ * head_.size;
     const Cell* cells = keys(token) + token % kPageTokens;
@@ -117,7 +123,7 @@ class QueryTile {
       if constexpr (Prefetches) prefetch<Width>(line);
       accumulate<Rows, Width>(
           sums, [&](int row) { return queries[row * size + d]; },
-          [&](int i) { return load(cells + i * kLanes); });
+          [&](int i) { return column<Width>(cells + i * kLanes); });
     }
     fetched_ = line;
     unroll<Rows>([&](int row) {
@@ -160,7 +166,7 @@ class QueryTile {
         if constexpr (Prefetches) prefetch<Width>(line);
         accumulate<Rows, Width>(
             sums, [&](int row) { return scores_[row][token]; },
-            [&](int i) { return load(cells + i * kLanes); });
+            [&](int i) { return column<Width>(cells + i * kLanes); });
       }
     }
     fetched_ = line;

@@ -44,7 +44,6 @@ template <int Rows, int Width, class Scalar, class Vector>
   unroll<Width>([&](int i) {
     const Floats column = vector(i);
     unroll<Rows>([&](int row) { sums[row][i] = fma(splat(scalar(row)), column, sums[row][i]); });
-    if constexpr (Width > 1 && Rows * Width == kAccumulators) keep_order();
   });
 }
 

@@ -44,7 +44,6 @@ void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
           return load(reinterpret_cast<const Weight*>(at) + second * kTile);
         }
       });
-      keep_order();
     });
   }
 }
@@ -137,7 +136,9 @@ class Product {
   // For rows that fit one register tile: each weight is used once, straight from memory.
   template <int Rows>
   void stream(Index row, Tiles tiles) const {
-    constexpr int streams = std::bit_floor<unsigned>(std::clamp(kAccumulators / Rows, 1, kStreams));
+    // A float sum is needed at every input, so none of those may spill.
+    constexpr int room = (kAccumulators - (is_quantized(F) ? 0 : 1)) / Rows;
+    constexpr int streams = std::bit_floor<unsigned>(std::clamp(room, 1, kStreams));
     for (Index i = 0; i < tiles.count; i += streams) {
       const Index tile = tiles.first + i * tiles.step;
       const std::byte* ahead = linear_.weights.tile(tile) + kPrefetchBytes;
