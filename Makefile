@@ -41,7 +41,7 @@ lint: install .venv/.group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE)) tests/abi/check.cpp
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE)) $(wildcard tests/*/*.cpp tests/*/*.h)
 	echo $(filter csrc/%.cpp,$(NATIVE)) | \
 		xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(BIN)/clang-tidy --quiet -p $(BUILD)
 

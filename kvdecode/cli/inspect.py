@@ -20,9 +20,12 @@ def inspect(model: Model, *, options: ModelOptions, as_json: AsJson = False) -> 
     from kvdecode import loading, runtime
     from kvdecode.samples import calibration_for
 
+    names = {field.name for field in fields(runtime.Options)}
     loaded = loading.load(
         model,
-        runtime.Options(**{f.name: getattr(options, f.name) for f in fields(runtime.Options)}),
+        runtime.Options(
+            **{name: value for name, value in asdict(options).items() if name in names}
+        ),
         precision=options.precision,
         calibration=calibration_for(
             model, options.calibration, options.threads, options.revision, options.tokenizer

@@ -16,6 +16,7 @@ from kvdecode.atomic import atomic_file
 from kvdecode.context.conversation import Conversation
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.params import Message
+from kvdecode.runtime import dtype_named
 
 FORMAT = "kvdecode-context"
 VERSION = 1
@@ -61,7 +62,10 @@ class Saved:
             with safetensors.safe_open(path, "numpy") as file:
                 metadata = dict(file.metadata() or {})
                 _check_format(path, metadata)
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                names = file.keys()
+                if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                    dtype_named("bfloat16")
+                tensors = {name: file.get_tensor(name) for name in names}
             if metadata.pop("sha256", None) != _checksum(metadata, tensors):
                 raise ValueError("its checksum does not match")
             ids = tensors.pop("token_ids")

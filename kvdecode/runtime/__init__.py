@@ -6,7 +6,7 @@ from kvdecode.runtime.device import Device, open_device
 from kvdecode.runtime.export import Embedding, ExportRunner, rehearse
 from kvdecode.runtime.options import Options
 from kvdecode.runtime.paged import PagedRunner
-from kvdecode.runtime.runner import Limits, Row, Runner
+from kvdecode.runtime.runner import Limits, Row, Runner, dtype_named
 from kvdecode.runtime.sampler import Sampler
 from kvdecode.runtime.session import Session
 
@@ -23,6 +23,7 @@ __all__ = [
     "Runner",
     "Sampler",
     "Session",
+    "dtype_named",
     "logprobs",
     "open_built",
     "open_device",
