@@ -39,7 +39,8 @@ def python_of(name: str | None) -> Path:
         if name == "llama":
             _build_llama(home / "source")
         if name == "openvino":
-            _pip(python, "uninstall", "--yes", "openvino-telemetry")
+            # Its exporter pulls in a torchvision that cannot be imported beside a CPU-only torch.
+            _pip(python, "uninstall", "--yes", "openvino-telemetry", "torchvision")
         (home / "ready").touch()
     return python
 
