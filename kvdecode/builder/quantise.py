@@ -82,7 +82,8 @@ def _planes(values: Array) -> Array:
 def _peaks(planes: Array) -> Array:
     """Each block's value of the largest magnitude."""
     most, least = planes.max(axis=0), planes.min(axis=0)
-    return np.where(most > -least, most, least)
+    peaks: Array = np.where(most > -least, most, least)
+    return peaks
 
 
 def _scales(peaks: Array, steps: int) -> Array:
