@@ -26,6 +26,8 @@ _MOST_STARTS = 4
 _DOUBT = 5.0
 """How much less likely a reading may be, and still replace one that works."""
 _NO_EFFECT = 1e-6
+_FIRST_CACHE_ROUNDING = 0.25
+"""Dynamic int8 rounds the first cache only once, whereas a wrong position shows there in full."""
 
 
 class _CacheDiffersError(ModelError):
@@ -62,17 +64,23 @@ class Search:
 
     def find(self, sizes: tuple[int, ...]) -> Finding:
         best: Finding | None = None
-        most_cost, judged, needs_proof = float("inf"), 0, False
+        most_cost, judged = float("inf"), 0
+        differing: Reading | None = None
         failure: ModelError | None = None
         objection: ModelError | None = None
         for cost, guess in itertools.islice(readings(self._main.graph, sizes), _MOST_TRIED):
             if cost > most_cost or judged >= _MOST_JUDGED:
                 break
+            if differing and guess.caches != differing.caches:
+                continue  # Its caches did run, so the fault lies elsewhere.
             try:
                 candidates = list(self._completed(guess))
             except ModelError as error:
                 failure = failure or error
                 continue
+            if self._start and not candidates:
+                name = self._start.graph.path.name
+                failure = failure or ModelError(f"the outputs of {name} do not begin its caches")
             for reading in candidates:
                 try:
                     found = self._judge(reading)
@@ -82,9 +90,10 @@ class Search:
                 except ModelError as error:
                     objection = objection or error
                     # Any misreading that fails on several tokens would now pass as taking one.
-                    needs_proof |= isinstance(error, _CacheDiffersError)
+                    if isinstance(error, _CacheDiffersError):
+                        differing = guess
                 else:
-                    if needs_proof and not found.starts_with_many:
+                    if differing and not found.starts_with_many:
                         continue
                     if best is None or found.merit > best.merit:
                         best, most_cost = found, min(most_cost, cost + _DOUBT)
@@ -97,6 +106,8 @@ class Search:
 
     def _completed(self, guess: Reading) -> Iterator[Reading]:
         """A guess with each way to pair its caches, fill its masks and start its sequences."""
+        if self._start and guess.window:
+            raise refusals.fixed_cache_in_two_files(self._main.graph, self._start.graph)
         for paired in pair_caches(guess, self._main):
             for call in self._with_masks(paired.call):
                 yield from self._with_start(replace(paired, call=call))
@@ -207,12 +218,13 @@ class Search:
         pairs = zip(kv(stepped, count), kv(whole, count), strict=True)
         drifts = [distance([one], [other]) for one, other in pairs] or [0]
         # On a shared scale, one outlier can swamp a layer or two of a graph that is right.
-        drift = np.median(drifts) if self._noise.shares_scales else max(drifts)
+        is_rounding = self._noise.shares_scales and drifts[0] < _FIRST_CACHE_ROUNDING
+        drift = np.median(drifts) if is_rounding else max(drifts)
         if noise <= tolerance and drift < self._noise.most:
             return noise
         if reading.layout == "none":
             raise refusals.bidirectional(self._main.graph)
-        if self._noise.shares_scales:
+        if is_rounding:
             return None  # It may be rounding alone, and single tokens are rounded best.
         # A graph made for decoding alone may lack a causal mask, or give all tokens one position.
         first_rows = distance(rows[:1], got[:1]) if len(got) > 1 else 0
@@ -240,6 +252,8 @@ class Search:
 
     def _explain(self, error: ModelError | None) -> ModelError:
         graph = self._main.graph
+        if refusal := refusals.fixed_batch(graph):
+            return refusal
         if str(error).startswith(str(graph.path)):
             return ModelError(str(error))
         shown = [f"{port.name} {port.dtype}{list(port.dims)}" for port in graph.inputs[:8]]

@@ -56,6 +56,8 @@ def pair_start(reading: Reading, start: Subject) -> Iterator[Reading]:
     """The ways in which the outputs of a two-file decoder's first graph may begin the caches."""
     assert reading.start
     names = [port.name for port in start.graph.outputs if port.name != reading.start.output]
+    if not names:
+        return
     if all(cache.present in names for cache in reading.caches):
         yield replace(reading, start_presents=tuple(cache.present for cache in reading.caches))
     tokens, _ = sample_tokens(start.graph, reading.start, 1)

@@ -3,6 +3,7 @@
 from kvdecode.errors import ModelError
 from kvdecode.exports.graph import Graph, says
 from kvdecode.exports.readings import Reading, token_input
+from kvdecode.exports.roles import TIME_NAMES, named_kind
 from kvdecode.exports.settings import Settings
 
 _CURE = (
@@ -45,4 +46,27 @@ def bidirectional(graph: Graph) -> ModelError:
     return ModelError(
         f"{graph.path} is an encoder, like BERT, and cannot generate text: "
         f"later tokens change the output for earlier ones. {_CURE}"
+    )
+
+
+def fixed_batch(graph: Graph) -> ModelError | None:
+    """Only for a graph that no reading runs, since the size might have counted tokens."""
+    ports = [port for port in graph.inputs if len(port.dims) >= 2]
+    if not ports:
+        return None
+    tokens = next((port for port in ports if named_kind(port) in ("ids", "hidden")), ports[0])
+    size = tokens.dims[1 if says(tokens.dims[0], TIME_NAMES) else 0]
+    if isinstance(size, str) or size == 1 or any(size not in port.dims for port in ports):
+        return None
+    return ModelError(
+        f"{graph.path} has a fixed batch size of {size}: it takes {tokens.name} "
+        f"{list(tokens.dims)}. Export it again with a dynamic batch size, or one of 1."
+    )
+
+
+def fixed_cache_in_two_files(graph: Graph, start: Graph) -> ModelError:
+    return ModelError(
+        f"{graph.path} has a cache of fixed size, which {start.path.name} cannot start. Move "
+        f"{start.path.name} out of the folder, so that {graph.path.name} reads the prompts too, "
+        "or export the model again with dynamic lengths."
     )

@@ -115,9 +115,9 @@ def test_hidden_states_in(interface, opaque, path):
     assert_close(np.concatenate(got), model.reference(rows))
 
 
-def test_two_files_with_unrelated_names(tmp_path):
-    model = export(Interface(present="new"), tmp_path / "decoder_with_past_model.onnx")
-    export(Interface(), start := tmp_path / "decoder_model.onnx")
+def export_two_files(interface, folder):
+    model = export(interface, folder / "decoder_with_past_model.onnx")
+    export(Interface(), start := folder / "decoder_model.onnx")
 
     def drop_pasts(graph):
         for value in [value for value in graph.input if value.name.startswith("past")]:
@@ -129,6 +129,28 @@ def test_two_files_with_unrelated_names(tmp_path):
             value.name = f"out{number}"
 
     edit(start, lambda edited: drop_pasts(edited.graph))
+    return model
+
+
+@pytest.mark.parametrize("present", ["whole", "written"])
+def test_two_files_with_a_fixed_cache_are_refused_and_the_cure_works(present, tmp_path):
+    model = export_two_files(Interface(static=True, present=present), tmp_path)
+    with pytest.raises(ModelError, match=r"past_model\.onnx .* fixed size.*Move decoder_model"):
+        LLM(tmp_path, threads=1)
+    (tmp_path / "decoder_model.onnx").unlink()
+    with LLM(tmp_path) as llm:
+        assert_close(llm.logits(ids(9)), model.reference(ids(9)))
+
+
+def test_a_first_file_without_presents_is_named(tmp_path):
+    export(Interface(), tmp_path / "decoder_with_past_model.onnx")
+    export(Interface(cache=None), tmp_path / "decoder_model.onnx")
+    with pytest.raises(ModelError, match=r"outputs of decoder_model\.onnx do not begin"):
+        LLM(tmp_path, threads=1)
+
+
+def test_two_files_with_unrelated_names(tmp_path):
+    model = export_two_files(Interface(present="new"), tmp_path)
     with LLM(tmp_path) as llm, llm.context() as context:
         for turn in (ids(7), ids(1), ids(5)):
             context.append(turn)
@@ -189,6 +211,16 @@ def test_dynamic_int8_is_not_taken_for_a_fault(interface, path):
         assert np.std(llm.logits(ids(20)) - expected) < 0.1 * np.std(expected)
 
 
+@pytest.mark.parametrize("rotary", [False, True], ids=["learned", "rotary"])
+def test_a_fault_is_not_taken_for_dynamic_int8(rotary, path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    export(Interface(positions=None, forgets_past_length=True, rotary=rotary), path)
+    quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], reduce_range=True)
+    with pytest.raises(ModelError, match="with the cache differ"):
+        LLM(path, threads=1)
+
+
 @pytest.mark.parametrize("opaque", [False, True], ids=["named", "opaque"])
 @pytest.mark.parametrize(
     ("interface", "message"),
@@ -221,3 +253,25 @@ def test_an_input_that_cannot_be_filled_is_named(name, message, path):
     edit(path, add_input)
     with pytest.raises(ModelError, match=f"{message}.*{name}"):
         LLM(path)
+
+
+@pytest.mark.parametrize(
+    "interface",
+    [
+        Interface(positions=None, mask=None),
+        Interface(static=True, opaque=True),
+        Interface(cache=None, tokens="sb", positions=None, mask=None),
+    ],
+    ids=["growing", "static", "sequence first"],
+)
+def test_a_fixed_batch_size_is_named(interface, path):
+    def fix_batch(model):
+        for value in model.graph.input:
+            for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+                if dim.dim_param == "batch" or (interface.static and axis == 0):
+                    dim.dim_value = 2
+
+    export(interface, path)
+    edit(path, fix_batch)
+    with pytest.raises(ModelError, match=r"model\.onnx has a fixed batch size of 2.*Export"):
+        LLM(path, threads=1)
