@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvdecode import builder, exports, hub, runtime
 from kvdecode.contract import Contract
 from kvdecode.errors import ModelError, RequestError
-from kvdecode.exports.finding import find_export
+from kvdecode.exports.finding import exports_beside, find_export
+from kvdecode.manifest import GpuTarget
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
 
 
@@ -46,10 +48,12 @@ def load(
     if export is None:
         if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
             device = runtime.Device()  # The GPU graphs are 16-bit.
-        target = device.target(builder.stored_dtype(weights, precision)) if device.gpu else None
-        folder = builder.prepare(weights, precision, target)
+        folder, target = _prepare(weights, precision, device)
         runner = runtime.open_built(folder, options, device, target)
-        return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
+        with suppress(ModelError):
+            return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
+        # Those were the cache's copies. The error must name the files that the user can correct.
+        return Loaded(runner, *_text(source, runner, [source.text_folder()], tokenizer), [folder])
 
     opened = exports.open_export(export, options, device)
     return Loaded(
@@ -60,6 +64,21 @@ def load(
         opened.repairs,
         opened.notes,
     )
+
+
+def _prepare(
+    source: hub.Source, precision: str, device: runtime.Device
+) -> tuple[Path, GpuTarget | None]:
+    try:
+        target = device.target(builder.stored_dtype(source, precision)) if device.gpu else None
+        return builder.prepare(source, precision, target), target
+    except ModelError as error:
+        if names := exports_beside(source):
+            raise ModelError(
+                f"{error} Or run an ONNX export that lies beside it, by setting variant to one of "
+                f"these: {', '.join(names)}."
+            ) from error
+        raise
 
 
 def _text(

@@ -30,6 +30,11 @@ def find_export(
     return export(source, precision, device, variant)
 
 
+def exports_beside(source: hub.Source) -> list[str]:
+    """The values of `variant` that would run an export in a checkpoint's place."""
+    return variants.choices(_graphs(source)) if _has_weights(source) else []
+
+
 def _find_in_folder(
     source: hub.Source, precision: str, device: str, variant: str | None
 ) -> Export | None:

@@ -13,7 +13,7 @@ from checkpoints import VOCAB_SIZE
 from onnx import TensorProto, helper
 from onnx_files import linear, model_of, split, write
 
-from kvdecode import LLM, ModelError, NumericsError
+from kvdecode import LLM, ModelError, NumericsError, builder, hub
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 WHOLE = linear(width=512).SerializeToString()
@@ -108,6 +108,29 @@ def test_broken_json(tmp_path, llama, name, export):
         shutil.copytree(llama[0], tmp_path, dirs_exist_ok=True)
     message = refusal(write(tmp_path, {name: b'{\n"model": '}))
     assert re.search(rf"{re.escape(str(tmp_path / name))} .*line 2.*again", message)
+
+
+@pytest.mark.parametrize(
+    ("name", "broken", "mended"),
+    [
+        ("generation_config.json", b"{", b"{}"),
+        ("tokenizer.json", b"{}", tokenizer_of(VOCAB_SIZE)),
+    ],
+    ids=["not JSON", "not a tokenizer"],
+)
+def test_a_built_folders_own_file_is_named(tmp_path, llama, name, broken, mended):
+    builder.build(hub.locate(llama[0]), folder := tmp_path / "built", "auto")
+    assert str(folder / name) in refusal(write(folder, {name: broken}))
+    LLM(write(folder, {name: mended})).close()
+
+
+def test_an_unsupported_checkpoint_points_to_the_export_beside_it(tmp_path):
+    write(tmp_path, {"config.json": b'{"model_type": "other"}', "model.safetensors": b""})
+    assert "variant" not in refusal(tmp_path)
+    write(tmp_path, {"onnx/model.onnx": decoder(np.eye(300))})
+    assert re.search(r"not supported.*variant.*onnx/model\.onnx", refusal(tmp_path))
+    with pytest.warns(UserWarning, match="no KV cache"):
+        LLM(tmp_path, variant="onnx/model.onnx").close()
 
 
 @pytest.mark.parametrize(
