@@ -5,6 +5,8 @@
 #include <numeric>
 #include <utility>
 
+#include "base/platform.h"
+
 namespace kvd {
 namespace {
 
@@ -45,21 +47,31 @@ Buffer Gpu::allocate(size_t size) {
       static_cast<size_t>(round_up(std::max<Index>(static_cast<Index>(size), 1), 16));
   void* address = nullptr;
   const ort::Owned<OrtStatus> status(api().AllocatorAlloc(allocator_.get(), padded, &address));
-  require(status == nullptr && address != nullptr, Fault::device,
-          "The device is out of memory: it has no room for ", padded >> 20, " MiB more.");
+  const auto require_room = [padded](bool has_room) {
+    require(has_room, Fault::device, "The device is out of memory: it has no room for ",
+            padded >> 20, " MiB more.");
+  };
+  require_room(status == nullptr && address != nullptr);
   const auto release = [self = shared_from_this()](void* memory) {
     self->dispose(
         [&] { ort::Owned<OrtStatus>{api().AllocatorFree(self->allocator_.get(), memory)}; });
   };
   Buffer buffer{{address, release}, {static_cast<std::byte*>(address), padded}};
-  zero(buffer, padded);
+  require_room(prepare(buffer));
   return buffer;
 }
 
+bool Gpu::prepare(const Buffer& buffer) {
+  zero(buffer, buffer.bytes.size());
+  return true;
+}
+
 void Gpu::zero(const Buffer& buffer, size_t size) {
-  const Transfer staged{&buffer, {staging(in_words(size)), in_words(size)}};
-  std::ranges::fill(staged.host, std::byte{0});
-  if (size != 0) copy(Way::to_device, {&staged, 1});
+  if (size == 0) return;
+  // Fresh pages read as zeros, and unlike staging memory they are given back.
+  const Reservation zeros(in_words(size));
+  const Transfer staged{&buffer, zeros.bytes().first(in_words(size))};
+  copy(Way::to_device, {&staged, 1});
 }
 
 void Gpu::upload(std::span<const Transfer> transfers) {

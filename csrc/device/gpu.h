@@ -23,7 +23,7 @@ class Gpu : public Device, public std::enable_shared_from_this<Gpu> {
     if (thread_.is_alive()) thread_.perform(work);
   }
 
-  Buffer allocate(size_t size) final;
+  Buffer allocate(size_t size) override;
   void zero(const Buffer& buffer, size_t size) override;
   void upload(std::span<const Transfer> transfers) final;
   void download(Transfer transfer) final;
@@ -42,6 +42,8 @@ class Gpu : public Device, public std::enable_shared_from_this<Gpu> {
 
   enum class Way : uint8_t { to_device, to_host };
 
+  // Clears a new buffer. False if there turns out to be no memory behind it.
+  virtual bool prepare(const Buffer& buffer);
   // Host memory that copies start from or end in.
   virtual std::byte* staging(size_t size) = 0;
   // Returns once the copies are complete. Their sizes are multiples of four bytes.

@@ -10,6 +10,13 @@ namespace {
 
 using ort::api;
 
+// Drivers take memory in blocks of several MiB, and need some for themselves.
+constexpr size_t kSpareBytes = 32 << 20;
+
+// A WebGPU driver can crash if it cannot map a buffer, or the provider's staging copy of one.
+// Taking as much address space for a moment makes that an error of ours.
+void require_host_room(size_t size) { const Reservation trial(size + kSpareBytes); }
+
 const OrtEpDevice* find_device(const std::string& provider, const std::filesystem::path& library) {
   static std::mutex mutex;
   static std::set<std::string> registered;
@@ -46,22 +53,42 @@ class Plugin final : public Gpu {
                Fault::device);
   }
 
+  Buffer allocate(size_t size) override {
+    require_host_room(size);
+    return Gpu::allocate(size);
+  }
+
  private:
   [[nodiscard]] const OrtMemoryInfo* memory_info() const override {
     return api().EpDevice_MemoryInfo(device_, ort::kDefaultDeviceMemory);
   }
 
+  // WebGPU hands out even a buffer that it could not create, and drops what is written to it.
+  bool prepare(const Buffer& buffer) override {
+    uint64_t word = ++last_mark_;
+    const Transfer first{&buffer, std::as_writable_bytes(std::span(&word, 1))};
+    copy(Way::to_device, {&first, 1});
+    copy(Way::to_host, {&first, 1});
+    if (word != last_mark_) return false;
+    zero(buffer, buffer.bytes.size());
+    copy(Way::to_host, {&first, 1});
+    return word == 0;
+  }
+
   std::byte* staging(size_t size) override { return staging_.at_least<std::byte>(size); }
 
   void copy(Way way, std::span<const Transfer> staged) override {
+    size_t size = 0;
     std::vector<ort::Value> views;
     std::vector<OrtValue*> from;
     std::vector<OrtValue*> to;
     for (const auto& [buffer, host] : staged) {
+      size += host.size();
       from.push_back(
           views.emplace_back(ort::view(host, ort::Type::uint8, {std::ssize(host)})).get());
       to.push_back(views.emplace_back(view(*buffer, ort::Type::uint8, {std::ssize(host)})).get());
     }
+    require_host_room(size);
     if (way == Way::to_host) std::swap(from, to);
     ort::check(api().CopyTensors(ort::environment(), from.data(), to.data(), nullptr, to.size()),
                Fault::device);
@@ -70,6 +97,7 @@ class Plugin final : public Gpu {
   const OrtEpDevice* device_;
   std::string capture_option_;
   Reservation staging_;
+  uint64_t last_mark_ = 0;  // never repeated, since a failed read can give an earlier one
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
 """A device that cannot be used is never passed over in silence.
 
-test_cuda_setup.py has the faults of a CUDA installation, and test_cuda_calls.py a lack of memory.
+test_cuda_setup.py has the faults of a CUDA installation, and test_cuda_calls.py its lack of memory.
 """
 
 import os
@@ -26,6 +26,28 @@ try:
 except DeviceError as error:
     print(error)
 print(LLM(folder, device="cpu").generate([5], max_tokens=1).finish_reason)
+"""
+SHORT_OF_MEMORY = """
+import resource
+
+def attempt(mib, kv_memory):
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    with open("/proc/self/statm") as sizes:
+        used = int(sizes.read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (mib << 20), before[1]))
+    try:
+        LLM(folder, device=device, kv_memory=kv_memory).close()
+    except DeviceError as error:
+        print(error)
+    resource.setrlimit(resource.RLIMIT_AS, before)
+
+def generate():
+    with LLM(folder, device=device, kv_memory="1MiB") as llm:
+        return llm.generate([5], max_tokens=4, ignore_eos=True).token_ids
+
+expected = generate()
+{}
+assert generate() == expected
 """
 
 
@@ -75,6 +97,35 @@ def test_no_cache_outgrows_what_the_kernels_can_index(device, models, form):
         pytest.skip("It would take 16 GiB.")
     with load(models["llama"], device, form, kv_memory="1TiB") as llm:
         assert llm.stats().kv_bytes <= 4 * (128 << 20)
+
+
+@pytest.fixture
+def short_of_memory(device, models):
+    """Runs `attempt`s to load with some MiB of address space left, and returns their errors."""
+    if device != "webgpu" or sys.platform != "linux":
+        pytest.skip("It limits the address space, which needs WebGPU on Linux.")
+
+    def errors(attempts, form="paged"):
+        script = SHORT_OF_MEMORY.format(attempts)
+        return run(script, models["llama"], device, KVDECODE_GPU_RUNNER=form).splitlines()
+
+    return errors
+
+
+@pytest.mark.parametrize("form", ["paged", "shared"])
+def test_running_out_of_memory_says_what_to_lower(short_of_memory, form):
+    errors = short_of_memory("for mib in range(100, 500, 50): attempt(mib, '1GiB')", form)
+    assert errors
+    assert all("Lower kv_memory, max_length or max_batch" in error for error in errors)
+
+
+def test_a_buffer_that_the_device_refuses_is_noticed_at_load(short_of_memory):
+    (error,) = short_of_memory(
+        "from kvdecode.runtime.device import Device\n"
+        "Device.most_in_buffer = lambda *_: sys.maxsize\n"
+        "attempt(5000, '17GiB')"
+    )
+    assert error.startswith("webgpu is out of memory. Lower kv_memory")
 
 
 def test_a_precision_that_the_device_lacks(device, models):
