@@ -52,7 +52,7 @@ class Requests:
 
     def rounds(self, wanted: int) -> int:
         """One takes as long as several of any other row."""
-        return max(wanted // 3, 1)
+        return min(wanted, 3)
 
     def runs_on(self, peer: str) -> bool:
         return self.job == "serve" or peer == "genai"
@@ -71,7 +71,7 @@ WORK = {
     "int4": Streams("One stream, int4", "int4"),
     "long": Streams("After 2,048 tokens, int8", "int8", prompt=2048, tokens=17, resumes=True),
     "prompt": Streams("Prompt of 512, int8", "int8", prompt=512, tokens=1),
-    "batch": Streams("Batch of 16, int8", "int8", batch=16, prompt=8, tokens=13),
+    "batch": Streams("Batch of 16, int8", "int8", batch=16, prompt=6, tokens=17),
     "requests": Requests("32 requests, one system prompt, int8", "serve"),
     "padded": Requests("The same, the peer in padded batches", "serve_batched"),
 }

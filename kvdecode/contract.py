@@ -100,6 +100,8 @@ class Contract:
     """A run over a past may feed several tokens."""
     batches: bool = False
     """One token each for sequences of different lengths, in one run, gives the right logits."""
+    shares_scales: bool = False
+    """The tokens of a run are quantised together, so each changes the others' results."""
 
     @property
     def runner(self) -> str:

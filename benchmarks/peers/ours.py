@@ -22,9 +22,11 @@ class Engine:
         self.kept = None
 
     def generate(self, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
-        start = perf_counter()
+        steps, start = self.llm.stats().steps, perf_counter()
         done = self.llm.generate_batch(prompts, _greedy(tokens))
         total = perf_counter() - start
+        if len(prompts) > 1 and self.llm.stats().steps - steps > tokens:
+            raise RuntimeError("The prompts took several steps, so some decoding went untimed.")
         return total - min(c.total_time - c.time_to_first_token for c in done), total
 
     def resume(self, prompt: list[int], tokens: int) -> tuple[float, float]:

@@ -11,8 +11,6 @@ namespace kvd {
 namespace {
 
 constexpr Index kBundleQueries = 48;
-// A row with no more queries a head than this is decoding: its segments are tasks of their own.
-constexpr Index kSplitQueries = 16;
 
 // Consecutive queries of one row and KV head, counted token by token and then head by head.
 struct Bundle {
@@ -72,7 +70,8 @@ class Pass : Attention {
         for (Index end = queries; end > 0; end -= kBundleQueries) {
           const Index count = std::min(end, kBundleQueries);
           const Index segments = ceil_div(length(row, end - 1), kSegmentTokens);
-          if (may_split && queries <= kSplitQueries && segments > 1) {
+          // A row that is one bundle would keep few workers busy, so its segments become tasks.
+          if (may_split && queries <= kBundleQueries && segments > 1) {
             for (Index i = 0; i < segments; ++i) tasks_.push_back({bundles_.size(), i});
             bundles_.push_back({row, kv_head, end - count, count, segments, partials, 0});
             partials += segments * count;

@@ -53,9 +53,7 @@ void Linear::run(const Workers& workers, Reservation& scratch) const {
   const auto rows_of = [&](Range range) {
     return Range{range.begin * kRowsPerGroup, std::min(range.end * kRowsPerGroup, rows)};
   };
-  workers.share(groups, [&](Index group, Index) {
-    simd.prepare(*this, rows_of({group, group + 1}), prepared);
-  });
+  workers.share(rows, [&](Index row, Index) { simd.prepare(*this, {row, row + 1}, prepared); });
 
   const Index bands = std::min(groups, ceil_div(rows * prepared_bytes(), kRowBytesPerTask));
   const Index strips = std::min(weights.tiles, workers.count() * kTasksPerWorker);

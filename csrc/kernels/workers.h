@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstddef>
 #include <functional>
+#include <utility>
 
 #include "base/numbers.h"
 
@@ -31,27 +32,30 @@ class Workers {
   }
 
   // Calls body(task, worker) for each task. A worker goes through a run of tasks of its own, so it
-  // can prefetch the next, and then helps with the others' runs.
+  // can prefetch the next, and then helps with its neighbours' runs.
   template <class Function>
   void share(Index tasks, Function body) const {
     if (tasks == 1) return body(0, 0);
     share(tasks, [](Index) {}, body);
   }
 
-  // The same, with start(worker) called before each worker's tasks.
+  // The same, with start(worker) called before a worker's first task.
   template <class Start, class Function>
   void share(Index tasks, Start start, Function body) const {
     const Index runs = std::min(count_, kMostRuns);
     std::array<Cursor, kMostRuns> cursors;
     for (Index run = 0; run < runs; ++run) cursors[run].next = tasks * run / runs;
     each([&](Index worker) {
-      start(worker);
-      for (Index i = 0; i < runs; ++i) {
+      bool started = false;
+      for (Index i = 0; i < std::min(runs, 1 + kNeighbours); ++i) {
         const Index run = (worker + i) % runs;
         const Index end = tasks * (run + 1) / runs;
         const std::atomic_ref next(cursors[run].next);
         while (next.load(std::memory_order_relaxed) < end) {
-          if (const Index task = next++; task < end) body(task, worker);
+          const Index task = next++;
+          if (task >= end) break;
+          if (!std::exchange(started, true)) start(worker);
+          body(task, worker);
         }
       }
     });
@@ -62,6 +66,7 @@ class Workers {
 
  private:
   static constexpr Index kMostRuns = 64;
+  static constexpr Index kNeighbours = 3;
   struct alignas(64) Cursor {
     Index next;
   };

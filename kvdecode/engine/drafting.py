@@ -46,6 +46,7 @@ def _checks_drafts(loaded: Loaded) -> bool:
     return (
         contract.layout in ("shared", "growing")
         and contract.continues_with_many
+        and not contract.shares_scales
         and not (contract.call.last_only or contract.call.fixed_tokens or contract.hidden_size)
     )
 

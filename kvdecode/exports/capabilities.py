@@ -50,7 +50,7 @@ class Probes:
                 contract = chunked
         if self._noise.shares_scales:
             self.notes.append("Batches are not used: one sequence would change another's rounding.")
-            return contract
+            return replace(contract, shares_scales=True)
         for batched in self._batched(contract):
             if self._try(batched, self._together, "A batch of different lengths"):
                 return batched
