@@ -5,6 +5,7 @@ Each figure is the median of the ratios of those pairs.
 """
 
 import argparse
+import random
 from statistics import median
 
 from kvdecode import LLM
@@ -25,15 +26,16 @@ WORK = {
     "quoting": (f"Text: {PASSAGE}\n\nThe same text again: The harbour", {"max_tokens": 64}),
     "prose": (ask("Explain why the sky is blue."), {"max_tokens": 96}),
     "sampled": (ask("Tell me a story."), {"max_tokens": 96, "temperature": 0.7, "seed": 1}),
-    # Lookups always find a draft here and a draft model knows nothing of it: none comes true.
+    # Lookups often find a draft here, and a draft model knows nothing of it: none comes true.
     "unmatched": (ask("Say it again and again and again."), {"max_tokens": 96}),
 }
 
 
 def scramble(ids: list[int], logits) -> None:
-    """Force a sequence in which every pair of tokens recurs, but never with the same successor."""
+    """Force a sequence in which pairs of tokens recur, but never with the same successor."""
     tried = {c for a, b, c in zip(ids, ids[1:], ids[2:], strict=False) if [a, b] == ids[-2:]}
-    logits[max(set(range(1000, 1006)) - tried)] = 1e9
+    left = sorted(set(range(1000, 1008)) - tried)
+    logits[random.Random(len(ids)).choice(left)] = 1e9
 
 
 def pair(plain: LLM, fast: LLM, work: str, flip: bool) -> tuple[float, float]:
