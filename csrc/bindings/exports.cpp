@@ -141,7 +141,7 @@ std::vector<py::array> run(Graph& graph, const std::map<std::string, py::array>&
 
 }  // namespace
 
-void bind_exports(py::module_& module) {
+void bind_sessions(py::module_& module) {
   py::class_<Graph, SessionPointer>(module, "Session")
       .def(py::init([](const py::object& graph, int threads, bool optimize,
                        std::map<std::string, std::string> config, const std::shared_ptr<Gpu>& gpu,
@@ -168,6 +168,9 @@ void bind_exports(py::module_& module) {
       .def("placements", [](const Graph& graph) { return graph.session().placements(); })
       .def_property_readonly("captures", &Graph::captures)
       .def_property_readonly("captured_runs", &Graph::captured_runs);
+}
+
+void bind_exports(py::module_& module) {
   py::class_<ExportRunner, Runner>(module, "ExportRunner")
       .def(py::init([](py::handle contract, const SessionPointer& session,
                        const SessionPointer& start_session, Index pages, Index banks,

@@ -113,6 +113,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("read_bandwidth", kvd::read_bandwidth);
   kvd::bind_sampling(module);
   kvd::bind_devices(module);
+  kvd::bind_sessions(module);
   kvd::bind_runners(module);
   kvd::bind_exports(module);
 }

@@ -20,7 +20,7 @@ def open_speculator(
     if not _checks_drafts(target):
         warnings.warn(
             "speculate is ignored: this export cannot give the logits of several new tokens over "
-            "its past in one run. Load the model's checkpoint instead.",
+            "its past in one run, as it would one by one. Load the model's checkpoint instead.",
             stacklevel=3,
         )
         return None

@@ -209,6 +209,8 @@ def test_dynamic_int8_is_not_taken_for_a_fault(interface, path):
     with LLM(path) as llm:
         expected = model.reference(ids(20))
         assert np.std(llm.logits(ids(20)) - expected) < 0.1 * np.std(expected)
+    with pytest.warns(UserWarning, match="speculate is ignored"):
+        LLM(path, speculate="ngram")
 
 
 @pytest.mark.parametrize("rotary", [False, True], ids=["learned", "rotary"])
