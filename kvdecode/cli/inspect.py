@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from kvdecode.cli.facts import AsJson, show_json, show_lines, size
@@ -17,23 +17,9 @@ if TYPE_CHECKING:
 
 def inspect(model: Model, *, options: ModelOptions, as_json: AsJson = False) -> None:
     """Load a model, and say how it is run."""
-    from kvdecode import loading, runtime
-    from kvdecode.samples import calibration_for
+    from kvdecode.cli.runner import load_runner
 
-    names = {field.name for field in fields(runtime.Options)}
-    loaded = loading.load(
-        model,
-        runtime.Options(
-            **{name: value for name, value in asdict(options).items() if name in names}
-        ),
-        precision=options.precision,
-        calibration=calibration_for(
-            model, options.calibration, options.threads, options.revision, options.tokenizer
-        ),
-        revision=options.revision,
-        variant=options.variant,
-        tokenizer=options.tokenizer,
-    )
+    loaded = load_runner(model, options)
     with closing(loaded.runner):
         if as_json:
             show_json(_facts(loaded))

@@ -3,18 +3,18 @@
 import random
 from collections.abc import Generator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 
-from kvdecode import loading, runtime
+from kvdecode import runtime
 from kvdecode.cli.options import ModelOptions
+from kvdecode.cli.runner import load_runner
 from kvdecode.exports.graph_file import data_files
 from kvdecode.llm import LLM
 from kvdecode.manifest import Manifest
-from kvdecode.samples import calibration_for
 
 Step = list[tuple[int, int]]
 """For each sequence that a step advanced, its number and how many tokens it gained."""
@@ -33,18 +33,7 @@ class Footprint:
     @classmethod
     def of(cls, model: str, options: ModelOptions) -> "Footprint":
         """This loads the model, with any download or build, and frees it again."""
-        shaping = {field.name for field in fields(runtime.Options)}
-        loaded = loading.load(
-            model,
-            runtime.Options(**{k: v for k, v in asdict(options).items() if k in shaping}),
-            precision=options.precision,
-            calibration=calibration_for(
-                model, options.calibration, options.threads, options.revision, options.tokenizer
-            ),
-            revision=options.revision,
-            variant=options.variant,
-            tokenizer=options.tokenizer,
-        )
+        loaded = load_runner(model, options)
         with closing(loaded.runner) as runner:
             if (path := loaded.files[0]).is_dir():
                 weights = Manifest.read(path).weight_bytes
