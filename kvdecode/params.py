@@ -1,5 +1,6 @@
 """What a request asks for."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 Message: TypeAlias = Mapping[str, Any]
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 LogitsProcessor: TypeAlias = Callable[[list[int], "NDArray[np.float32]"], object]
+
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 _COUNTS = ("max_tokens", "min_tokens", "top_k", "logprobs", "prompt_logprobs")
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
@@ -32,7 +35,8 @@ class SamplingParams:
     """How to choose tokens and when to stop. What is unset follows the model's defaults.
 
     Decoding is greedy unless the model's `generation_config.json` says `do_sample`, or one of
-    `temperature`, `top_k`, `top_p` and `min_p` is set here.
+    `temperature`, `top_k`, `top_p` and `min_p` is set here. At most one of `json_schema`,
+    `regex`, `choices` and `grammar` constrains the text.
     """
 
     max_tokens: int | None = None
@@ -53,15 +57,21 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     logits_processor: LogitsProcessor | None = None
     overflow: Literal["stop", "shift"] = "stop"
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
 
     def __post_init__(self) -> None:
         # Collections are copied, so that what was checked is what is used.
-        for name in ("stop", "stop_token_ids"):
+        for name in ("stop", "stop_token_ids", "choices"):
             value = getattr(self, name)
             if isinstance(value, Iterable) and not isinstance(value, str | bytes):
                 object.__setattr__(self, name, tuple(value))
         if isinstance(self.logit_bias, Mapping):
             object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", _read_schema(self.json_schema))
 
         for name in _COUNTS:
             self._check(name, "a whole number of 0 or more", lambda x: is_whole(x) and x >= 0)
@@ -75,6 +85,11 @@ class SamplingParams:
         self._check("ignore_eos", "True or False", lambda x: isinstance(x, bool))
         self._check("logits_processor", "callable", callable)
         self._check("overflow", "'stop' or 'shift'", lambda x: x in ("stop", "shift"))
+        self._check("regex", "a string", lambda x: isinstance(x, str))
+        self._check("choices", "a list of one or more strings", _is_choices)
+        self._check("grammar", "a string", lambda x: isinstance(x, str))
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise RequestError(f"{' and '.join(given)} cannot be combined. Give only one.")
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})."
@@ -121,3 +136,32 @@ def _is_stop(stop: object) -> bool:
 
 def _is_ids(ids: object) -> bool:
     return isinstance(ids, tuple) and all(map(is_whole, ids))
+
+
+def _is_choices(choices: object) -> bool:
+    return isinstance(choices, tuple) and bool(choices) and all(isinstance(x, str) for x in choices)
+
+
+def _read_schema(schema: object) -> dict[str, Any]:
+    """A copy in JSON's own types."""
+
+    def as_dict(value: object) -> dict[Any, Any]:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"it holds {value!r:.80}")
+        return dict(value)
+
+    if not isinstance(schema, Mapping | str):
+        raise RequestError(
+            f"json_schema must be a dict or its JSON text, not {schema!r:.80}. For a pydantic "
+            "model, pass its model_json_schema()."
+        )
+    try:
+        given = json.loads(schema) if isinstance(schema, str) else schema
+        copy = json.loads(json.dumps(given, allow_nan=False, default=as_dict))
+    except RecursionError:
+        raise RequestError("json_schema nests too deeply. Flatten it with $defs.") from None
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"json_schema is not valid JSON: {error}.") from None
+    if not isinstance(copy, dict):
+        raise RequestError(f"json_schema must be a JSON object, not {schema!r:.80}.")
+    return copy

@@ -9,8 +9,8 @@ from kvdecode import runtime
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Logits, Task, shifted_out
-from kvdecode.errors import NumericsError
-from kvdecode.params import SamplingParams
+from kvdecode.errors import NumericsError, RequestError
+from kvdecode.params import CONSTRAINTS, SamplingParams
 from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
 from kvdecode.text import GenerationConfig
 
@@ -34,6 +34,8 @@ class Generation(Task):
     ) -> None:
         """Raises if the request is invalid. Without `streaming`, only the last delta is posted."""
         prompt = sequence.tokens
+        if any(getattr(params, name) is not None for name in CONSTRAINTS):
+            raise RequestError("Structured output is not supported.")
         shifts = params.overflow == "shift" and params.max_tokens != 0
         prompts.check_length(len(prompt), room=int(not shifts and params.max_tokens != 0))
         prompts.check_ids(params.logit_bias or (), "logit_bias")

@@ -1,0 +1,230 @@
+"""From streamed text to content and tool calls, with one parser for each way of writing them.
+
+A parser is a coroutine that reads a character at a time and waits when there is none, so how the
+text is cut cannot matter. It reads ahead until it is sure of a call. If there is none after all,
+what it read is content.
+"""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Mapping
+from typing import ClassVar, NamedTuple, TypeAlias, TypeVar
+
+T = TypeVar("T")
+Reading: TypeAlias = Generator[None, None, T]
+
+_SPACE = frozenset(" \t\r\n")
+_NAME_LENGTH = 1024
+
+
+class CallDelta(NamedTuple):
+    """A call's first delta has its name, and the others have pieces of its arguments' JSON."""
+
+    index: int  # type: ignore[assignment]
+    name: str | None
+    arguments: str
+
+
+class CallParser(ABC):
+    """Only a call to one of `names` counts. The space around calls is dropped."""
+
+    markers: ClassVar[tuple[str, ...]]
+    """What it needs to see in the text, though a tokenizer may call them special."""
+    layout: ClassVar[tuple[str, str, str, str]]
+    """What a model writes before a call's name, before its arguments, after them, and between."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self.calls = 0
+        self._names = names
+        self._text = ""
+        """What has not been given out or dropped."""
+        self._at = 0
+        """How far into that it has read."""
+        self._ended = False
+        self._streaming = False
+        """Whether what has been read belongs to a call's arguments."""
+        self._events: list[str | CallDelta] = []
+        self._reader = self._read()
+
+    def feed(self, text: str) -> list[str | CallDelta]:
+        """The content and the parts of calls that are certain by now."""
+        self._text += text
+        next(self._reader, None)
+        if self._streaming:
+            self._give_arguments(self._take())
+        events, self._events = self._events, []
+        return events
+
+    def finish(self) -> list[str | CallDelta]:
+        """End the text, and return what was held back."""
+        self._ended = True
+        return self.feed("")
+
+    @abstractmethod
+    def _call(self, first: bool, follows: bool) -> Reading[bool]:
+        """Read a call, which may be `first` in the text, or follow another. False if it is none."""
+
+    def _read(self) -> Reading[None]:
+        first, follows = True, False
+        while True:
+            yield from self._space()
+            start = self._at
+            if not (yield from self._peek()):
+                self._give_content("" if follows else self._take())
+                return
+            follows, first = (yield from self._call(first, follows)), False
+            if not follows:
+                self._at = start + 1
+                self._give_content(self._take())
+
+    def _object(self) -> Reading[bool]:
+        """Read a call's JSON. Its arguments stream, unless they come before its name."""
+        name = arguments = None
+        before = "{"
+        while (yield from self._skip(before)):
+            before, key = ",", (yield from self._string(_NAME_LENGTH))
+            if not (yield from self._skip(":")):
+                return False
+            if key == "name" and name is None:
+                name = yield from self._string(_NAME_LENGTH)
+                if name is None or name not in self._names:
+                    return False
+            elif key in ("arguments", "parameters") and arguments is None:
+                yield from self._space()
+                if name is not None and (yield from self._peek()) == "{":
+                    yield from self._stream(name)
+                    return True
+                if (arguments := (yield from self._arguments())) is None:
+                    return False
+            elif key != "type" or (yield from self._string(_NAME_LENGTH)) != "function":
+                return False
+        if name is None or not (yield from self._skip("}")):
+            return False
+        self._begin(name)
+        self._give_arguments(arguments or "{}")
+        return True
+
+    def _stream(self, name: str) -> Reading[None]:
+        self._begin(name)
+        self._streaming = True
+        yield from self._braces()
+        self._streaming = False
+        self._give_arguments(self._take())
+        yield from self._drop("}")
+
+    def _arguments(self) -> Reading[str | None]:
+        """An object, or the string that some models wrap it in."""
+        start = self._at
+        if (yield from self._peek()) != "{":
+            return (yield from self._string())
+        yield from self._braces()
+        return self._text[start : self._at]
+
+    def _braces(self) -> Reading[None]:
+        """Read to the brace that closes this one, or up to a marker if that comes first."""
+        depth, quoted, escaped = 0, False, False
+        while (character := (yield from self._peek())) and (quoted or character != "<"):
+            self._at += 1
+            if quoted:
+                quoted, escaped = escaped or character != '"', not escaped and character == "\\"
+            elif character == '"':
+                quoted = True
+            elif not (depth := depth + (character == "{") - (character == "}")):
+                return
+
+    def _string(self, longest: int | None = None) -> Reading[str | None]:
+        if not (yield from self._skip('"')):
+            return None
+        start, escaped = self._at - 1, False
+        while (character := (yield from self._peek())) and self._at - start != longest:
+            self._at += 1
+            if character == '"' and not escaped:
+                try:
+                    text: str = json.loads(self._text[start : self._at])
+                    text.encode()
+                except ValueError:  # A bad escape, or half of a surrogate pair.
+                    return None
+                return text
+            escaped = not escaped and character == "\\"
+        return None
+
+    def _skip(self, literal: str) -> Reading[bool]:
+        """Read any space and then `literal`, or else nothing."""
+        start = self._at
+        yield from self._space()
+        for character in literal:
+            if (yield from self._peek()) != character:
+                self._at = start
+                return False
+            self._at += 1
+        return True
+
+    def _drop(self, literal: str) -> Reading[None]:
+        if (yield from self._skip(literal)):
+            self._take()
+
+    def _space(self) -> Reading[None]:
+        while (yield from self._peek()) in _SPACE:
+            self._at += 1
+
+    def _peek(self) -> Reading[str]:
+        """The next character, or nothing at the end of the text."""
+        while self._at == len(self._text) and not self._ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def _take(self) -> str:
+        taken, self._text, self._at = self._text[: self._at], self._text[self._at :], 0
+        return taken
+
+    def _begin(self, name: str) -> None:
+        self._take()
+        self._events.append(CallDelta(self.calls, name, ""))
+        self.calls += 1
+
+    def _give_arguments(self, text: str) -> None:
+        if text:
+            self._events.append(CallDelta(self.calls - 1, None, text))
+
+    def _give_content(self, text: str) -> None:
+        if self._events and isinstance(last := self._events[-1], str):
+            self._events[-1] = last + text
+        elif text:
+            self._events.append(text)
+
+
+class HermesParser(CallParser):
+    """Hermes and Qwen: each call is between two tags, anywhere in the text."""
+
+    markers = ("<tool_call>", "</tool_call>")
+    layout = ('<tool_call>\n{"name": ', ', "arguments": ', "}\n</tool_call>", "\n")
+
+    def _call(self, first: bool, follows: bool) -> Reading[bool]:
+        if found := (yield from self._skip("<tool_call>")) and (yield from self._object()):
+            yield from self._drop("</tool_call>")
+        return found
+
+
+class LlamaParser(CallParser):
+    """Llama 3: bare objects, which start the text or follow a tag."""
+
+    markers = ("<|python_tag|>",)
+    layout = ('{"name": ', ', "parameters": ', "}", "; ")
+
+    def _call(self, first: bool, follows: bool) -> Reading[bool]:
+        if follows and not (yield from self._skip(";")):
+            yield from self._skip(",")
+        tagged = yield from self._skip("<|python_tag|>")
+        return (first or follows or tagged) and (yield from self._object())
+
+
+def choose_parser(templates: Mapping[str, str]) -> type[CallParser] | None:
+    """By how the template that is given the tools writes a call."""
+    source = templates.get("tool_use", templates.get("default", ""))
+    # Qwen3-Coder and GLM put something other than JSON between the same tags.
+    if "<tool_call>" in source and not re.search("<function=|<arg_key>", source):
+        return HermesParser
+    if "<|start_header_id|>" in source and re.search(r'"parameters\\?":', source):
+        return LlamaParser
+    return None
