@@ -86,6 +86,11 @@ class Tokenizer:
         """The text of `ids`. Models pad their vocabularies; the ids of the padding have no text."""
         return self._backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special)
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text that has begun. A special token adds nothing."""
+        piece = self._spelling.piece(token_id, False)
+        return bytes([piece]) if isinstance(piece, int) else piece or b""
+
     def stream(self, context_ids: Sequence[int], stop: Sequence[str]) -> TextStream:
         """A decoder for the tokens that follow `context_ids`, which ends at any of `stop`."""
         return TextStream(self._spelling, context_ids, _stop_bytes(stop))
