@@ -26,8 +26,8 @@ class Spelling:
     Up to `strip_count` of `strip_byte` are dropped from the start of the text.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, shown: frozenset[int] = frozenset()) -> None:
+        self._backend, self._shown = backend, shown
         self._steps = _flatten(backend.decoder)
         self.table: dict[int, Piece] = {}
         self.strip_byte = self.strip_count = 0
@@ -48,6 +48,8 @@ class Spelling:
 
     def piece(self, token_id: int, first: bool) -> Piece:
         """The piece of a token. `first` says that no token with text comes before it."""
+        if token_id in self._shown:
+            return self._backend.specials[token_id].encode()
         if not 0 <= token_id < self._backend.vocab_size or token_id in self._backend.specials:
             return None
         token = self._backend.id_to_token(token_id)

@@ -27,9 +27,10 @@ class Tokenizer:
     """Turns text and conversations into ids, and ids into text. Threads can share one."""
 
     def __init__(self, backend: Backend, named: dict[str, str], templates: dict[str, str]) -> None:
-        self._backend = backend
+        self.backend = backend
         self._named = named
-        self._templates = templates
+        self.templates = templates
+        self._spellings: dict[frozenset[int], Spelling] = {}
         self.vocab_size = backend.vocab_size
         self.bos_id = backend.token_to_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_id = backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
@@ -58,10 +59,23 @@ class Tokenizer:
             ) from error
         return cls(backend, named_tokens(settings), read_templates(folder, settings))
 
+    def fits(self, vocab_size: int) -> bool:
+        """Whether a model with so many tokens can read every text and conversation.
+
+        It may lack special tokens that nothing writes, as Gemma 3's text models lack the image's.
+        """
+        used = {self.bos_id, self.eos_id, *self.encode("")}
+        templates = "".join(self.templates.values())
+        for token_id in range(vocab_size, self.vocab_size):
+            text = self.backend.specials.get(token_id)
+            if text is None or token_id in used or text in templates:
+                return False
+        return True
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. One that spells out its own BOS is not given a second."""
-        ids = self._backend.encode(text, add_special_tokens)
-        start = self._backend.automatic_start
+        ids = self.backend.encode(text, add_special_tokens)
+        start = self.backend.automatic_start
         if add_special_tokens and start and ids[:2] == start * 2:
             del ids[0]
         return ids
@@ -75,7 +89,7 @@ class Tokenizer:
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The ids of a conversation. Only the template can write a special token."""
-        if not self._templates:
+        if not self.templates:
             raise RequestError(
                 "This model has no chat template, so it cannot take messages. Pass the prompt "
                 "as a string, or use an instruction-tuned model."
@@ -84,26 +98,30 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
         """The text of `ids`. Models pad their vocabularies; the ids of the padding have no text."""
-        return self._backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special)
+        return self.backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text that has begun. A special token adds nothing."""
-        piece = self._spelling.piece(token_id, False)
+        piece = self.spelling().piece(token_id, False)
         return bytes([piece]) if isinstance(piece, int) else piece or b""
 
-    def stream(self, context_ids: Sequence[int], stop: Sequence[str]) -> TextStream:
+    def stream(
+        self, context_ids: Sequence[int], stop: Sequence[str], shown: frozenset[int] = frozenset()
+    ) -> TextStream:
         """A decoder for the tokens that follow `context_ids`, which ends at any of `stop`."""
-        return TextStream(self._spelling, context_ids, _stop_bytes(stop))
+        return TextStream(self.spelling(shown), context_ids, _stop_bytes(stop))
 
-    @cached_property
-    def _spelling(self) -> Spelling:
-        return Spelling(self._backend)
+    def spelling(self, shown: frozenset[int] = frozenset()) -> Spelling:
+        """Of the special tokens, only those `shown` have text."""
+        if shown not in self._spellings:
+            self._spellings[shown] = Spelling(self.backend, shown)
+        return self._spellings[shown]
 
     @cached_property
     def _chat(self) -> "ChatEncoder":
         from kvdecode.text.chat import ChatEncoder  # Importing jinja2 takes tens of milliseconds.
 
-        return ChatEncoder(self._backend, self._named, self._templates)
+        return ChatEncoder(self.backend, self._named, self.templates)
 
 
 def _stop_bytes(stop: Sequence[str]) -> list[bytes]:
