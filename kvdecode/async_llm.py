@@ -2,10 +2,10 @@
 
 import asyncio
 import threading
-from collections import deque
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
-from typing import Any, NamedTuple, cast
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from typing import Any, cast
 
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
@@ -13,11 +13,43 @@ from kvdecode.llm import LLM
 from kvdecode.params import Prompt, SamplingParams
 from kvdecode.results import Completion, Delta
 
+Observer = Callable[[Completion], None]
 
-class _Reader(NamedTuple):
-    task: Generation
-    events: asyncio.AbstractEventLoop
-    queue: asyncio.Queue[Delta | BaseException]
+
+class Feed:
+    """The deltas of some requests, on their way to one reader."""
+
+    def __init__(self, tasks: list[Generation], observe: Observer | None) -> None:
+        self.tasks = tasks
+        self.events = asyncio.get_running_loop()
+        self.unfinished = len(tasks)
+        self._observe = observe
+        self._deltas: list[Delta] = []
+        self._error: BaseException | None = None
+        self._filled = asyncio.Event()
+
+    def put(self, item: Delta | BaseException) -> None:
+        if isinstance(item, Delta):
+            self._deltas.append(item)
+            if item.completion is not None and self._observe is not None:
+                self._observe(item.completion)
+        else:
+            self._error = item
+        self._filled.set()
+
+    async def take(self) -> list[Delta]:
+        """All that has come since the last call, so a reader that fell behind catches up."""
+        await self._filled.wait()
+        if self._error is not None:
+            raise self._error
+        self._filled.clear()
+        deltas, self._deltas = self._deltas, []
+        for delta in deltas:
+            self.unfinished -= delta.finish_reason is not None
+        return deltas
+
+
+_Post = list[tuple[Feed, Delta | BaseException]]
 
 
 class AsyncLLM:
@@ -29,7 +61,7 @@ class AsyncLLM:
     def __init__(self, llm: LLM) -> None:
         self.llm = llm
         self._outbox: deque[Delta] = deque()
-        self._readers: dict[int, _Reader] = {}
+        self._feeds: dict[int, Feed] = {}
         self._lock = threading.Lock()
         self._driving = False
 
@@ -55,56 +87,73 @@ class AsyncLLM:
         streaming: bool,
     ) -> AsyncGenerator[Delta, None]:
         # Tokenizing a long prompt would block the event loop.
-        task = await asyncio.to_thread(
-            calls.request,
-            self.llm._prompts,
-            prompt,
-            params,
-            settings,
-            self._outbox,
-            streaming=streaming,
-        )
-        reader = _Reader(task, asyncio.get_running_loop(), asyncio.Queue())
-        self._submit(reader)
-        try:
-            while True:
-                delta = await reader.queue.get()
-                if isinstance(delta, BaseException):
-                    raise delta
-                yield delta
-                if delta.finish_reason is not None:
-                    break
-        finally:
-            self.llm._loop.cancel([task])
+        task = await asyncio.to_thread(self._request, prompt, params, settings, streaming)
+        with self._submitted([task]) as feed:
+            while feed.unfinished:
+                for delta in await feed.take():
+                    yield delta
         if task.error is not None:
             raise task.error
 
-    def _submit(self, reader: _Reader) -> None:
-        with self._lock:
-            self.llm._loop.add([reader.task])
-            self._readers[reader.task.id] = reader
-            if not self._driving:
-                threading.Thread(target=self._drive, name="kvdecode", daemon=True).start()
-                self._driving = True
+    def _request(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        settings: Mapping[str, Any],
+        streaming: bool,
+    ) -> Generation:
+        prompts = self.llm._prompts
+        return calls.request(prompts, prompt, params, settings, self._outbox, streaming=streaming)
+
+    @contextmanager
+    def _submitted(
+        self, tasks: list[Generation], observe: Observer | None = None
+    ) -> Iterator[Feed]:
+        """Run tasks from `_request`. Leaving cancels those that have not ended.
+
+        `observe` sees every completion on the event loop, even one that nobody reads.
+        """
+        feed = Feed(tasks, observe)
+        try:
+            with self._lock:
+                self.llm._loop.add(tasks)
+                self._feeds.update((task.id, feed) for task in tasks)
+                if not self._driving:
+                    threading.Thread(target=self._drive, name="kvdecode", daemon=True).start()
+                    self._driving = True
+            yield feed
+        finally:
+            self.llm._loop.cancel(tasks)
 
     def _drive(self) -> None:
         while True:
+            post: _Post = []
             try:
                 self.llm._loop.step_unless(self._outbox.__len__)
             except BaseException as error:  # Nobody may be left waiting.
-                for reader in list(self._readers.values()):
-                    self._deliver(reader, error)
+                post += [(feed, error) for feed in list(self._feeds.values())]
             with self._lock:
                 for delta in calls.drain(self._outbox):
-                    self._deliver(self._readers[delta.request_id], delta)
+                    post.append((self._feeds[delta.request_id], delta))
                     if delta.finish_reason is not None:
-                        del self._readers[delta.request_id]
-                if not self._readers:
-                    self._driving = False
-                    return
+                        del self._feeds[delta.request_id]
+                self._driving = driving = bool(self._feeds)
+            self._send(post)
+            if not driving:
+                return
 
-    def _deliver(self, reader: _Reader, item: Delta | BaseException) -> None:
-        try:
-            reader.events.call_soon_threadsafe(reader.queue.put_nowait, item)
-        except RuntimeError:  # Its event loop has closed.
-            self.llm._loop.cancel([reader.task])
+    def _send(self, post: _Post) -> None:
+        """Wake each event loop once a step. Every wake-up takes a core from the model."""
+        shares: defaultdict[asyncio.AbstractEventLoop, _Post] = defaultdict(list)
+        for entry in post:
+            shares[entry[0].events].append(entry)
+        for events, share in shares.items():
+            try:
+                events.call_soon_threadsafe(_deliver, share)
+            except RuntimeError:  # It has closed.
+                self.llm._loop.cancel(task for feed, _ in share for task in feed.tasks)
+
+
+def _deliver(post: _Post) -> None:
+    for feed, item in post:
+        feed.put(item)

@@ -15,6 +15,7 @@ from kvdecode.cli.doctor import doctor
 from kvdecode.cli.generate import generate
 from kvdecode.cli.inspect import inspect
 from kvdecode.cli.options import with_groups
+from kvdecode.cli.serve import serve
 from kvdecode.errors import KVDecodeError
 
 __all__ = ["main"]
@@ -27,7 +28,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (generate, chat, batch, build, inspect, doctor, bench):
+for _command in (generate, chat, batch, serve, build, inspect, doctor, bench):
     _app.command()(with_groups(_command))
 
 

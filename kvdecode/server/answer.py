@@ -1,0 +1,83 @@
+"""One request's choices, and the envelope that they go out in."""
+
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
+
+from kvdecode.engine.generation import Generation
+from kvdecode.results import Completion, Delta
+from kvdecode.server.errors import closed
+from kvdecode.server.protocol import Sampled
+from kvdecode.server.wire import encode, event
+
+
+class Choice(Protocol):
+    task: Generation
+
+    def chunks(self, delta: Delta) -> list[dict[str, Any]]:
+        """What to stream for the task's next delta."""
+
+    def whole(self, delta: Delta) -> dict[str, Any]:
+        """The choice, from the only delta of a task that does not stream."""
+
+
+class Kind(NamedTuple):
+    id_prefix: str
+    whole: str
+    chunk: str
+
+
+class Answer:
+    def __init__(self, kind: Kind, body: Sampled, model: str, choices: Sequence[Choice]) -> None:
+        self.streams = bool(body.stream)
+        self.tasks = [choice.task for choice in choices]
+        self._choices = {choice.task.id: choice for choice in choices}
+        self._n = body.n or 1
+        self._counts = bool(body.stream_options and body.stream_options.include_usage)
+        self._envelope = {
+            "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
+            "object": kind.chunk if self.streams else kind.whole,
+            "created": int(time.time()),
+            "model": model,
+        }
+        # All of a chunk but its choice is written once.
+        self._opening = f'data: {encode(self._envelope)[:-1]},"choices":['
+        self._closing = '],"usage":null}\n\n' if self._counts else "]}\n\n"
+
+    def whole(self, deltas: Iterable[Delta]) -> str:
+        last = {delta.request_id: delta for delta in deltas}
+        choices = [choice.whole(last[task]) for task, choice in self._choices.items()]
+        return encode(self._envelope | {"choices": choices, "usage": self._usage()})
+
+    def events(self, deltas: Iterable[Delta], into: list[str]) -> None:
+        """Raises a task's error, after adding what came before it."""
+        for delta in deltas:
+            check(delta)
+            for chunk in self._choices[delta.request_id].chunks(delta):
+                into += (self._opening, encode(chunk), self._closing)
+
+    def last_event(self) -> str:
+        if not self._counts:
+            return ""
+        return event(self._envelope | {"choices": [], "usage": self._usage()})
+
+    def _usage(self) -> dict[str, Any]:
+        completions = [cast(Completion, task.completion) for task in self.tasks]
+        one_a_prompt = completions[:: self._n]
+        prompt = sum(completion.prompt_tokens for completion in one_a_prompt)
+        cached = sum(completion.cached_tokens for completion in one_a_prompt)
+        new = sum(len(completion.token_ids) for completion in completions)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def check(delta: Delta) -> None:
+    if delta.completion is not None and delta.completion.error is not None:
+        raise delta.completion.error
+    if delta.finish_reason == "cancelled":
+        raise closed()

@@ -1,0 +1,123 @@
+"""The routes."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client.exposition import choose_encoder
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from kvdecode.errors import RequestError
+from kvdecode.llm import LLM
+from kvdecode.params import is_whole
+from kvdecode.server import chat, completions, tokens
+from kvdecode.server.errors import as_api_error
+from kvdecode.server.guard import Access, Guard
+from kvdecode.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvdecode.server.service import Service
+from kvdecode.server.wire import json_response
+
+_BODIES = (ChatBody, CompletionBody, TokenizeBody, DetokenizeBody)
+_REFERENCE = "#/components/schemas/{model}"
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The routes read their own bodies, so FastAPI has to be told of their schemas."""
+        _, schemas = models_json_schema(
+            [(body, "validation") for body in _BODIES], ref_template=_REFERENCE
+        )
+        document = super().openapi()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return document
+
+
+def create_app(
+    llm: LLM,
+    *,
+    name: str | None = None,
+    api_key: str | None = None,
+    cors_origins: Sequence[str] = (),
+    allowed_hosts: Sequence[str] | None = None,
+    max_body: int = 4 * 2**20,
+    max_queue: int = 256,
+) -> FastAPI:
+    """An ASGI application that serves `llm`. It needs no lifespan, and never closes the model.
+
+    docs/server.md describes the arguments.
+    """
+    if not isinstance(llm, LLM):
+        raise RequestError(f"create_app takes an LLM, not {type(llm).__name__}.")
+    for limit, value in (("max_body", max_body), ("max_queue", max_queue)):
+        if not is_whole(value) or value < 0:
+            raise RequestError(f"{limit} must be a whole number of 0 or more, not {value!r}.")
+    service = Service(llm, name, max_body, max_queue)
+
+    # FastAPI's pages of documentation would load scripts from another site.
+    app = _App(title="kvdecode", version="1", docs_url=None, redoc_url=None)
+    app.add_exception_handler(HTTPException, _refuse)
+    app.add_middleware(Guard, Access(api_key, cors_origins, allowed_hosts))
+    if cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
+
+    card = {
+        "id": service.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "kvdecode",
+        "max_model_len": llm.stats().max_length,
+    }
+
+    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
+    async def create_chat_completion(request: Request) -> Response:
+        return await service.generate(request, ChatBody, chat.prepare)
+
+    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
+    async def create_completion(request: Request) -> Response:
+        return await service.generate(request, CompletionBody, completions.prepare)
+
+    @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        return await service.compute(request, TokenizeBody, tokens.tokenize)
+
+    @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        return await service.compute(request, DetokenizeBody, tokens.detokenize)
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> Response:
+        service.check_name(model)
+        return json_response(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        service.check_open()
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics(request: Request) -> Response:
+        write, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(write(service.metrics.registry), media_type=media_type)
+
+    return app
+
+
+async def _refuse(_request: Request, error: Exception) -> Response:
+    return as_api_error(error).response()
+
+
+def _takes(body: type[Body]) -> dict[str, Any]:
+    schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -1,0 +1,91 @@
+"""From a request's bytes to a checked model, within limits."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from kvdecode.server.errors import ApiError
+
+MAX_DEPTH = 64
+
+M = TypeVar("M", bound=BaseModel)
+
+
+async def read(request: Request, limit: int) -> bytes:
+    """The body. It is counted as it comes, because a chunked one declares no length."""
+    body = bytearray()
+    declared = request.headers.get("content-length", "")
+    if not (declared.isdecimal() and int(declared) > limit):
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                break
+        else:
+            return bytes(body)
+    raise ApiError(
+        413,
+        f"The body is over the limit of {limit} bytes. Send less, or raise --max-body.",
+        code="request_too_large",
+    )
+
+
+def parse(body: bytes, model: type[M]) -> M:
+    try:
+        # Unlike the standard library's, this parser refuses lone surrogates.
+        value = from_json(body, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON in UTF-8: {error}.") from None
+    if not isinstance(value, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    _check_depth(value)
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise _explain(error, value) from None
+
+
+def _check_depth(value: object) -> None:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            item
+            for outer in level
+            for item in (outer.values() if type(outer) is dict else outer)
+            if type(item) in (dict, list)
+        ]
+        if not level:
+            return
+    raise ApiError(400, f"The body nests over {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def _explain(error: ValidationError, value: object) -> ApiError:
+    """A union fails once for each of its members. The one that got furthest is the one meant."""
+    if error.error_count() > 1000:
+        return ApiError(400, f"The body has {error.error_count()} wrong values. Check its types.")
+    problems = error.errors(include_url=False, include_context=False, include_input=False)
+    paths = [_path(value, problem["loc"], problem["type"] == "missing") for problem in problems]
+    path = max((path for path in paths if path[:1] == paths[0][:1]), key=len)
+    here = [problem for problem, own in zip(problems, paths, strict=True) if own == path]
+    param = "".join(path).removeprefix(".")[:200]
+    if here[0]["type"] == "extra_forbidden":
+        message = f"{param} is not supported, and might have changed the result. Remove it."
+        return ApiError(400, message, param=param, code="unsupported_parameter")
+    reasons = "; or ".join(dict.fromkeys(problem["msg"][:200] for problem in here))
+    return ApiError(400, f"{param or 'The body'}: {reasons}.", param=param or None)
+
+
+def _path(value: Any, location: Sequence[str | int], missing: bool) -> list[str]:
+    """The steps of a location that are in the value. The others name members of unions."""
+    path = []
+    for step in location[: -1 if missing else None]:
+        if isinstance(value, list) and isinstance(step, int):
+            path.append(f"[{step}]")
+        elif isinstance(value, dict) and step in value:
+            path.append(f".{step}")
+        else:
+            continue
+        value = value[step]
+    return [*path, f".{location[-1]}"] if missing else path

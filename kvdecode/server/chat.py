@@ -1,0 +1,138 @@
+"""/v1/chat/completions."""
+
+import secrets
+from typing import Any
+
+from kvdecode.async_llm import AsyncLLM
+from kvdecode.engine.generation import Generation
+from kvdecode.results import Delta
+from kvdecode.server import logprobs
+from kvdecode.server.answer import Answer, Kind
+from kvdecode.server.conversation import plain_messages, plain_tools
+from kvdecode.server.errors import ApiError
+from kvdecode.server.protocol import ChatBody
+from kvdecode.server.sampling import params_of
+from kvdecode.text import Tokenizer
+from kvdecode.text.tool_calls import CallDelta, CallParser, choose_parser
+
+_KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
+
+
+class _Choice:
+    def __init__(
+        self,
+        index: int,
+        task: Generation,
+        tokenizer: Tokenizer,
+        parser: CallParser | None,
+        parallel: bool,
+    ) -> None:
+        self.task = task
+        self._index = index
+        self._tokenizer = tokenizer
+        self._parser = parser
+        self._parallel = parallel
+        self._started = False
+
+    def chunks(self, delta: Delta) -> list[dict[str, Any]]:
+        chunks = []
+        if not self._started:
+            self._started = True
+            chunks.append(self._chunk({"role": "assistant", "content": ""}))
+        text, calls = self._split(delta)
+        change: dict[str, Any] = {"content": text} if text else {}
+        if calls:
+            change["tool_calls"] = [{"index": index} | call for index, call in calls.items()]
+        if change or delta.logprobs:
+            chunks.append(self._chunk(change, self._logprobs(delta)))
+        if delta.finish_reason is not None:
+            chunks.append(self._chunk({}, None, self._reason(delta)))
+        return chunks
+
+    def whole(self, delta: Delta) -> dict[str, Any]:
+        text, calls = self._split(delta)
+        message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
+        if calls:
+            message |= {"content": text or None, "tool_calls": list(calls.values())}
+        return {
+            "index": self._index,
+            "message": message,
+            "logprobs": self._logprobs(delta),
+            "finish_reason": self._reason(delta),
+        }
+
+    def _chunk(
+        self, change: dict[str, Any], scores: object = None, reason: str | None = None
+    ) -> dict[str, Any]:
+        return {"index": self._index, "delta": change, "logprobs": scores, "finish_reason": reason}
+
+    def _split(self, delta: Delta) -> tuple[str, dict[int, dict[str, Any]]]:
+        """What a delta adds to the content, and to each call."""
+        if self._parser is None:
+            return delta.text, {}
+        pieces = self._parser.feed(delta.text)
+        if delta.finish_reason is not None:
+            pieces += self._parser.finish()
+        calls: dict[int, dict[str, Any]] = {}
+        for piece in pieces:
+            if isinstance(piece, CallDelta) and (self._parallel or piece.index == 0):
+                call = calls.setdefault(piece.index, {"function": {"arguments": ""}})
+                if piece.name is not None:
+                    call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                    call["function"]["name"] = piece.name
+                call["function"]["arguments"] += piece.arguments
+        return "".join(piece for piece in pieces if isinstance(piece, str)), calls
+
+    def _logprobs(self, delta: Delta) -> dict[str, Any] | None:
+        if delta.logprobs is None:
+            return None
+        return logprobs.for_chat(self._tokenizer, delta.logprobs)
+
+    def _reason(self, delta: Delta) -> str | None:
+        called = self._parser is not None and self._parser.calls
+        return "tool_calls" if called and delta.finish_reason == "stop" else delta.finish_reason
+
+
+def prepare(engine: AsyncLLM, body: ChatBody, model: str) -> Answer:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+    prompts, names = engine.llm._prompts, _callable(body)
+    messages, parallel = plain_messages(body.messages), body.parallel_tool_calls is not False
+    settings: dict[str, Any] = {"template_args": body.template_args}
+    parser = None
+    if names:
+        settings |= {
+            "tools": plain_tools(body.tools),
+            "tool_choice": body.model_dump(include={"tool_choice"})["tool_choice"] or "auto",
+            "parallel_tool_calls": parallel,
+        }
+        parser = choose_parser(prompts.tokenizer.templates)
+    top = (body.top_logprobs or 0) if body.logprobs else None
+    choices = []
+    for index, params in enumerate(params_of(body, prompts.config, logprobs=top)):
+        task = engine._request(messages, params, settings, bool(body.stream))
+        calls = parser(names) if parser else None
+        choices.append(_Choice(index, task, prompts.tokenizer, calls, parallel))
+    return Answer(_KIND, body, model, choices)
+
+
+def _callable(body: ChatBody) -> set[str]:
+    """The names of the functions that the answer may call."""
+    functions = [tool.function for tool in body.tools or ()]
+    names = {function.name for function in functions}
+    if len(names) != len(functions):
+        raise ApiError(400, "Two tools have the same name. Rename one.", param="tools")
+    if body.tool_choice == "none":
+        return set()
+    if body.tool_choice not in (None, "auto"):
+        if not names:
+            raise ApiError(400, "tool_choice asks for a call. Give tools.", param="tool_choice")
+    elif any(function.strict for function in functions):
+        raise ApiError(
+            400,
+            'strict tools are enforced only where tool_choice is "required" or names a '
+            "function. Set that, or remove strict.",
+            param="tools",
+            code="unsupported_parameter",
+        )
+    return names

@@ -1,0 +1,91 @@
+"""/v1/completions."""
+
+from typing import Any, cast
+
+from kvdecode.async_llm import AsyncLLM
+from kvdecode.engine.generation import Generation
+from kvdecode.errors import RequestError
+from kvdecode.params import Prompt
+from kvdecode.results import Completion, Delta
+from kvdecode.server.answer import Answer, Kind
+from kvdecode.server.errors import ApiError
+from kvdecode.server.logprobs import Columns
+from kvdecode.server.protocol import MAX_CHOICES, CompletionBody
+from kvdecode.server.sampling import params_of
+
+_KIND = Kind("cmpl", "text_completion", "text_completion")
+
+
+class _Choice:
+    def __init__(
+        self, index: int, task: Generation, echo: str | None, columns: Columns | None
+    ) -> None:
+        self.task = task
+        self._index = index
+        self._echo = echo
+        self._first_token = task.sequence.tokens[0]
+        self._columns = columns
+
+    def chunks(self, delta: Delta) -> list[dict[str, Any]]:
+        chunk = self.whole(delta)
+        return [chunk] if chunk["text"] or chunk["logprobs"] or delta.finish_reason else []
+
+    def whole(self, delta: Delta) -> dict[str, Any]:
+        echo, self._echo = self._echo, None
+        logprobs = None
+        if self._columns is not None:
+            if echo is not None:
+                scores = cast(Completion, delta.completion).prompt_logprobs or []
+                self._columns.add_prompt(echo, self._first_token, scores)
+            self._columns.add(delta.logprobs or [])
+            logprobs = self._columns.take()
+        return {
+            "index": self._index,
+            "text": echo + delta.text if echo else delta.text,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish_reason,
+        }
+
+
+def prepare(engine: AsyncLLM, body: CompletionBody, model: str) -> Answer:
+    prompts, given = engine.llm._prompts, _prompts_of(body)
+    scores = body.logprobs if body.echo else None
+    each = params_of(body, prompts.config, logprobs=body.logprobs, prompt_logprobs=scores)
+    # The prompt's logprobs come first in the answer, but last from the engine.
+    streaming = bool(body.stream) and scores is None
+    choices: list[_Choice] = []
+    for number, prompt in enumerate(given):
+        try:
+            ids = prompts.started(prompts.encode(prompt))
+            tasks = [engine._request(ids, params, {}, streaming) for params in each]
+        except RequestError as error:
+            raise type(error)(f"Prompt {number}: {error}" if given[1:] else str(error)) from None
+        echo = None
+        if body.echo:
+            echo = prompt if isinstance(prompt, str) else engine.llm.detokenize(ids)
+        for task in tasks:
+            columns = None if body.logprobs is None else Columns(prompts.tokenizer)
+            choices.append(_Choice(len(choices), task, echo, columns))
+    return Answer(_KIND, body, model, choices)
+
+
+def _prompts_of(body: CompletionBody) -> list[Prompt]:
+    given: Any = body.prompt
+    if given == []:
+        raise ApiError(400, "prompt is an empty list. Give text or token ids.", param="prompt")
+    prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    n = body.n or 1
+    if len(prompts) * n > MAX_CHOICES:
+        raise ApiError(
+            400,
+            f"{len(prompts)} prompts with n={n} make more than {MAX_CHOICES} choices. Split them.",
+            param="prompt",
+        )
+    if body.best_of not in (None, n):
+        raise ApiError(
+            400,
+            "best_of is supported only where it equals n. Ask for n choices with logprobs.",
+            param="best_of",
+            code="unsupported_parameter",
+        )
+    return prompts

@@ -1,0 +1,40 @@
+"""A body's messages and tools, as chat templates expect them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from pydantic_core import from_json
+
+from kvdecode.server.errors import ApiError
+from kvdecode.server.protocol import Message, Object, Tool
+from kvdecode.server.sampling import check_size
+
+
+def plain_messages(messages: Sequence[Message]) -> list[Object]:
+    return [_plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def plain_tools(tools: Sequence[Tool] | None) -> list[Object] | None:
+    plain = [tool.model_dump(exclude_none=True) for tool in tools or ()]
+    for tool in plain:
+        tool["function"].pop("strict", None)
+    check_size("tools", plain)
+    return plain or None
+
+
+def _plain(message: Message, where: str) -> Object:
+    if message.tool_calls and message.role != "assistant":
+        raise ApiError(400, f"{where} has tool_calls, but is not the assistant's.", param=where)
+    if message.content is None and message.role != "assistant":
+        raise ApiError(400, f"{where} needs content.", param=f"{where}.content")
+    plain = message.model_dump(exclude_none=True)
+    plain.setdefault("content", "")
+    if message.role == "developer":
+        plain["role"] = "system"
+    if not message.tool_calls:  # Templates ask only whether the field is there.
+        plain.pop("tool_calls", None)
+    for call in plain.get("tool_calls", ()):
+        function = call["function"]
+        with suppress(ValueError):  # A call that was cut short stays as it was written.
+            function["arguments"] = from_json(function["arguments"] or "{}")
+    return plain

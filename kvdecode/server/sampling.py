@@ -1,0 +1,90 @@
+"""From a body's fields to the `SamplingParams` of each of its choices."""
+
+import random
+from dataclasses import replace
+from typing import Any
+
+from kvdecode.params import CONSTRAINTS, SamplingParams
+from kvdecode.server.errors import ApiError
+from kvdecode.server.protocol import Sampled
+from kvdecode.server.wire import encode
+from kvdecode.text import GenerationConfig
+
+MAX_SCHEMA = 128 * 1024
+
+_ALIKE = (
+    "temperature",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "min_tokens",
+    "seed",
+    "stop",
+    "stop_token_ids",
+)
+
+
+def params_of(body: Sampled, config: GenerationConfig, **more: Any) -> list[SamplingParams]:
+    """The first choice is what the library gives for the same seed."""
+    fields = {name: getattr(body, name) for name in _ALIKE} | _constraint(body)
+    fields["max_tokens"] = _max_tokens(body)
+    fields["top_p"] = 1e-9 if body.top_p == 0 else body.top_p
+    fields["ignore_eos"] = bool(body.ignore_eos)
+    if body.logit_bias:
+        fields["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
+    n = body.n or 1
+    if n > 1 and body.temperature is None:  # Greedy choices would all be the same.
+        fields["temperature"] = config.sampling.get("temperature", 1.0)
+    first = SamplingParams(**fields, **more)
+    if body.seed is None:
+        return [first] * n
+    seeds = random.Random(str(body.seed))
+    return [first, *(replace(first, seed=seeds.getrandbits(64)) for _ in range(n - 1))]
+
+
+def _constraint(body: Sampled) -> dict[str, Any]:
+    """The one field of `SamplingParams` that gives the output a structure, if any does."""
+    given = {name: value for name in CONSTRAINTS if (value := getattr(body, name)) is not None}
+    if (schema := _schema_of_format(body)) is not None:
+        given["response_format"] = schema
+    if len(given) > 1:
+        raise ApiError(400, f"{' and '.join(given)} exclude each other. Give only one.")
+    for name, value in given.items():
+        check_size(name, value)
+    return given if schema is None else {"json_schema": schema}
+
+
+def check_size(param: str, value: object) -> None:
+    try:
+        size = len(encode(value))
+    except ValueError:
+        raise ApiError(400, f"{param} holds a number that is too large.", param=param) from None
+    if size > MAX_SCHEMA:
+        message = f"{param} takes {size} bytes as JSON, and the limit is {MAX_SCHEMA}. Shorten it."
+        raise ApiError(400, message, param=param)
+
+
+def _schema_of_format(body: Sampled) -> dict[str, Any] | None:
+    if (wanted := body.response_format) is None:
+        return None
+    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        raise ApiError(
+            400,
+            'response_format needs a json_schema if its type is "json_schema", and none otherwise.',
+            param="response_format",
+        )
+    if wanted.json_schema is not None:
+        return wanted.json_schema.schema_
+    return {"type": "object"} if wanted.type == "json_object" else None
+
+
+def _max_tokens(body: Sampled) -> int | None:
+    if body.max_completion_tokens is None:
+        return body.max_tokens
+    older = body.max_tokens if "max_tokens" in body.model_fields_set else None
+    if older not in (None, body.max_completion_tokens):
+        message = "max_tokens and max_completion_tokens differ. Give only one."
+        raise ApiError(400, message, param="max_tokens")
+    return body.max_completion_tokens
