@@ -6,11 +6,32 @@ from typing import Any
 
 from kvdecode.architectures.config import Config
 from kvdecode.architectures.family import Location
+from kvdecode.architectures.gemma2 import GEMMA2
+from kvdecode.architectures.gemma3 import GEMMA3, GEMMA3_TEXT
 from kvdecode.architectures.gpt2 import GPT2
+from kvdecode.architectures.gpt_neox import GPT_NEOX
+from kvdecode.architectures.granite import GRANITE
 from kvdecode.architectures.llama import LLAMA
+from kvdecode.architectures.mistral import MISTRAL
+from kvdecode.architectures.phi3 import PHI3
+from kvdecode.architectures.qwen import QWEN2, QWEN3
+from kvdecode.architectures.smollm3 import SMOLLM3
 from kvdecode.architectures.spec import Spec
 
-FAMILIES = {"gpt2": GPT2, "llama": LLAMA}
+FAMILIES = {
+    "gemma2": GEMMA2,
+    "gemma3": GEMMA3,
+    "gemma3_text": GEMMA3_TEXT,
+    "gpt2": GPT2,
+    "gpt_neox": GPT_NEOX,
+    "granite": GRANITE,
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "phi3": PHI3,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "smollm3": SMOLLM3,
+}
 """By `model_type`."""
 
 
@@ -37,5 +58,6 @@ def describe(values: Mapping[str, Any], where: str) -> Architecture:
     config.require("is_encoder_decoder", False)
     config.require("add_cross_attention", False)
     config.require("pruned_heads", {})
-    spec = family.read(config)
+    config.require("per_layer_config", {})
+    spec = family.read(config.with_defaults(**family.defaults))
     return Architecture(spec, family.locations(spec))

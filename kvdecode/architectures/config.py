@@ -1,7 +1,7 @@
 """Checked access to the values in a `config.json`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -35,6 +35,13 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
+    def with_defaults(self, **defaults: object) -> "Config":
+        """For keys that are not there at all. A null stays, which is how a window is turned off."""
+        return Config({**defaults, **self.values}, self.where)
+
+    def with_values(self, **values: object) -> "Config":
+        return Config({**self.values, **values}, self.where)
+
     def count(self, key: str, default: int | None = None, *, at_most: int = 2**31 - 1) -> int:
         value = self.get(key, default)
         if type(value) is not int or not 0 < value <= at_most:
@@ -43,9 +50,29 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not _FLOAT32_RANGE[0] < value < _FLOAT32_RANGE[1]:
+        if not _is_positive(value):
             self.invalid(key, "a positive number that float32 can hold")
         return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        values = self.get(key)
+        if not (isinstance(values, list) and len(values) == length):
+            self.invalid(key, f"a list of {length} numbers")
+        if not all(map(_is_positive, values)):
+            self.invalid(key, "a list of positive numbers that float32 can hold")
+        return values
+
+    def per_layer(self, key: str, options: Sequence[T], default: Sequence[T]) -> Sequence[T]:
+        """One of `options` for each layer, of which there are as many as in `default`."""
+        values = self.get(key, list(default))
+        if not isinstance(values, list) or len(values) < len(default):
+            self.invalid(key, f"a list with an entry for each of {len(default)} layers")
+        if any(value not in options for value in values):
+            self.unsupported(key, f"Use a model in which it holds only {json.dumps(options)}.")
+        return values[: len(default)]
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
@@ -82,3 +109,7 @@ class Config:
     def _show(self, key: str) -> str:
         value = self.get(key)
         return f"{key} is {'missing' if value is None else json.dumps(value)[:200]}"
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and _FLOAT32_RANGE[0] < value < _FLOAT32_RANGE[1]

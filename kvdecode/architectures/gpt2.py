@@ -14,7 +14,7 @@ _ALIASES = {
 
 def _read(config: Config) -> Spec:
     aliased = {key: config.get(alias) for alias, key in _ALIASES.items() if config.get(alias)}
-    config = Config({**config.values, **aliased}, config.where)
+    config = config.with_values(**aliased)
     width, heads = config.count("n_embd", 768), config.count("n_head", 12)
     if width % heads:
         config.invalid("n_head", f"a divisor of n_embd ({width})")
@@ -69,6 +69,6 @@ GPT2 = Family(
         "final_norm": "transformer.ln_f",
         "head": "lm_head",
     },
-    optional_prefix="transformer.",
+    other_prefixes={"transformer.": ""},
     transposed_layers=True,
 )

@@ -50,6 +50,7 @@ class Layer:
     gated: bool
 
     post_norms: bool = False
+    """They are RMS norms."""
     parallel: bool = False
     residual_scale: float = 1.0
 
@@ -109,8 +110,8 @@ class Spec:
             add(f"{at}.up", (layer.mlp_width, self.width), layer.mlp_bias)
             add(f"{at}.down", (self.width, layer.mlp_width), layer.mlp_bias)
             if layer.post_norms:
-                add(f"{at}.attention_post_norm", *norm)
-                add(f"{at}.mlp_post_norm", *norm)
+                add(f"{at}.attention_post_norm", (self.width,), False)
+                add(f"{at}.mlp_post_norm", (self.width,), False)
         add("final_norm", *norm)
         shapes[HEAD] = (self.vocab_size, self.width)
         return shapes

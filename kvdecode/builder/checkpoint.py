@@ -68,7 +68,8 @@ class Checkpoint:
             ) from None
 
     def vector(self, name: str) -> Array:
-        return self._read(name, 0, self.shapes[name][0]).astype(np.float32)
+        values = self._read(name, 0, self.shapes[name][0]).astype(np.float32)
+        return values + 1 if self._locations[name].less_one else values
 
     def _gains(self, name: str) -> Array | None:
         """The weight of the norm before a matrix: with no text, the best guess at its inputs.
@@ -82,8 +83,8 @@ class Checkpoint:
 
     def _read(self, name: str, start: int, stop: int) -> Array:
         tensor, at = self._tensors[name], self._locations[name]
-        values = tensor.read(at.first_row + start, at.first_row + stop, transposed=at.transposed)
-        return finite(values, tensor)
+        runs = [tensor.read(*rows, transposed=at.transposed) for rows in at.runs(start, stop)]
+        return finite(np.concatenate(runs) if runs[1:] else runs[0], tensor)
 
     def _find_tensors(self, folder: Path) -> dict[str, Tensor]:
         tensors = {}
