@@ -44,6 +44,10 @@ class Sampler:
         """The token for the current position, or `NO_TOKEN`. It changes nothing."""
 
     def accept(self, token: int, /) -> None: ...
+    def allow(self, mask: NDArray[np.uint8] | None, /) -> None:
+        """From now on, draw only tokens whose bit is set, lowest bit first. None allows all."""
+
+    def mask(self) -> NDArray[np.uint8] | None: ...
     def edits(self, vocab_size: int, offset: int, /) -> NDArray[np.float64] | None:
         """What the current position does to the logits before it draws, if anything.
 

@@ -71,7 +71,7 @@ class SamplingParams:
         if isinstance(self.logit_bias, Mapping):
             object.__setattr__(self, "logit_bias", dict(self.logit_bias))
         if self.json_schema is not None:
-            object.__setattr__(self, "json_schema", _read_schema(self.json_schema))
+            object.__setattr__(self, "json_schema", read_schema(self.json_schema, "json_schema"))
 
         for name in _COUNTS:
             self._check(name, "a whole number of 0 or more", lambda x: is_whole(x) and x >= 0)
@@ -142,8 +142,8 @@ def _is_choices(choices: object) -> bool:
     return isinstance(choices, tuple) and bool(choices) and all(isinstance(x, str) for x in choices)
 
 
-def _read_schema(schema: object) -> dict[str, Any]:
-    """A copy in JSON's own types."""
+def read_schema(schema: object, name: str) -> dict[str, Any]:
+    """A copy in JSON's own types. Errors call it `name`."""
 
     def as_dict(value: object) -> dict[Any, Any]:
         if not isinstance(value, Mapping):
@@ -152,16 +152,16 @@ def _read_schema(schema: object) -> dict[str, Any]:
 
     if not isinstance(schema, Mapping | str):
         raise RequestError(
-            f"json_schema must be a dict or its JSON text, not {schema!r:.80}. For a pydantic "
+            f"{name} must be a dict or its JSON text, not {schema!r:.80}. For a pydantic "
             "model, pass its model_json_schema()."
         )
     try:
         given = json.loads(schema) if isinstance(schema, str) else schema
         copy = json.loads(json.dumps(given, allow_nan=False, default=as_dict))
     except RecursionError:
-        raise RequestError("json_schema nests too deeply. Flatten it with $defs.") from None
+        raise RequestError(f"{name} nests too deeply. Flatten it with $defs.") from None
     except (TypeError, ValueError) as error:
-        raise RequestError(f"json_schema is not valid JSON: {error}.") from None
+        raise RequestError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(copy, dict):
-        raise RequestError(f"json_schema must be a JSON object, not {schema!r:.80}.")
+        raise RequestError(f"{name} must be a JSON object, not {schema!r:.80}.")
     return copy

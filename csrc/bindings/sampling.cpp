@@ -1,5 +1,6 @@
 // Samplers and log-probabilities.
 #include <algorithm>
+#include <optional>
 
 #include "base/error.h"
 #include "bindings/bindings.h"
@@ -12,6 +13,7 @@ namespace kvd {
 namespace {
 
 using Logits = py::array_t<float, py::array::c_style>;
+using Mask = py::array_t<uint8_t, py::array::c_style>;
 
 std::span<const float> row_of(const Logits& logits) {
   require(logits.ndim() == 1 && logits.size() > 0, Fault::request, "Expected one row of logits.");
@@ -46,6 +48,16 @@ py::object edits(const Sampler& sampler, Index vocab_size, Index offset) {
   return table;
 }
 
+void allow(Sampler& sampler, const std::optional<Mask>& mask) {
+  sampler.allow(mask ? std::span(mask->data(), mask->size()) : std::span<const uint8_t>());
+}
+
+std::optional<Mask> mask(const Sampler& sampler) {
+  const auto bytes = sampler.mask();
+  if (bytes.empty()) return std::nullopt;
+  return Mask(std::ssize(bytes), bytes.data());
+}
+
 }  // namespace
 
 void bind_sampling(py::module_& module) {
@@ -66,6 +78,8 @@ void bind_sampling(py::module_& module) {
            "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "min_tokens"_a,
            "stop_ids"_a, "seed"_a)
       .def("accept", &Sampler::accept)
+      .def("allow", allow)
+      .def("mask", mask)
       .def("edits", edits)
       .def("uniform", &Sampler::uniform)
       .def("draw", [](const Sampler& sampler, const Logits& logits) {

@@ -11,6 +11,8 @@
 namespace kvd {
 namespace {
 
+constexpr float kRuledOut = -std::numeric_limits<float>::infinity();
+
 // The finaliser of SplitMix64.
 uint64_t scramble(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
@@ -40,6 +42,21 @@ int32_t last_of_nucleus(std::vector<int32_t> ids, Better better, std::span<const
     }
   }
   return *begin;
+}
+
+// Tokens beyond the mask are ruled out too. Most of a mask's bytes are all ones or all zeros.
+void rule_out(std::span<float> logits, std::span<const uint8_t> mask) {
+  for (size_t first = 0; first < logits.size(); first += 8) {
+    const unsigned bits = first / 8 < mask.size() ? mask[first / 8] : 0;
+    if (bits == 0xff) continue;
+    if (bits == 0 && first + 8 <= logits.size()) {
+      std::fill_n(&logits[first], 8, kRuledOut);
+      continue;
+    }
+    for (size_t id = first; id < std::min(first + 8, logits.size()); ++id) {
+      if (((bits >> (id - first)) & 1U) == 0) logits[id] = kRuledOut;
+    }
+  }
 }
 
 }  // namespace
@@ -75,7 +92,7 @@ void Sampler::accept(int32_t token) {
 std::span<const float> Sampler::adjusted(std::span<const float> logits,
                                          std::vector<float>& copy) const {
   const bool too_short = generated_ < settings_.min_tokens;
-  if (seen_.empty() && settings_.logit_bias.empty() && !too_short) return logits;
+  if (seen_.empty() && settings_.logit_bias.empty() && !too_short && mask_.empty()) return logits;
   copy.assign(logits.begin(), logits.end());
   for (const auto& [token, bias] : settings_.logit_bias) copy.at(token) += bias;
   for (const auto& [token, count] : seen_) {
@@ -84,9 +101,9 @@ std::span<const float> Sampler::adjusted(std::span<const float> logits,
     logit -= penalty(count);
   }
   if (too_short) {
-    for (const int32_t id : settings_.stop_ids)
-      copy.at(id) = -std::numeric_limits<float>::infinity();
+    for (const int32_t id : settings_.stop_ids) copy.at(id) = kRuledOut;
   }
+  if (!mask_.empty()) rule_out(copy, mask_);
   return copy;
 }
 
@@ -98,8 +115,7 @@ std::unordered_map<int32_t, Edit> Sampler::edits() const {
   }
   for (const auto& [token, bias] : settings_.logit_bias) edits[token].bias = bias;
   if (generated_ < settings_.min_tokens) {
-    for (const int32_t id : settings_.stop_ids)
-      edits[id] = {.bias = -std::numeric_limits<float>::infinity()};
+    for (const int32_t id : settings_.stop_ids) edits[id] = {.bias = kRuledOut};
   }
   return edits;
 }

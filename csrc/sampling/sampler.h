@@ -40,9 +40,12 @@ class Sampler {
   [[nodiscard]] int32_t draw(std::span<const float> logits) const;
   // Moves on, with this token generated.
   void accept(int32_t token);
+  // From now on, draws only tokens whose bit is set, lowest bit first. An empty mask allows all.
+  void allow(std::span<const uint8_t> mask) { mask_.assign(mask.begin(), mask.end()); }
 
   // What the current position's draw depends on, for making that draw where the logits are.
   [[nodiscard]] std::unordered_map<int32_t, Edit> edits() const;
+  [[nodiscard]] std::span<const uint8_t> mask() const { return mask_; }
   [[nodiscard]] double uniform() const;
 
  private:
@@ -57,6 +60,7 @@ class Sampler {
   int64_t generated_ = 0;
   // How often each token was generated. One that is only in the prompt has 0.
   std::unordered_map<int32_t, int32_t> seen_;
+  std::vector<uint8_t> mask_;
 };
 
 }  // namespace kvd

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -70,11 +71,33 @@ class SamplingOptions:
     stop_token_ids: Annotated[list[int] | None, Option(help="Stop at this id. Repeatable.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past EOS.")] = False
     overflow: Annotated[str, Option(help="When the context is full: stop or shift.")] = "stop"
+    json_schema: Annotated[
+        str | None, Option(metavar="JSON|@FILE", help="Write JSON that fits this schema.")
+    ] = None
+    regex: Annotated[str | None, Option(help="Write text that matches this pattern.")] = None
+    choices: Annotated[list[str] | None, Option(help="Write one of these. Repeatable.")] = None
+    grammar: Annotated[
+        str | None, Option(metavar="LARK|@FILE", help="Write text that this grammar accepts.")
+    ] = None
 
     def params(self) -> SamplingParams:
         fields = asdict(self)
         fields["logit_bias"] = dict(map(_parse_bias, self.logit_bias)) if self.logit_bias else None
+        fields["json_schema"] = _text_or_file(self.json_schema, "--json-schema")
+        fields["grammar"] = _text_or_file(self.grammar, "--grammar")
         return SamplingParams(**fields)
+
+
+def _text_or_file(value: str | None, option: str) -> str | None:
+    if value is None or not value.startswith("@"):
+        if value and not {"{", ":"} & set(value):  # Every schema or grammar has one of them.
+            raise RequestError(f"{option} takes the text itself. For a file, write @{value:.200}")
+        return value
+    try:
+        return Path(value[1:]).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise RequestError(f"{value[1:]}, given to {option}, cannot be read: {reason}.") from None
 
 
 def _parse_bias(text: str) -> tuple[int, float]:

@@ -11,6 +11,7 @@ from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Logits, Reading
 from kvdecode.errors import RequestError
+from kvdecode.grammar import Calling
 from kvdecode.params import Prompt, SamplingParams, combine
 from kvdecode.results import Completion, Delta
 
@@ -27,9 +28,15 @@ def request(
     """Check the arguments of a public call, and make its task."""
     fields = dict(settings)
     tools, template_args = fields.pop("tools", None), fields.pop("template_args", None)
+    choice, parallel = fields.pop("tool_choice", None), fields.pop("parallel_tool_calls", None)
     params = combine(params, fields)
+    calling = None
+    if choice not in (None, "none"):
+        calling = Calling.read(prompts.tokenizer, tools, choice, parallel)
     ids = prompts.started(prompts.encode(prompt, tools, template_args))
-    return Generation(prompts, TokenSequence(ids), params, outbox, streaming=streaming)
+    return Generation(
+        prompts, TokenSequence(ids), params, outbox, streaming=streaming, calling=calling
+    )
 
 
 def read(

@@ -8,11 +8,12 @@ from collections import deque
 from kvdecode import runtime
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
+from kvdecode.engine.sampling import make_sampler
 from kvdecode.engine.task import Logits, Task, shifted_out
 from kvdecode.errors import NumericsError, RequestError
-from kvdecode.params import CONSTRAINTS, SamplingParams
+from kvdecode.grammar import Calling, Guide, source_of
+from kvdecode.params import SamplingParams
 from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
-from kvdecode.text import GenerationConfig
 
 _ids = itertools.count(1)
 
@@ -31,11 +32,10 @@ class Generation(Task):
         outbox: deque[Delta],
         *,
         streaming: bool,
+        calling: Calling | None = None,
     ) -> None:
         """Raises if the request is invalid. Without `streaming`, only the last delta is posted."""
         prompt = sequence.tokens
-        if any(getattr(params, name) is not None for name in CONSTRAINTS):
-            raise RequestError("Structured output is not supported.")
         shifts = params.overflow == "shift" and params.max_tokens != 0
         prompts.check_length(len(prompt), room=int(not shifts and params.max_tokens != 0))
         prompts.check_ids(params.logit_bias or (), "logit_bias")
@@ -62,6 +62,9 @@ class Generation(Task):
         if not params.ignore_eos:
             self._stop_ids |= prompts.eos_ids
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
+        source = source_of(params, calling)
+        self._grammar = None if source is None else prompts.grammars.compile(source)
+        self._shown = frozenset(calling.tags.values() if calling else ())
 
         self._tokens: list[int] = []
         self._pieces: list[str] = []
@@ -86,11 +89,7 @@ class Generation(Task):
 
     def copy_sampler(self) -> runtime.Sampler:
         """One that draws as this request's will, so that like logits give the same tokens."""
-        config = self._prompts.config
-        sampler = _sampler(self._params, config, self._prompt, self._stop_ids, self._seed)
-        for token in self._tokens:
-            sampler.accept(token)
-        return sampler
+        return self._new_sampler(self._guide and self._guide.copy())
 
     def record(self, token: int, logits: Logits, first: int, count: int) -> FinishReason | None:
         params, sequence = self._params, self.sequence
@@ -103,6 +102,8 @@ class Generation(Task):
             return None
         if self._max_tokens == 0:
             return "length"
+        if self._guide is not None and self._guide.mask is None:
+            return "stop"  # Only the empty text matches.
         if count > 1 and self.end == self._prompts.max_length:
             # A full prompt was read for its logprobs. It shifts before the first draw, like any.
             self.wanted = self.end - 1
@@ -114,8 +115,8 @@ class Generation(Task):
             token = self._sampler.draw(edited)
         if token == runtime.NO_TOKEN:
             raise NumericsError(
-                "No token can be drawn: logit_bias, min_tokens or the logits processor ruled out "
-                "every token, or left a NaN."
+                "No token can be drawn: logit_bias, min_tokens or the logits processor left a NaN, "
+                "or ruled out every token that could come next."
             )
         if params.logprobs is not None:
             self._logprobs.append(_logprob(logits[first + count - 1], token, params.logprobs))
@@ -183,9 +184,16 @@ class Generation(Task):
 
     def _start(self) -> None:
         params, prompts = self._params, self._prompts
-        self._text = prompts.text_stream(self._prompt, params.stop)
-        self._sampler = _sampler(params, prompts.config, self._prompt, self._stop_ids, self._seed)
+        self._guide = self._grammar and self._grammar.copy(self._stop_ids)
+        # The text must be what the grammar matched, whatever state the prompt leaves a decoder in.
+        before = self._prompt if self._guide is None else prompts.tokenizer.encode("a")
+        self._text = prompts.text_stream(before, params.stop, self._shown)
+        self._sampler = self._new_sampler(self._guide)
         self.sampler = self._sampler if params.logits_processor is None else None
+
+    def _new_sampler(self, guide: Guide | None) -> runtime.Sampler:
+        params, config, prompt = self._params, self._prompts.config, self._prompt
+        return make_sampler(params, config, prompt, self._stop_ids, self._seed, guide, self._tokens)
 
     def _accept(self, token: int) -> FinishReason | None:
         tokens, text = self._tokens, self._text
@@ -197,40 +205,15 @@ class Generation(Task):
         self._pieces.append("" if text is None else text.push(token, length >= self._min_tokens))
         if text is not None and text.stopped:
             return "stop"
+        if (guide := self._guide) is not None and guide.mask is None:
+            if guide.fault is not None:
+                raise RequestError(
+                    f"The constraint failed after {length} tokens: {guide.fault:.300}. Simplify it."
+                )
+            return "stop"
         return "length" if length == self._max_tokens else None
 
 
 def _logprob(logits: Logits, token: int, top: int) -> TokenLogprob:
     logprob, best = runtime.logprobs(logits, token, min(top, len(logits)))
     return TokenLogprob(token, logprob, dict(best))
-
-
-def _sampler(
-    params: SamplingParams,
-    config: GenerationConfig,
-    prompt: list[int],
-    stop_ids: frozenset[int],
-    seed: int,
-) -> runtime.Sampler:
-    def setting(name: str, neutral: float) -> float:
-        value = getattr(params, name)
-        return float(config.sampling.get(name, neutral) if value is None else value)
-
-    asked = (params.temperature, params.top_k, params.top_p, params.min_p)
-    samples = config.do_sample or any(value is not None for value in asked)
-    top_k = config.sampling.get("top_k", 0) if params.top_k is None else params.top_k
-    return runtime.Sampler(
-        prompt,
-        temperature=setting("temperature", 1) if samples else 0.0,
-        top_k=int(min(top_k, 2**31)),
-        top_p=setting("top_p", 1),
-        min_p=setting("min_p", 0),
-        repetition_penalty=setting("repetition_penalty", 1),
-        presence_penalty=setting("presence_penalty", 0),
-        frequency_penalty=setting("frequency_penalty", 0),
-        logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
-        min_tokens=int(min(params.min_tokens or 0, 2**62)),
-        stop_ids=list(stop_ids),
-        seed=seed,
-        reads_logits=params.logprobs is not None or params.prompt_logprobs is not None,
-    )

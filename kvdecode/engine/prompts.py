@@ -1,13 +1,18 @@
 """From any kind of prompt to token ids that the model can take."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kvdecode.errors import ContextOverflowError, RequestError
+from kvdecode.grammar import open_compiler
 from kvdecode.params import Message, Prompt, is_whole
 from kvdecode.text import GenerationConfig, TextStream, Tokenizer
+
+if TYPE_CHECKING:
+    from kvdecode.grammar.compiler import Compiler
 
 
 def is_chat(prompt: object) -> bool:
@@ -39,6 +44,10 @@ class Prompts:
                 "pass tokenizer= with a hub id or a folder that has one."
             )
         return self._tokenizer
+
+    @cached_property
+    def grammars(self) -> "Compiler":
+        return open_compiler(self.tokenizer, self.vocab_size, self.eos_ids)
 
     @property
     def adds_bos(self) -> bool:
@@ -118,7 +127,9 @@ class Prompts:
                 "allows more."
             )
 
-    def text_stream(self, ids: list[int], stop: str | Sequence[str] | None) -> TextStream | None:
+    def text_stream(
+        self, ids: list[int], stop: str | Sequence[str] | None, shown: frozenset[int]
+    ) -> TextStream | None:
         if self._tokenizer is None and not stop:
             return None
-        return self.tokenizer.stream(ids, [stop] if isinstance(stop, str) else stop or [])
+        return self.tokenizer.stream(ids, [stop] if isinstance(stop, str) else stop or [], shown)

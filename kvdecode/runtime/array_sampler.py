@@ -30,7 +30,7 @@ def draw(xp: Any, logits: Array, samplers: Sequence[Sampler]) -> list[int]:
     """Each row's token, `NO_TOKEN` or `UNSOUND`. Neither the logits nor the samplers change."""
     most = xp.max(logits, axis=1)
     sound = (xp.min(logits, axis=1) < most) & (most < math.inf)
-    edited = _edit(xp, logits, samplers)
+    edited = _rule_out(xp, _edit(xp, logits, samplers), samplers)
     if edited is not logits:
         most = xp.max(edited, axis=1)
     tokens = xp.argmax(edited, axis=1)
@@ -62,6 +62,23 @@ def _edit(xp: Any, logits: Array, samplers: Sequence[Sampler]) -> Array:
     values = flat[places] + bias
     flat[places] = xp.where(values > 0, values / repetition, values * repetition) - penalty
     return xp.reshape(flat, logits.shape)
+
+
+def _rule_out(xp: Any, logits: Array, samplers: Sequence[Sampler]) -> Array:
+    """The logits after the masks, which go to the device as bits: a copy, unless there are none."""
+    masks = [sampler.mask() for sampler in samplers]
+    if all(mask is None for mask in masks):
+        return logits
+    rows, vocab = logits.shape
+    width = -(-vocab // 8)
+    table = np.zeros((rows, width), np.uint8)
+    for row, mask in zip(table, masks, strict=True):
+        if mask is None:
+            row[:] = 0xFF
+        else:
+            row[: len(mask)] = mask[:width]
+    bits = (xp.asarray(table)[:, :, None] >> xp.arange(8, dtype=xp.uint8)) & 1
+    return xp.where(xp.reshape(bits, (rows, -1))[:, :vocab] != 0, logits, -math.inf)
 
 
 def _sample(xp: Any, logits: Array, most: Array, best: Array, samplers: Sequence[Sampler]) -> Array:
@@ -179,6 +196,7 @@ def _try_out(cupy: Any) -> None:
         stop_ids=[],
         seed=0,
     )
+    sampler.allow(np.array([0b1011_1110], np.uint8))
     logits = np.array([range(8), range(8, 0, -1)], np.float32)
     if draw(cupy, cupy.asarray(logits), [sampler] * 2) != [sampler.draw(row) for row in logits]:
         raise DeviceError("it draws other tokens than the CPU")

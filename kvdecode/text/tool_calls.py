@@ -15,6 +15,8 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 
 _SPACE = frozenset(" \t\r\n")
+_PLAIN = re.compile(r"[^<]*[^< \t\r\n]")
+"""Text that holds no marker, and no space that may turn out to come before one."""
 _NAME_LENGTH = 1024
 
 
@@ -26,17 +28,33 @@ class CallDelta(NamedTuple):
     arguments: str
 
 
+class Layout(NamedTuple):
+    """What a model writes around a call's name and its arguments."""
+
+    before_name: str
+    before_arguments: str
+    after: str
+    between: str = ""
+    """Empty if the chat template takes only one call a message."""
+    lead: str = ""
+    """What may come first."""
+
+
 class CallParser(ABC):
-    """Only a call to one of `names` counts. The space around calls is dropped."""
+    """Only a well-formed call to one of `names` counts. The space around calls is dropped.
+
+    So a call is held back until it is whole, unless a grammar has `enforced` its form. Then its
+    arguments stream, and are cut short if the text is.
+    """
 
     markers: ClassVar[tuple[str, ...]]
     """What it needs to see in the text, though a tokenizer may call them special."""
-    layout: ClassVar[tuple[str, str, str, str]]
-    """What a model writes before a call's name, before its arguments, after them, and between."""
+    layout: ClassVar[Layout]
 
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(self, names: Collection[str], enforced: bool = False) -> None:
         self.calls = 0
         self._names = names
+        self._enforced = enforced
         self._text = ""
         """What has not been given out or dropped."""
         self._at = 0
@@ -75,11 +93,12 @@ class CallParser(ABC):
                 return
             follows, first = (yield from self._call(first, follows)), False
             if not follows:
-                self._at = start + 1
+                plain = _PLAIN.match(self._text, start + 1)
+                self._at = plain.end() if plain else start + 1
                 self._give_content(self._take())
 
     def _object(self) -> Reading[bool]:
-        """Read a call's JSON. Its arguments stream, unless they come before its name."""
+        """Read a call's JSON."""
         name = arguments = None
         before = "{"
         while (yield from self._skip(before)):
@@ -92,10 +111,10 @@ class CallParser(ABC):
                     return False
             elif key in ("arguments", "parameters") and arguments is None:
                 yield from self._space()
-                if name is not None and (yield from self._peek()) == "{":
+                if self._enforced and name is not None:
                     yield from self._stream(name)
                     return True
-                if (arguments := (yield from self._arguments())) is None:
+                if not _is_object(arguments := (yield from self._arguments())):
                     return False
             elif key != "type" or (yield from self._string(_NAME_LENGTH)) != "function":
                 return False
@@ -198,7 +217,7 @@ class HermesParser(CallParser):
     """Hermes and Qwen: each call is between two tags, anywhere in the text."""
 
     markers = ("<tool_call>", "</tool_call>")
-    layout = ('<tool_call>\n{"name": ', ', "arguments": ', "}\n</tool_call>", "\n")
+    layout = Layout('<tool_call>\n{"name": ', ', "arguments": ', "}\n</tool_call>", "\n")
 
     def _call(self, first: bool, follows: bool) -> Reading[bool]:
         if found := (yield from self._skip("<tool_call>")) and (yield from self._object()):
@@ -210,13 +229,21 @@ class LlamaParser(CallParser):
     """Llama 3: bare objects, which start the text or follow a tag."""
 
     markers = ("<|python_tag|>",)
-    layout = ('{"name": ', ', "parameters": ', "}", "; ")
+    layout = Layout('{"name": ', ', "parameters": ', "}", lead="<|python_tag|>")
 
     def _call(self, first: bool, follows: bool) -> Reading[bool]:
         if follows and not (yield from self._skip(";")):
             yield from self._skip(",")
         tagged = yield from self._skip("<|python_tag|>")
         return (first or follows or tagged) and (yield from self._object())
+
+
+def _is_object(text: str | None) -> bool:
+    """Python reads NaN and Infinity, which are not JSON, and `int` refuses them."""
+    try:
+        return text is not None and isinstance(json.loads(text, parse_constant=int), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def choose_parser(templates: Mapping[str, str]) -> type[CallParser] | None:

@@ -31,10 +31,12 @@ NEUTRAL = {
     "seed": 0,
 }
 INF = math.inf
+masks = st.lists(st.sampled_from([0, 255]) | st.integers(0, 255), min_size=1).map(np.uint8)
 
 
-def sampler(generated=(), **chosen):
+def sampler(generated=(), mask=None, **chosen):
     result = Sampler(**NEUTRAL | chosen)
+    result.allow(mask)
     for token in generated:
         result.accept(token)
     return result
@@ -69,6 +71,7 @@ def batches(draw):
         "logit_bias": st.dictionaries(token, st.sampled_from([-INF, -2, 3, 1e29])),
         "min_tokens": st.integers(0, 5),
         "stop_ids": st.lists(token),
+        "mask": masks,
     }
     chosen = st.fixed_dictionaries({}, optional=optional)
     return logits, [sampler(seed=int(random.integers(2**63)), **draw(chosen)) for _ in range(rows)]
@@ -134,6 +137,18 @@ def test_a_bad_row_spoils_only_itself(chosen):
     samplers = [sampler(**chosen) for _ in rows]
     samplers[4] = sampler(logit_bias={0: -INF}, min_tokens=1, stop_ids=[1], **chosen)
     assert draw(np, np.array(rows, np.float32), samplers) == [*[UNSOUND] * 4, NO_TOKEN, 1]
+
+
+@given(batches(), masks)
+def test_a_mask_is_a_bias_of_minus_infinity(batch, mask):
+    """It may be shorter or longer than the vocabulary, as a draft model's can differ."""
+    row = batch[0][0]
+    allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little"))
+    bias = dict.fromkeys(set(range(len(row))) - set(allowed), -INF)
+    for chosen in ({"temperature": 0}, {"top_k": 3}, {"top_p": 0.8}):
+        assert sampler(mask=mask, **chosen).draw(row) == sampler(logit_bias=bias, **chosen).draw(
+            row
+        )
 
 
 def test_an_edit_cannot_reach_the_next_row():

@@ -11,10 +11,11 @@ from typing import Any
 
 from kvdecode.cli.lines import Line
 from kvdecode.errors import RequestError
-from kvdecode.params import Prompt, SamplingParams, combine
+from kvdecode.params import CONSTRAINTS, Prompt, SamplingParams, combine
 
 _SNIFFED_LINES = 32
 _DEEPEST = 64
+_CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "template_args")
 
 
 class Format(StrEnum):
@@ -51,9 +52,11 @@ class Row:
         fields = {name: _whole(value) for name, value in self.content.items() if value is not None}
         fields.pop("id", None)
         prompt = _prompt(fields.pop("prompt", None), fields.pop("messages", None), defaults)
-        template = {name: fields.pop(name, None) for name in ("tools", "template_args")}
+        template = {name: fields.pop(name, None) for name in _CHAT_FIELDS}
         if isinstance(bias := fields.get("logit_bias"), dict):
             fields["logit_bias"] = {_token_id(token): value for token, value in bias.items()}
+        if not fields.keys().isdisjoint(CONSTRAINTS):  # It replaces the command's, of any kind.
+            fields = dict.fromkeys(CONSTRAINTS) | fields
         params = combine(defaults.params, fields)
         if params.ignore_eos and params.overflow == "shift" and params.max_tokens is None:
             raise RequestError(
