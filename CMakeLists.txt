@@ -19,6 +19,13 @@ file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${sources})
 target_link_libraries(_core PRIVATE settings ${CMAKE_DL_LIBS})
 
+# Most of a file's compile time goes into headers, so by default these are compiled as two units.
+option(KVD_UNITY "Compile the sources in groups" ON)
+file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+set_target_properties(_core PROPERTIES UNITY_BUILD ${KVD_UNITY} UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP core)
+set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
+
 # One kernel source, compiled per instruction set. These objects are linked last, and the portable
 # one first among them, so that a shared inline function always resolves to a baseline copy.
 function(add_kernels isa)
@@ -32,7 +39,11 @@ endfunction()
 
 # Leaves a set out if the compiler is too old for it.
 include(CheckCXXSourceCompiles)
+set(KVD_SKIP_KERNELS "" CACHE STRING "Instruction sets to leave out, for a quicker build")
 function(try_kernels isa)
+  if(isa IN_LIST KVD_SKIP_KERNELS)
+    return()
+  endif()
   list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
   set(CMAKE_REQUIRED_INCLUDES ${CMAKE_CURRENT_SOURCE_DIR}/csrc)
   check_cxx_source_compiles(

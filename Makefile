@@ -2,9 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-BUILD := build/make
-EDITABLE := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
-	-C build-dir=$(BUILD) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON --editable
+IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
+EDITABLE := $(IN_VENV) $(PIP) --no-build-isolation -C build-dir=build/make --editable
 NATIVE := $(shell find csrc kvdecode -name '*.h' -o -name '*.cpp' -o -name '*.pyx')
 
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -42,8 +41,11 @@ lint: install .venv/.group-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE)) $(wildcard tests/*/*.cpp tests/*/*.h)
+	$(IN_VENV) cmake -S . -B build/lint -G Ninja --log-level=WARNING -DKVD_UNITY=OFF \
+		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
+		-Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
 	echo $(filter csrc/%.cpp,$(NATIVE)) | \
-		xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(BIN)/clang-tidy --quiet -p $(BUILD)
+		xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(BIN)/clang-tidy --quiet -p build/lint
 
 # An editable install: Python edits need no step, and native ones an incremental build.
 .venv/.package: .venv/.group-build CMakeLists.txt $(NATIVE) $(wildcard csrc/*/ csrc/*/*/)
@@ -52,7 +54,7 @@ lint: install .venv/.group-lint
 	@touch $@
 
 .venv/.group-%: pyproject.toml .venv/.pip
-	$(PIP) --group $*
+	$(PIP) --no-compile --group $*
 	@touch $@
 
 .venv/.pip:

@@ -13,14 +13,14 @@ namespace kvd {
 namespace {
 
 constexpr size_t kLine = 64;
-constexpr size_t kStreams = 4;
+constexpr size_t kReadStreams = 4;
 constexpr int kPasses = 5;
 constexpr int kSweeps = 2;  // in a pass, so that starting its threads takes no part worth counting
 
 // Memory moves whole cache lines, so one byte of each is enough, whatever the instruction set.
 void sweep(const volatile char* part, size_t stream_bytes) {
   for (size_t at = 0; at < stream_bytes; at += kLine) {
-    for (size_t stream = 0; stream < kStreams; ++stream) {
+    for (size_t stream = 0; stream < kReadStreams; ++stream) {
       [[maybe_unused]] const char byte = part[stream * stream_bytes + at];
     }
   }
@@ -43,8 +43,8 @@ double seconds_on(size_t threads, const Body& body) {
 double read_bandwidth(size_t threads, size_t bytes) {
   require(threads > 0, Fault::request, "Measuring the bandwidth needs at least one thread.");
   // An odd number of lines keeps the streams out of each other's cache sets.
-  const size_t stream_bytes = ((bytes / threads / kStreams / kLine) | 1U) * kLine;
-  const size_t part_bytes = kStreams * stream_bytes;
+  const size_t stream_bytes = ((bytes / threads / kReadStreams / kLine) | 1U) * kLine;
+  const size_t part_bytes = kReadStreams * stream_bytes;
   const Reservation buffer(threads * part_bytes);
   const auto part = [&](size_t thread) { return buffer.data<char>() + thread * part_bytes; };
 
