@@ -1,6 +1,7 @@
-"""Check a plain `pip install .`, with its own Python. An argument is the ORT version to expect."""
+"""Check a plain install, with its own Python. An argument is the ORT version to expect."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,11 +24,14 @@ for path in [source / "py.typed", *source.rglob("*.pyi"), *source.rglob("*.py")]
     assert (installed / path.relative_to(source)).exists(), f"{path} is not shipped"
 
 version = start()
-print(f"ONNX Runtime {version}", flush=True)
+print(f"Python {sys.version.split()[0]}, ONNX Runtime {version}", flush=True)
 assert sys.argv[1:] in ([], [version]), f"expected {sys.argv[1]}"
 
 # Inside the clone, `python -m` takes the sources there, which have no compiled modules.
 with tempfile.TemporaryDirectory() as outside:
+    example = re.findall(r"```python\n(.*?)```", (CLONE / "README.md").read_text(), re.DOTALL)[0]
+    story = subprocess.check_output([sys.executable, "-c", example], cwd=outside, text=True)
+    assert len(story.split()) > 4, f"the README's example printed {story!r}"
     for command, folder in (
         ([Path(sys.executable).with_name("kvdecode")], outside),
         ([sys.executable, "-m", "kvdecode"], CLONE),
