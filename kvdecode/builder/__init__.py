@@ -46,7 +46,8 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
         if precision == "auto":
             remember(_stored_key(source), {"precision": weights.precision})
 
-    return cached(key, make)
+    kind = precision if target is None else f"{precision} for a GPU"
+    return cached(key, make, model=str(source.folder or source.name), kind=kind)
 
 
 def stored_dtype(source: Source, precision: str) -> Literal["fp16", "bf16"]:

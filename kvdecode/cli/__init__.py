@@ -10,6 +10,7 @@ import typer
 from kvdecode.cli.batch import batch
 from kvdecode.cli.bench import bench
 from kvdecode.cli.build import build
+from kvdecode.cli.cache import cache
 from kvdecode.cli.chat import chat
 from kvdecode.cli.doctor import doctor
 from kvdecode.cli.generate import generate
@@ -30,6 +31,7 @@ _app = typer.Typer(
 )
 for _command in (generate, chat, batch, serve, build, inspect, doctor, bench):
     _app.command()(with_groups(_command))
+_app.add_typer(cache, name="cache")
 
 
 def _show_version(wanted: bool) -> None:

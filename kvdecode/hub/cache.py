@@ -13,6 +13,7 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,32 @@ from kvdecode.errors import ModelError
 from kvdecode.hub.files import read_json
 
 _RECORD = ".entry.json"
+_NOTE = ".note"
+_NAME = re.compile(r"[0-9a-f]{32}")
 _LEFTOVER = re.compile(r"\.([0-9a-f]{32})\.\w+\.(tmp|old)")
 
 
-def cached(key: Mapping[str, object], make: Callable[[Path], None]) -> Path:
-    """The folder that `make` filled for this key, now or before. The key's values are JSON."""
+@dataclass(frozen=True)
+class Entry:
+    model: str
+    kind: str
+    bytes: int
+    folder: Path
+
+
+def cached(
+    key: Mapping[str, object], make: Callable[[Path], None], *, model: str = "", kind: str = ""
+) -> Path:
+    """The folder that `make` filled for this key, now or before. The key's values are JSON.
+
+    `model` and `kind` tell the user what the entry is.
+    """
     entry = _entry(key)
     root = entry.parent
     if _is_whole(entry):
         return entry
     try:
-        _build(entry, key, make)
+        _build(entry, {"key": dict(key), "model": model, "kind": kind}, make)
     except OSError as error:
         if _is_elsewhere(error, root):
             raise
@@ -45,7 +61,7 @@ def cached(key: Mapping[str, object], make: Callable[[Path], None]) -> Path:
 def remember(key: Mapping[str, object], value: Mapping[str, object]) -> None:
     """Keep a small JSON object that saves work. A cache that cannot be written just forgets."""
     with suppress(OSError, ModelError):
-        path = _entry(key).with_suffix(".json")
+        path = _entry(key).with_suffix(_NOTE)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(path) as staging:
             staging.write_text(json.dumps(dict(value)))
@@ -54,17 +70,51 @@ def remember(key: Mapping[str, object], value: Mapping[str, object]) -> None:
 def recall(key: Mapping[str, object]) -> dict[str, Any] | None:
     """What `remember` last kept for this key."""
     try:
-        return read_json(_entry(key).with_suffix(".json"))
+        return read_json(_entry(key).with_suffix(_NOTE))
     except ModelError:
         return None
 
 
+def entries() -> list[Entry]:
+    """KVDECODE_CACHE may name a folder with other things in it, so a name alone proves nothing."""
+    found = []
+    for record in location().glob(f"*/{_RECORD}"):
+        if not _NAME.fullmatch((folder := record.parent).name):
+            continue
+        try:
+            facts = read_json(record)
+        except ModelError:
+            facts = {}
+        with suppress(FileNotFoundError):  # another process is removing it
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            found.append(
+                Entry(str(facts.get("model", "")), str(facts.get("kind", "")), size, folder)
+            )
+    return sorted(found, key=lambda entry: (entry.model, entry.kind, entry.folder))
+
+
+def remove(entry: Entry) -> None:
+    """After the rename, a kill leaves only a leftover, which the next build removes."""
+    doomed = entry.folder.with_name(f".{entry.folder.name}.{os.urandom(6).hex()}.old")
+    with suppress(FileNotFoundError):
+        shutil.rmtree(entry.folder.rename(doomed))
+
+
+def forget() -> None:
+    """Remove all that `remember` kept, and what killed builds left."""
+    if (root := location()).is_dir():
+        for note in root.glob(f"*{_NOTE}"):
+            if _NAME.fullmatch(note.name.removesuffix(_NOTE)):
+                note.unlink(missing_ok=True)
+        _remove_leftovers(root, None)
+
+
 def _entry(key: Mapping[str, object]) -> Path:
     canonical = json.dumps(dict(key), sort_keys=True)
-    return _root() / hashlib.sha256(canonical.encode()).hexdigest()[:32]
+    return location() / hashlib.sha256(canonical.encode()).hexdigest()[:32]
 
 
-def _root() -> Path:
+def location() -> Path:
     if chosen := os.environ.get("KVDECODE_CACHE"):
         root = chosen
     elif Path(xdg := os.environ.get("XDG_CACHE_HOME", "")).is_absolute():
@@ -89,14 +139,14 @@ def _is_whole(entry: Path) -> bool:
         return False
 
 
-def _build(entry: Path, key: Mapping[str, object], make: Callable[[Path], None]) -> None:
+def _build(entry: Path, record: dict[str, object], make: Callable[[Path], None]) -> None:
     from filelock import FileLock
 
     entry.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(entry.with_suffix(".lock")):
         if _is_whole(entry):
             return
-        _remove_leftovers(entry)
+        _remove_leftovers(entry.parent, entry.name)
         with atomic_folder(entry) as folder:
             make(folder)
             sizes = {
@@ -104,17 +154,17 @@ def _build(entry: Path, key: Mapping[str, object], make: Callable[[Path], None])
                 for path in sorted(folder.rglob("*"))
                 if path.is_file()
             }
-            (folder / _RECORD).write_text(json.dumps({"key": dict(key), "sizes": sizes}, indent=2))
+            (folder / _RECORD).write_text(json.dumps(record | {"sizes": sizes}, indent=2))
 
 
-def _remove_leftovers(locked: Path) -> None:
+def _remove_leftovers(root: Path, locked: str | None) -> None:
     """Remove what killed builds left, of any entry. A free lock shows that no builder lives."""
     from filelock import FileLock
 
-    for path in locked.parent.iterdir():
+    for path in root.iterdir():
         if not (match := _LEFTOVER.fullmatch(path.name)):
             continue
-        if match[1] == locked.name:
+        if match[1] == locked:
             shutil.rmtree(path, ignore_errors=True)
         else:
             with suppress(OSError), FileLock(path.with_name(f"{match[1]}.lock"), timeout=0):
