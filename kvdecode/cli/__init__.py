@@ -13,6 +13,7 @@ from kvdecode.cli.build import build
 from kvdecode.cli.cache import cache
 from kvdecode.cli.chat import chat
 from kvdecode.cli.doctor import doctor
+from kvdecode.cli.evaluate import evaluate
 from kvdecode.cli.generate import generate
 from kvdecode.cli.inspect import inspect
 from kvdecode.cli.options import with_groups
@@ -32,6 +33,7 @@ _app = typer.Typer(
 for _command in (generate, chat, batch, serve, build, inspect, doctor, bench):
     _app.command()(with_groups(_command))
 _app.add_typer(cache, name="cache")
+_app.command("eval", context_settings={"ignore_unknown_options": True})(with_groups(evaluate))
 
 
 def _show_version(wanted: bool) -> None:

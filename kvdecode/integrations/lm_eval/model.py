@@ -1,0 +1,207 @@
+"""The harness's three kinds of request, tokenized and cut as its transformers backend does."""
+
+# mypy: disable-error-code="import-untyped"
+
+import hashlib
+import json
+import logging
+import os
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any, Self
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
+
+from kvdecode.errors import ContextOverflowError, ModelError, RequestError
+from kvdecode.integrations import batches, options
+from kvdecode.integrations.lm_eval import chat, scoring
+from kvdecode.llm import LLM
+from kvdecode.progress import progress
+
+_log = logging.getLogger(__name__)
+
+
+@register_model("kvdecode")
+class KVDecodeLM(TemplateLM):  # type: ignore[misc]
+    """`pretrained` is a loaded `LLM`, or a model to load with the arguments in `loading`."""
+
+    def __init__(
+        self,
+        pretrained: LLM | str | os.PathLike[str],
+        *,
+        add_bos_token: bool = True,
+        template_args: Mapping[str, Any] | None = None,
+        think_end_token: str | None = None,
+        **loading: Any,
+    ) -> None:
+        super().__init__()
+        options.check_names(loading)
+        if isinstance(pretrained, LLM) and loading:
+            raise RequestError(f"This LLM is already loaded. Give {', '.join(loading)} to LLM().")
+        self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **loading)
+        self.max_length = self.llm.stats().max_length
+        self._tokenizer = self.llm._prompts.tokenizer
+        self._add_bos_token = add_bos_token
+        self._template_args = dict(template_args or {})
+        self._think_end_token = think_end_token
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: Mapping[str, Any], additional_config: Mapping[str, Any] | None = None
+    ) -> Self:
+        """The harness always adds a batch size of 1 and "cuda:0", unless it is told otherwise."""
+        device = (additional_config or {}).get("device")
+        arguments = {"device": "auto" if device in (None, "cuda:0") else device, **arg_dict}
+        arguments.pop("trust_remote_code", None)  # That is for data sets. A model runs no code.
+        if "pretrained" not in arguments:
+            raise RequestError("Name the model: --model_args pretrained=MODEL")
+        return cls(**arguments)
+
+    @classmethod
+    def create_from_arg_string(
+        cls, arg_string: str, additional_config: Mapping[str, Any] | None = None
+    ) -> Self:
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
+
+    @property
+    def eot_token_id(self) -> int | None:
+        return self._tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What a text without a context is conditioned on."""
+        for token in (self._tokenizer.bos_id, self.eot_token_id, self.llm._prompts.config.bos_id):
+            if token is not None:
+                return token
+        raise ModelError(
+            "This model has no BOS or EOS token, so a text's first token cannot be scored. "
+            "Set bos_token in its tokenizer_config.json."
+        )
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Names the harness's cache of rendered requests, so it covers all that shapes them."""
+        shape = [self._tokenizer.templates, self._tokenizer._named, self._template_args]
+        return hashlib.sha256(json.dumps(shape, default=repr).encode()).hexdigest()[:16]
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness records this with its results."""
+        stats = self.llm.stats()
+        names = ("runner", "device", "precision", "kv_dtype", "max_length")
+        return {f"model_{name}": getattr(stats, name) for name in names}
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = self._add_bos_token
+        return self._tokenizer.encode(string, add_special_tokens)
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template != "default":
+            raise RequestError(
+                f"Only the default chat template can be used, not {chat_template!r}. "
+                "Give apply_chat_template no name."
+            )
+        return chat.template_of(self._tokenizer) if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return chat.render_chat(
+            self._tokenizer, chat_history, self._template_args, new_turn=add_generation_prompt
+        )
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_display: object
+    ) -> list[tuple[float, bool]]:
+        pairs = []
+        for (_, text), context, tokens in requests:
+            if len(tokens) > self.max_length:
+                raise ContextOverflowError(
+                    f"The continuation {text!r:.60} has {len(tokens)} tokens, but max_length is "
+                    f"{self.max_length}. Raise max_length or kv_memory if the model allows more."
+                )
+            # The last token is predicted but never fed.
+            pairs.append((self._cut(context, self.max_length + 1 - len(tokens)), tokens))
+        results = {}
+        for index, logprob, greedy in self._score(pairs):
+            results[index] = logprob, greedy
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
+        return [results[index] for index in range(len(requests))]
+
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        owners, pairs = [], []
+        for owner, request in enumerate(requests):
+            ids = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1):
+                owners.append(owner)
+                pairs.append(make_disjoint_window(window))
+        totals, unscored = [0.0] * len(requests), Counter(owners)
+        for index, logprob, _ in self._score(pairs):
+            owner = owners[index]
+            totals[owner] += logprob
+            unscored[owner] -= 1
+            if not unscored[owner]:
+                args = requests[owner].args
+                self.cache_hook.add_partial("loglikelihood_rolling", args, totals[owner])
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        prepared = ((i, *self._generation(*request.args)) for i, request in enumerate(requests))
+        texts = [""] * len(requests)
+        with (
+            closing(batches.complete(self.llm, None, prepared)) as results,
+            progress("Generating", len(requests)) as advance,
+        ):
+            for index, result in results:
+                if isinstance(result, Exception):
+                    raise result
+                args = requests[index].args
+                # Decoded without its prompt, as the harness's answer filters expect.
+                text = self._tokenizer.decode(result.token_ids)
+                until = args[1].get("until")
+                texts[index] = postprocess_generated_text(text, until, self._think_end_token)
+                self.cache_hook.add_partial("generate_until", args, texts[index])
+                advance(1)
+        return texts
+
+    def _score(self, pairs: list[scoring.Pair]) -> Iterator[tuple[int, float, bool]]:
+        with progress("Scoring", len(pairs)) as advance:
+            for result in scoring.score(self.llm._loop, pairs):
+                yield result
+                advance(1)
+
+    def _generation(self, context: str, given: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
+        """A prompt and our settings, from the harness's."""
+        settings = {"temperature": 0.0, **normalize_gen_kwargs(given)}
+        del settings["do_sample"]  # The temperature now says as much.
+        if settings.pop("num_beams", 1) != 1:
+            raise RequestError("There is no beam search. Pass --gen_kwargs num_beams=1.")
+        most = settings["max_tokens"] = settings.pop("max_gen_toks")
+        if most >= self.max_length:
+            raise ContextOverflowError(
+                f"max_gen_toks is {most}, which leaves no room for a prompt in a max_length of "
+                f"{self.max_length}. Lower it with --gen_kwargs, or raise max_length."
+            )
+        ids = self._cut(self.tok_encode(context), self.max_length - most)
+
+        until = [text for text in settings.pop("until") if text]
+        if self._think_end_token is None:  # Otherwise they count only once the thinking is over.
+            settings["stop"] = until
+        specials = self._tokenizer.backend.specials  # These have no text for `stop` to find.
+        settings.setdefault("stop_token_ids", [i for i, text in specials.items() if text in until])
+        # The harness seeds `random`, so a run repeats, while the samples within it differ.
+        settings.setdefault("seed", random.getrandbits(64))
+        return ids, settings
+
+    def _cut(self, context: list[int], room: int) -> list[int]:
+        if len(context) > room:
+            _log.warning("A context of %d tokens keeps only its last %d.", len(context), room)
+        return context[-room:] or [self.prefix_token_id]
