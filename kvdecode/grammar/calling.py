@@ -12,12 +12,16 @@ from kvdecode.text.tool_calls import CallParser, choose_parser
 @dataclass(frozen=True)
 class Calling:
     format: type[CallParser]
-    functions: dict[str, object]
-    """The parameters of each function that may be called, or None if it has none."""
+    functions: dict[str, Mapping[str, Any]]
+    """Those that may be called, by name."""
     required: bool
     several: bool
     tags: dict[str, int]
     """The format's markers that are special tokens. They must show in the text."""
+
+    @property
+    def strict(self) -> bool:
+        return any(function.get("strict") for function in self.functions.values())
 
     @classmethod
     def read(
@@ -45,7 +49,7 @@ class Calling:
         return cls(format, functions, choice != "auto", not named and parallel is not False, tags)
 
 
-def _functions(tools: object) -> dict[str, object]:
+def _functions(tools: object) -> dict[str, Mapping[str, Any]]:
     if not (isinstance(tools, Sequence) and tools):
         raise RequestError("tool_choice needs tools: a list of one or more functions.")
     functions = {}
@@ -57,7 +61,7 @@ def _functions(tools: object) -> dict[str, object]:
             )
         if name in functions:
             raise RequestError(f"Two tools are called {name!r:.80}. Rename one.")
-        functions[name] = function.get("parameters")
+        functions[name] = function
     return functions
 
 

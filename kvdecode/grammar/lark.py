@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 from kvdecode.errors import RequestError
@@ -25,18 +26,11 @@ class Source(NamedTuple):
 def source_of(params: SamplingParams, calling: Calling | None) -> Source | None:
     """None if the text is free."""
     name = next((name for name in CONSTRAINTS if getattr(params, name) is not None), None)
-    if calling is not None and calling.required:
-        if name is not None:
-            raise RequestError(f"tool_choice asks for a call, so {name} cannot hold. Give one.")
-        return Source("tools", f"start: calls\n{_calls(calling)}")
+    if calling is not None:
+        return _with_calls(calling, name, params.json_schema)
     if name is None:
         return None
     value = getattr(params, name)
-    if calling is not None:
-        if name != "json_schema":
-            raise RequestError(f"{name} cannot be combined with tool_choice. json_schema can.")
-        rules = f"start: calls | answer\nanswer: {schema_rule(value, name)}\n{_calls(calling)}"
-        return Source("json_schema or tools", rules)
     if name == "json_schema":
         return Source(name, f"start: {schema_rule(value, name)}")
     if name == "choices":
@@ -44,30 +38,60 @@ def source_of(params: SamplingParams, calling: Calling | None) -> Source | None:
     return Source(name, value)
 
 
-def _calls(calling: Calling) -> str:
-    """The rule `calls`, with those that it uses."""
-    tags, layout = calling.tags, calling.format.layout
-    lexeme = re.compile("|".join([*map(re.escape, calling.format.markers), _LEXEME]))
-
-    def literal(text: str) -> str:
-        pieces = lexeme.findall(text)
-        return " ".join(
-            f"<[{tags[text]}]>" if text in tags else json.dumps(text) for text in pieces
+def _with_calls(calling: Calling, constraint: str | None, schema: Any) -> Source | None:
+    layout = calling.format.layout
+    tag = _literal(layout.tag, calling)
+    calls = f"{tag}{'?' * layout.bare} calls"
+    if calling.required:
+        if constraint is not None:
+            raise RequestError(
+                f"tool_choice asks for a call, so {constraint} cannot hold. Give one."
+            )
+        return Source("tools", f"start: {calls}\n{_calls(calling)}")
+    if constraint == "json_schema":
+        answer = f"answer: {schema_rule(schema, constraint)}"
+        return Source(
+            "json_schema or tools", f"start: {calls} | answer\n{answer}\n{_calls(calling)}"
         )
+    if constraint is not None:
+        raise RequestError(f"{constraint} cannot be combined with tool_choice. json_schema can.")
+    if not calling.strict:
+        return None
+    # Prose runs until the tag, as its token or spelt out. It cannot start as a bare call does.
+    rules = [
+        f"start: PROSE? | opening{'?' * layout.bare} calls",
+        "opening: spelt" + f" | PROSE? {tag}" * (layout.tag in calling.tags),
+        f"spelt[lazy]: PROSE? {json.dumps(layout.tag)}",
+        "PROSE: /(?s:.+)/" + r" & ~/\s*\{(?s:.*)/" * layout.bare,
+    ]
+    return Source("tools", "\n".join([*rules, _calls(calling)]))
 
-    lead = f"({literal(layout.lead)})?" if layout.lead else ""
-    more = f"({literal(layout.between)} call)*" if layout.between and calling.several else ""
+
+def _calls(calling: Calling) -> str:
+    """The rule `calls`, which starts after the first tag, with the rules that it uses."""
+    layout, literal = calling.format.layout, partial(_literal, calling=calling)
+    several = layout.between and calling.several
     choice = " | ".join(f"function_{i}" for i in range(len(calling.functions)))
     rules = [
-        f"calls: {lead} call {more}",
+        f"calls: call ({literal(layout.between + layout.tag)} call)*" if several else "calls: call",
         f"call: {literal(layout.before_name)} ({choice}) {literal(layout.after)}",
     ]
-    for i, (name, parameters) in enumerate(calling.functions.items()):
+    for i, (name, function) in enumerate(calling.functions.items()):
         where = f"tools/{name:.80}/parameters"
+        enforced = calling.required or function.get("strict")
+        schema = _arguments(function.get("parameters"), where) if enforced else {"type": "object"}
         head = json.dumps(name, ensure_ascii=False) + layout.before_arguments
         rules.append(f"function_{i}: {literal(head)} arguments_{i}")
-        rules.append(f"arguments_{i}: {schema_rule(_arguments(parameters, where), where)}")
+        rules.append(f"arguments_{i}: {schema_rule(schema, where)}")
     return "\n".join(rules)
+
+
+def _literal(text: str, calling: Calling) -> str:
+    tags = calling.tags
+    pieces = re.findall("|".join([*map(re.escape, calling.format.markers), _LEXEME]), text)
+    return " ".join(
+        f"<[{tags[piece]}]>" if piece in tags else json.dumps(piece) for piece in pieces
+    )
 
 
 def _arguments(parameters: object, where: str) -> dict[str, Any]:

@@ -2,6 +2,9 @@
 
 from kvdecode.text import Tokenizer
 
+_FORCED_BYTES = 1024
+"""A forced text is tokenized anew at each step, for its first token. This much decides that."""
+
 
 class Vocabulary:
     """What `llguidance.TokenizerWrapper` wraps.
@@ -14,11 +17,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._backend = backend = tokenizer.backend
-        spelling = tokenizer.spelling()
-        pieces = (spelling.piece(token, False) for token in range(vocab_size))
-        self.tokens = [bytes([p]) if isinstance(p, int) else p or b"" for p in pieces] + [
-            b"<|end|>"
-        ]
+        self.tokens = [*map(tokenizer.token_bytes, range(vocab_size)), b"<|end|>"]
         self.eos_token_id = vocab_size
         self.special_token_ids = [vocab_size]
         for token in backend.specials.keys() | eos_ids:
@@ -31,11 +30,12 @@ class Vocabulary:
         self._longest = max(map(len, self._ids), default=0)
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokens that spell exactly this text, which a grammar forces. The usual ones, if any do.
+        """Tokens that spell exactly the text that a grammar forces: the usual ones, if they do.
 
         A tokenizer may normalise a text, and SentencePiece puts a space first. An opening
         newline takes that space away from the rest.
         """
+        text = text[:_FORCED_BYTES]
         for opening in ("", "\n"):
             ids = self._backend.encode(opening + text.decode(errors="ignore"), False)
             spelt = b""

@@ -31,13 +31,14 @@ class CallDelta(NamedTuple):
 class Layout(NamedTuple):
     """What a model writes around a call's name and its arguments."""
 
+    tag: str
     before_name: str
     before_arguments: str
     after: str
     between: str = ""
     """Empty if the chat template takes only one call a message."""
-    lead: str = ""
-    """What may come first."""
+    bare: bool = False
+    """Whether a call that starts the text may go without the tag."""
 
 
 class CallParser(ABC):
@@ -217,7 +218,7 @@ class HermesParser(CallParser):
     """Hermes and Qwen: each call is between two tags, anywhere in the text."""
 
     markers = ("<tool_call>", "</tool_call>")
-    layout = Layout('<tool_call>\n{"name": ', ', "arguments": ', "}\n</tool_call>", "\n")
+    layout = Layout("<tool_call>", '\n{"name": ', ', "arguments": ', "}\n</tool_call>", "\n")
 
     def _call(self, first: bool, follows: bool) -> Reading[bool]:
         if found := (yield from self._skip("<tool_call>")) and (yield from self._object()):
@@ -229,7 +230,7 @@ class LlamaParser(CallParser):
     """Llama 3: bare objects, which start the text or follow a tag."""
 
     markers = ("<|python_tag|>",)
-    layout = Layout('{"name": ', ', "parameters": ', "}", lead="<|python_tag|>")
+    layout = Layout("<|python_tag|>", '{"name": ', ', "parameters": ', "}", bare=True)
 
     def _call(self, first: bool, follows: bool) -> Reading[bool]:
         if follows and not (yield from self._skip(";")):

@@ -92,6 +92,14 @@ def test_the_text_is_exactly_a_choice(llm_of, style, choices, prompt):
         assert (done.text in choices, done.finish_reason) == (True, "stop")
 
 
+@pytest.mark.parametrize("style", STYLES)
+def test_a_long_forced_text_takes_the_usual_tokens(llm_of, style):
+    llm = llm_of(style)
+    done = llm.generate("the", choices=[" café" * 300], overflow="shift")
+    assert done.text == " café" * 300
+    assert done.token_ids[:200] == llm.tokenize("the" + done.text)[len(llm.tokenize("the")) :][:200]
+
+
 def test_every_choice_can_be_drawn(llm):
     choices = ["a", "ab", "abc", ""]
     assert {done.text for done in samples(llm, 200, choices=choices, temperature=9)} == {*choices}

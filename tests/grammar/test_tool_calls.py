@@ -1,6 +1,7 @@
 """The parsers, and the grammars that make a model write what they read."""
 
 import json
+from dataclasses import replace
 from itertools import pairwise
 
 import jsonschema
@@ -22,6 +23,7 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": parameters}}
     for name, parameters in PARAMETERS.items()
 ]
+STRICT = [tool["function"] | {"strict": True} for tool in TOOLS]
 QUESTION = [{"role": "user", "content": "the cat"}]
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<|python_tag|>", '{"name": "now"', '"name"', '"other"']
@@ -123,9 +125,9 @@ def test_the_format_follows_the_template_that_takes_tools():
     assert choose_parser({}) is None
 
 
-def replies(llm, count=30, **settings):
+def replies(llm, count=30, tools=TOOLS, **settings):
     each = [SamplingParams(temperature=5, seed=seed, max_tokens=400) for seed in range(count)]
-    return llm.generate_batch([QUESTION] * count, each, tools=TOOLS, **settings)
+    return llm.generate_batch([QUESTION] * count, each, tools=tools, **settings)
 
 
 def names_called(format, done):
@@ -161,13 +163,49 @@ def test_a_call_is_enforced(llm_of, format, style, tags):
 def test_a_schema_beside_tools_allows_either(llm_of, format):
     schema, answers = record(note=text()), 0
     llm = llm_of("bytes", format, "special")
-    for done in replies(llm, tool_choice="auto", json_schema=schema, logit_bias={2: 9}):
+    for done in replies(
+        llm, tools=STRICT, tool_choice="auto", json_schema=schema, logit_bias={2: 9}
+    ):
         if done.text.startswith('{"note'):
             jsonschema.validate(json.loads(done.text), schema)
             answers += 1
         else:
             assert names_called(format, done)
     assert 0 < answers < 30
+
+
+@pytest.mark.parametrize("format", PARSERS)
+@pytest.mark.parametrize("tags", ["added", "special"])
+def test_strict_tools_leave_prose_free_and_calls_valid(llm_of, format, tags):
+    llm, tag = llm_of("bytes", format, tags), PARSERS[format].markers[0]
+    bias = {llm.tokenize(tag)[0]: 18, 2: 18, llm.tokenize("{")[0]: 10}
+    kinds = set()
+    for done in replies(llm, tools=STRICT, tool_choice="auto", logit_bias=bias):
+        prose, _, rest = done.text.partition(tag)
+        if format == "llama" and prose.lstrip().startswith("{"):
+            prose, rest = "", done.text
+        assert not rest or names_called(format, replace(done, text=tag + rest))
+        kinds.add((bool(prose), bool(rest)))
+    assert kinds >= {(True, False), (True, True)}
+
+
+@pytest.mark.parametrize("format", PARSERS)
+@pytest.mark.parametrize("tags", ["plain", "special"])
+def test_a_tag_that_is_spelt_out_opens_a_strict_call_too(llm_of, format, tags):
+    llm, opening = llm_of("bytes", format, tags), "So " + PARSERS[format].markers[0]
+    start, script = len(llm.tokenize(QUESTION)), [llm.tokenize(letter)[0] for letter in opening]
+
+    def dictate(ids, logits):
+        logits[script[len(ids) - start :][:1] or [2]] += 99
+
+    for done in replies(llm, 3, STRICT, tool_choice="auto", logits_processor=dictate):
+        assert done.text.startswith(opening)
+        assert names_called(format, replace(done, text=done.text[3:]))
+
+
+def test_only_an_enforced_schema_must_be_supported(llm):
+    tools = [*STRICT, {"name": "loose", "parameters": {"if": {}}}]
+    assert llm.generate(QUESTION, tools=tools, tool_choice="auto", max_tokens=1).token_ids
 
 
 def test_a_special_tag_shows_only_when_calls_are_wanted(llm_of):
