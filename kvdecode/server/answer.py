@@ -42,20 +42,23 @@ class Answer:
             "model": model,
         }
         # All of a chunk but its choice is written once.
-        self._opening = f'data: {encode(self._envelope)[:-1]},"choices":['
+        self._opening = f'{encode(self._envelope)[:-1]},"choices":['
         self._closing = '],"usage":null}\n\n' if self._counts else "]}\n\n"
 
     def whole(self, deltas: Iterable[Delta]) -> str:
         last = {delta.request_id: delta for delta in deltas}
-        choices = [choice.whole(last[task]) for task, choice in self._choices.items()]
-        return encode(self._envelope | {"choices": choices, "usage": self._usage()})
+        # One at a time, because the logprobs of many choices take far more room as objects.
+        choices = ",".join(
+            encode(self._choices[task.id].whole(last[task.id])) for task in self.tasks
+        )
+        return f'{self._opening}{choices}],"usage":{encode(self._usage())}}}'
 
     def events(self, deltas: Iterable[Delta], into: list[str]) -> None:
         """Raises a task's error, after adding what came before it."""
         for delta in deltas:
             check(delta)
             for chunk in self._choices[delta.request_id].chunks(delta):
-                into += (self._opening, encode(chunk), self._closing)
+                into += ("data: ", self._opening, encode(chunk), self._closing)
 
     def last_event(self) -> str:
         if not self._counts:

@@ -96,38 +96,28 @@ class _Choice:
 def prepare(engine: AsyncLLM, body: ChatBody, model: str) -> Answer:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-    prompts, names = engine.llm._prompts, _callable(body)
-    messages, parallel = plain_messages(body.messages), body.parallel_tool_calls is not False
-    settings: dict[str, Any] = {"template_args": body.template_args}
-    parser = None
-    if names:
-        settings |= {
-            "tools": plain_tools(body.tools),
-            "tool_choice": body.model_dump(include={"tool_choice"})["tool_choice"] or "auto",
-            "parallel_tool_calls": parallel,
-        }
-        parser = choose_parser(prompts.tokenizer.templates)
+    prompts, messages = engine.llm._prompts, plain_messages(body.messages)
+    calling = _calling(body)
+    settings = calling | {"template_args": body.template_args}
     top = (body.top_logprobs or 0) if body.logprobs else None
+    parallel = body.parallel_tool_calls is not False
     choices = []
     for index, params in enumerate(params_of(body, prompts.config, logprobs=top)):
         task = engine._request(messages, params, settings, bool(body.stream))
-        calls = parser(names) if parser else None
-        choices.append(_Choice(index, task, prompts.tokenizer, calls, parallel))
+        parser = None
+        if calling and (format := choose_parser(prompts.tokenizer.templates)):
+            names = {tool.function.name for tool in body.tools or ()}
+            parser = format(names, enforced=calling["tool_choice"] != "auto")
+        choices.append(_Choice(index, task, prompts.tokenizer, parser, parallel))
     return Answer(_KIND, body, model, choices)
 
 
-def _callable(body: ChatBody) -> set[str]:
-    """The names of the functions that the answer may call."""
-    functions = [tool.function for tool in body.tools or ()]
-    names = {function.name for function in functions}
-    if len(names) != len(functions):
-        raise ApiError(400, "Two tools have the same name. Rename one.", param="tools")
-    if body.tool_choice == "none":
-        return set()
-    if body.tool_choice not in (None, "auto"):
-        if not names:
-            raise ApiError(400, "tool_choice asks for a call. Give tools.", param="tool_choice")
-    elif any(function.strict for function in functions):
+def _calling(body: ChatBody) -> dict[str, Any]:
+    """The library's arguments for tools. None of them, if the answer may call nothing."""
+    choice = body.tool_choice or "auto"
+    if choice == "none" or (choice == "auto" and not body.tools):
+        return {}
+    if choice == "auto" and any(tool.function.strict for tool in body.tools or ()):
         raise ApiError(
             400,
             'strict tools are enforced only where tool_choice is "required" or names a '
@@ -135,4 +125,8 @@ def _callable(body: ChatBody) -> set[str]:
             param="tools",
             code="unsupported_parameter",
         )
-    return names
+    return {
+        "tools": plain_tools(body.tools),
+        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
+        "parallel_tool_calls": body.parallel_tool_calls,
+    }

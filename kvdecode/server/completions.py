@@ -18,17 +18,24 @@ _KIND = Kind("cmpl", "text_completion", "text_completion")
 
 class _Choice:
     def __init__(
-        self, index: int, task: Generation, echo: str | None, columns: Columns | None
+        self,
+        index: int,
+        task: Generation,
+        echo: str | None,
+        columns: Columns | None,
+        has_text: bool,
     ) -> None:
         self.task = task
         self._index = index
         self._echo = echo
         self._first_token = task.sequence.tokens[0]
         self._columns = columns
+        self._has_text = has_text
 
     def chunks(self, delta: Delta) -> list[dict[str, Any]]:
         chunk = self.whole(delta)
-        return [chunk] if chunk["text"] or chunk["logprobs"] or delta.finish_reason else []
+        empty = self._has_text and not (chunk["text"] or chunk["logprobs"] or delta.finish_reason)
+        return [] if empty else [chunk]
 
     def whole(self, delta: Delta) -> dict[str, Any]:
         echo, self._echo = self._echo, None
@@ -39,12 +46,13 @@ class _Choice:
                 self._columns.add_prompt(echo, self._first_token, scores)
             self._columns.add(delta.logprobs or [])
             logprobs = self._columns.take()
-        return {
+        choice = {
             "index": self._index,
             "text": echo + delta.text if echo else delta.text,
             "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
         }
+        return choice if self._has_text else choice | {"token_ids": delta.token_ids}
 
 
 def prepare(engine: AsyncLLM, body: CompletionBody, model: str) -> Answer:
@@ -65,7 +73,9 @@ def prepare(engine: AsyncLLM, body: CompletionBody, model: str) -> Answer:
             echo = prompt if isinstance(prompt, str) else engine.llm.detokenize(ids)
         for task in tasks:
             columns = None if body.logprobs is None else Columns(prompts.tokenizer)
-            choices.append(_Choice(len(choices), task, echo, columns))
+            choices.append(
+                _Choice(len(choices), task, echo, columns, prompts._tokenizer is not None)
+            )
     return Answer(_KIND, body, model, choices)
 
 

@@ -43,11 +43,14 @@ def run(app: ASGIApp, llm: LLM, listener: socket.socket, drain_timeout: float) -
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for name in (_log.name, "uvicorn.access"):
         logging.getLogger(name).setLevel(logging.INFO)
+    logging.getLogger("uvicorn.access").addFilter(_without_query)
     host, port = listener.getsockname()[:2]
     with _explained(host, port):
         listener.listen()
     config = uvicorn.Config(
         app,
+        http="h11",  # Unlike httptools, it limits the size of the headers.
+        loop="asyncio",
         lifespan="off",
         ws="none",
         log_config=None,
@@ -74,6 +77,12 @@ class _Server(uvicorn.Server):
         events = asyncio.get_running_loop()
         events.call_later(self._drain_timeout, events.run_in_executor, None, self._llm.close)
         await super().shutdown(sockets)
+
+
+def _without_query(record: logging.LogRecord) -> bool:
+    """No route reads one, but a client may still put a prompt or a key there."""
+    record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args or ())
+    return True
 
 
 def _exit(*_signal: object) -> None:
