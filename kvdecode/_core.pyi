@@ -104,10 +104,10 @@ class CacheSpec:
 class Runner:
     def step(
         self,
-        rows: Sequence[tuple[list[int], int, list[int], int, Sampler | None]],
+        rows: Sequence[tuple[list[int], int, list[int], int, Sampler | None, int]],
         draw: Callable[[int], list[int]] | None = None,
     ) -> list[int]:
-        """Run rows of (tokens, position, pages, results, sampler).
+        """Run rows of (tokens, position, pages, results, sampler, position shift).
 
         Each gives its token, `NO_TOKEN` if none was drawn, or `UNSOUND`. If the logits stay on a
         GPU, `draw` is given their address and chooses the tokens.

@@ -7,7 +7,7 @@ from typing import Literal
 
 from kvdecode.errors import ModelError
 
-VERSION = 4
+VERSION = 5
 """Raise this when the manifest, the custom ops or the packed weight layout changes."""
 
 FILE_NAME = "manifest.json"
@@ -34,6 +34,8 @@ class Manifest:
     """Identifies the source checkpoint's values and config, wherever and however it is stored."""
     vocab_size: int
     max_length: int
+    short_length: int | None
+    """In a longer sequence, this is added to every position id. See `Spec.short_length`."""
     layers: int
     kv_heads: int
     head_size: int

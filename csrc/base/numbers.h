@@ -12,6 +12,13 @@ using Index = int64_t;
 constexpr Index ceil_div(Index value, Index unit) { return (value + unit - 1) / unit; }
 constexpr Index round_up(Index value, Index unit) { return ceil_div(value, unit) * unit; }
 
+struct Range {
+  Index begin;
+  Index end;
+
+  [[nodiscard]] Index size() const { return end - begin; }
+};
+
 enum class Half : uint16_t {};
 
 inline float widen(Half half) {

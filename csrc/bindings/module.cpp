@@ -15,7 +15,8 @@ namespace {
 
 using Logits = py::array_t<float, py::array::c_style>;
 using Bytes = py::array_t<uint8_t, py::array::c_style>;
-using RowTuple = std::tuple<std::vector<int32_t>, Index, std::vector<int32_t>, Index, Sampler*>;
+using RowTuple =
+    std::tuple<std::vector<int32_t>, Index, std::vector<int32_t>, Index, Sampler*, Index>;
 
 void translate(std::exception_ptr thrown) {
   try {
@@ -33,8 +34,8 @@ void translate(std::exception_ptr thrown) {
 std::vector<int32_t> step(Runner& runner, std::vector<RowTuple> tuples, const py::object& draw) {
   std::vector<Row> rows;
   rows.reserve(tuples.size());
-  for (auto& [tokens, position, pages, results, sampler] : tuples) {
-    rows.push_back({std::move(tokens), position, std::move(pages), results, sampler});
+  for (auto& [tokens, position, pages, results, sampler, shift] : tuples) {
+    rows.push_back({std::move(tokens), position, std::move(pages), results, sampler, shift});
   }
   if (draw.is_none()) {
     return without_gil([&] {

@@ -18,7 +18,7 @@ struct Bundle {
   Index kv_head;
   Index first;
   Index count;
-  Index segments;
+  Range segments;  // those that any of the queries sees
   Index partials;  // where a split bundle keeps each segment's results, counted in partials
   Index finished;  // segments of a split bundle
 };
@@ -49,8 +49,9 @@ class Pass : Attention {
     workers.share(std::ssize(tasks_), [&](Index index, Index worker) {
       const Task& task = tasks_[index];
       const Task& next = tasks_[std::min(index + 1, std::ssize(tasks_) - 1)];
+      const Bundle& following = bundles_[next.bundle];
       const SegmentPages upcoming =
-          pages_of(bundles_[next.bundle], std::max<Index>(next.segment, 0));
+          pages_of(following, next.segment == kWhole ? following.segments.begin : next.segment);
       if (task.segment == kWhole) {
         attend_whole(bundles_[task.bundle], upcoming, private_partials + worker * own);
       } else {
@@ -69,12 +70,15 @@ class Pass : Attention {
         // Later queries see more, and long tasks should start first.
         for (Index end = queries; end > 0; end -= kBundleQueries) {
           const Index count = std::min(end, kBundleQueries);
-          const Index segments = ceil_div(length(row, end - 1), kSegmentTokens);
+          const Range segments{seen(row, end - count).begin / kSegmentTokens,
+                               ceil_div(seen(row, end - 1).end, kSegmentTokens)};
           // A row that is one bundle would keep few workers busy, so its segments become tasks.
-          if (may_split && queries <= kBundleQueries && segments > 1) {
-            for (Index i = 0; i < segments; ++i) tasks_.push_back({bundles_.size(), i});
+          if (may_split && queries <= kBundleQueries && segments.size() > 1) {
+            for (Index i = segments.begin; i < segments.end; ++i) {
+              tasks_.push_back({bundles_.size(), i});
+            }
             bundles_.push_back({row, kv_head, end - count, count, segments, partials, 0});
-            partials += segments * count;
+            partials += segments.size() * count;
           } else {
             tasks_.push_back({bundles_.size(), kWhole});
             bundles_.push_back({row, kv_head, end - count, count, segments, 0, 0});
@@ -85,9 +89,17 @@ class Pass : Attention {
     return partials;
   }
 
-  // How many tokens a query sees.
-  [[nodiscard]] Index length(Index row, Index query) const {
-    return past_lengths[row] + query / group_ + 1;
+  // The tokens that a query sees.
+  [[nodiscard]] Range seen(Index row, Index query) const {
+    const Index end = past_lengths[row] + query / group_ + 1;
+    return {window > 0 ? std::max<Index>(end - window, 0) : 0, end};
+  }
+
+  // Those of them that are in a segment, counted from its start. Its size is at most 0 if none is.
+  [[nodiscard]] Range seen_in(Index segment, const Bundle& bundle, Index query) const {
+    const Range all = seen(bundle.row, bundle.first + query);
+    const Index start = segment * kSegmentTokens;
+    return {std::max<Index>(all.begin - start, 0), std::min(all.end - start, kSegmentTokens)};
   }
 
   [[nodiscard]] std::byte* page(Index row, Index index, Index kv_head) const {
@@ -96,7 +108,7 @@ class Pass : Attention {
   }
 
   [[nodiscard]] SegmentPages pages_of(const Bundle& bundle, Index segment) const {
-    const Index last = (length(bundle.row, bundle.first + bundle.count - 1) - 1) / kPageTokens;
+    const Index last = (seen(bundle.row, bundle.first + bundle.count - 1).end - 1) / kPageTokens;
     SegmentPages pages;
     for (Index i = 0; i < kSegmentPages; ++i) {
       pages[i] = page(bundle.row, std::min(segment * kSegmentPages + i, last), bundle.kv_head);
@@ -108,7 +120,14 @@ class Pass : Attention {
     return queries_ + (kv_head * tokens_ + token) * group_ * head.size;
   }
 
-  void rotate(Index token, const float* from, float factor, float* __restrict to) const {
+  // Normalises, rotates and scales one head.
+  void ready(Index token, const float* from, const float* norm, float factor,
+             float* __restrict to) const {
+    std::array<float, kMaxHeadSize> normalized;
+    if (norm != nullptr) {
+      simd_.normalize({from, from + head.size}, norm, epsilon, normalized.data());
+      from = normalized.data();
+    }
     const float* cos = rotary + token * 2 * rotary_pairs;
     const float* sin = cos + rotary_pairs;
     for (Index i = 0; i < rotary_pairs; ++i) {
@@ -128,10 +147,10 @@ class Pass : Attention {
     const float* source = qkv + token * qkv_width();
     std::array<float, kMaxHeadSize> key;
     for (Index i = 0; i < group_; ++i) {
-      rotate(token, source + (kv_head * group_ + i) * head.size, scale,
-             queries_of(kv_head, token) + i * head.size);
+      ready(token, source + (kv_head * group_ + i) * head.size, query_norm, scale,
+            queries_of(kv_head, token) + i * head.size);
     }
-    rotate(token, source + (heads + kv_head) * head.size, 1, key.data());
+    ready(token, source + (heads + kv_head) * head.size, key_norm, 1, key.data());
     simd_.remember(head, key.data(), source + (heads + kv_heads + kv_head) * head.size,
                    page(row, position / kPageTokens, kv_head), position % kPageTokens);
   }
@@ -139,31 +158,31 @@ class Pass : Attention {
   // Fills the partials of the queries that reach this segment.
   void attend(const Bundle& bundle, Index index, const SegmentPages& upcoming,
               float* partials) const {
-    const Index start = index * kSegmentTokens;
-    std::array<Index, kBundleQueries> visible;
-    Index skipped = 0;
-    for (Index i = 0; i < bundle.count; ++i) {
-      visible[i] = std::min(length(bundle.row, bundle.first + i) - start, kSegmentTokens);
-      if (visible[i] <= 0) ++skipped;
-    }
+    std::array<Range, kBundleQueries> visible;
+    Range reaching{0, bundle.count};
+    for (Index i = 0; i < bundle.count; ++i) visible[i] = seen_in(index, bundle, i);
+    while (visible[reaching.begin].size() <= 0) ++reaching.begin;
+    while (visible[reaching.end - 1].size() <= 0) --reaching.end;
     simd_.attend({
         .head = head,
         .pages = pages_of(bundle, index),
         .upcoming = upcoming,
-        .count = bundle.count - skipped,
+        .count = reaching.size(),
+        .score_cap = score_cap,
         .queries = queries_of(bundle.kv_head, cumulative_lengths[bundle.row]) +
-                   (bundle.first + skipped) * head.size,
-        .visible = visible.data() + skipped,
-        .partials = partials + skipped * head.partial_floats(),
+                   (bundle.first + reaching.begin) * head.size,
+        .visible = visible.data() + reaching.begin,
+        .partials = partials + reaching.begin * head.partial_floats(),
     });
   }
 
   void attend_whole(const Bundle& bundle, const SegmentPages& upcoming, float* totals) const {
     float* partials = totals + kBundleQueries * head.partial_floats();
-    for (Index index = 0; index < bundle.segments; ++index) {
-      attend(bundle, index, index + 1 < bundle.segments ? pages_of(bundle, index + 1) : upcoming,
-             index == 0 ? totals : partials);
-      if (index > 0) merge(bundle, index, partials, totals);
+    const auto [begin, end] = bundle.segments;
+    for (Index index = begin; index < end; ++index) {
+      attend(bundle, index, index + 1 < end ? pages_of(bundle, index + 1) : upcoming,
+             index == begin ? totals : partials);
+      if (index > begin) merge(bundle, index, partials, totals);
     }
     finish(bundle, totals);
   }
@@ -171,16 +190,25 @@ class Pass : Attention {
   void attend_part(Bundle& bundle, Index index, const SegmentPages& upcoming) const {
     float* totals = partials_ + bundle.partials * head.partial_floats();
     const Index stride = bundle.count * head.partial_floats();
-    attend(bundle, index, upcoming, totals + index * stride);
-    if (++std::atomic_ref(bundle.finished) < bundle.segments) return;
-    for (Index i = 1; i < bundle.segments; ++i) merge(bundle, i, totals + i * stride, totals);
+    const auto [begin, end] = bundle.segments;
+    attend(bundle, index, upcoming, totals + (index - begin) * stride);
+    if (++std::atomic_ref(bundle.finished) < end - begin) return;
+    for (Index i = 1; i < end - begin; ++i) merge(bundle, begin + i, totals + i * stride, totals);
     finish(bundle, totals);
   }
 
+  // A query's total starts as the partial of the first segment that it sees.
   void merge(const Bundle& bundle, Index index, const float* partials, float* totals) const {
-    for (Index i = 0; i < bundle.count; ++i) {
-      if (length(bundle.row, bundle.first + i) <= index * kSegmentTokens) continue;
-      simd_.merge(head, partials + i * head.partial_floats(), totals + i * head.partial_floats());
+    const Index stride = head.partial_floats();
+    const Index start = index * kSegmentTokens;
+    for (Index i = 0; i < bundle.count; ++i, partials += stride, totals += stride) {
+      const Range tokens = seen(bundle.row, bundle.first + i);
+      if (tokens.end <= start || tokens.begin >= start + kSegmentTokens) continue;
+      if (tokens.begin < start) {
+        simd_.merge(head, partials, totals);
+      } else {
+        std::copy_n(partials, stride, totals);
+      }
     }
   }
 
@@ -210,16 +238,12 @@ void Attention::run(const Workers& workers, Reservation& scratch) const {
   Pass(*this).compute(workers, scratch);
 }
 
-void rotary_angles(std::span<const int32_t> positions, std::span<const float> frequencies,
-                   float* angles) {
+void rotary_angles(Index position, std::span<const float> frequencies, float scale, float* angles) {
   const size_t pairs = frequencies.size();
-  for (const int32_t position : positions) {
-    for (size_t i = 0; i < pairs; ++i) {
-      const float angle = static_cast<float>(position) * frequencies[i];
-      angles[i] = std::cos(angle);
-      angles[pairs + i] = std::sin(angle);
-    }
-    angles += 2 * pairs;
+  for (size_t i = 0; i < pairs; ++i) {
+    const float angle = static_cast<float>(position) * frequencies[i];
+    angles[i] = std::cos(angle) * scale;
+    angles[pairs + i] = std::sin(angle) * scale;
   }
 }
 

@@ -6,6 +6,7 @@
 //
 // A query's result never depends on the rest of the step: new tokens are read back from the cache
 // like old ones, and the context is cut at fixed positions into segments that are merged in order.
+// With a sliding window, what lies before the window is not read.
 #pragma once
 
 #include <array>
@@ -48,8 +49,9 @@ struct Segment {
   SegmentPages pages;
   SegmentPages upcoming;  // what to prefetch meanwhile
   Index count;
+  float score_cap;       // 0 for none
   const float* queries;  // [count][head.size], rotated and scaled
-  const Index* visible;  // how many of the segment's tokens each query sees: ascending, from 1
+  const Range* visible;  // the segment's tokens that each query sees: never none, and ascending
   float* partials;       // [count][head.partial_floats()]
 };
 
@@ -58,10 +60,15 @@ struct Attention {
   Index kv_heads;
   HeadLayout head;
   float scale;
+  float score_cap;  // scores become cap x tanh(score / cap), unless it is 0
+  Index window;     // how many tokens a query sees, its own included; 0 for all
+  float epsilon;    // of the norms
 
-  const float* qkv;     // [tokens][heads + 2 x kv_heads][head.size]
-  const float* rotary;  // [tokens][cos, sin][rotary_pairs]
-  Index rotary_pairs;   // 0 for none
+  const float* query_norm;  // [head.size], the weight of an RMS norm before rotation; or null
+  const float* key_norm;    // the same
+  const float* qkv;         // [tokens][heads + 2 x kv_heads][head.size]
+  const float* rotary;      // [tokens][cos, sin][rotary_pairs]
+  Index rotary_pairs;       // 0 for none
   std::span<const int32_t> cumulative_lengths;
   std::span<const int32_t> past_lengths;
   const int32_t* page_table;
@@ -75,9 +82,8 @@ struct Attention {
   void run(const Workers& workers, Reservation& scratch) const;
 };
 
-// Writes the cos and sin of each position's angles, in the layout of Attention::rotary.
-void rotary_angles(std::span<const int32_t> positions, std::span<const float> frequencies,
-                   float* angles);
+// Writes the cos and sin of a position's angles, times `scale`, as one token of Attention::rotary.
+void rotary_angles(Index position, std::span<const float> frequencies, float scale, float* angles);
 
 inline constexpr Index kMaxHeadSize = 512;
 

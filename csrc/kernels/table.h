@@ -10,11 +10,6 @@
 
 namespace kvd {
 
-struct Range {
-  Index begin;
-  Index end;
-};
-
 // One core reads memory faster from several places at once than from one.
 inline constexpr int kStreams = 4;
 
@@ -44,6 +39,11 @@ struct Kernels {
   void (*attend)(const Segment& segment);
   // Adds the next segment's partial result to the total of those before it.
   void (*merge)(HeadLayout head, const float* partial, float* total);
+
+  // Writes the RMS norm of the values, times a weight for each. `to` may be their own place.
+  void (*normalize)(std::span<const float> values, const float* weight, float epsilon, float* to);
+  // Each value becomes limit x tanh(value / limit).
+  void (*cap)(std::span<float> values, float limit);
 
   Extremes (*extremes)(std::span<const float> values);
   // The first place of the largest value, which is `most`.

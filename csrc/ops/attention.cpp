@@ -1,4 +1,6 @@
 // The ops of attention over the paged cache.
+#include <limits>
+
 #include "ops/stages.h"
 
 namespace kvd::ops {
@@ -6,20 +8,38 @@ namespace {
 
 using ort::Type;
 
-// Rotary(positions, frequencies): the angles that every layer of a step shares.
+constexpr Index kMaxPosition = std::numeric_limits<int32_t>::max();
+
+// Rotary(position ids, frequencies, long_frequencies?): the angles that a step's layers share. With
+// the last, an id from short_length on stands for a position that much lower in a long sequence.
 class RotaryOp : public Op {
  public:
-  explicit RotaryOp(const Attributes& /*attributes*/) {}
+  explicit RotaryOp(const Attributes& attributes)
+      : scale_(attributes.real("scale", 1)),
+        short_length_(attributes.integer("short_length", 1, kMaxPosition, 0)) {}
 
   void compute(const Call& call) const override {
-    const auto positions = call.list<int32_t>(0);
+    const auto ids = call.list<int32_t>(0);
     const auto frequencies = call.list<float>(1);
-    rotary_angles(positions, frequencies,
-                  call.result({std::ssize(positions), 2, std::ssize(frequencies)}));
+    const Index pairs = std::ssize(frequencies);
+    const auto* long_frequencies = call.data<float>(2, {pairs});
+    float* angles = call.result({std::ssize(ids), 2, pairs});
+    for (const Index id : ids) {
+      if (long_frequencies != nullptr && id >= short_length_) {
+        rotary_angles(id - short_length_, {long_frequencies, frequencies.size()}, scale_, angles);
+      } else {
+        rotary_angles(id, frequencies, scale_, angles);
+      }
+      angles += 2 * pairs;
+    }
   }
+
+ private:
+  float scale_;
+  Index short_length_;
 };
 
-// PagedAttention(qkv, the five inputs of with_cache) gives (output, present).
+// PagedAttention(qkv, the seven inputs of with_cache) gives (output, present).
 class AttentionOp : public Op {
  public:
   explicit AttentionOp(const Attributes& attributes) : attention_(describe_attention(attributes)) {}
@@ -66,6 +86,9 @@ Attention describe_attention(const Attributes& attributes) {
   attention.kv_heads = attributes.size("kv_heads");
   attention.head.size = attributes.integer("head_size", 1, kMaxHeadSize);
   attention.scale = attributes.real("scale");
+  attention.score_cap = attributes.real("score_cap", 0);
+  attention.window = attributes.integer("window", 1, kMaxPosition, 0);
+  attention.epsilon = attributes.real("epsilon", 0);
   require(attention.heads % attention.kv_heads == 0, Fault::model,
           "heads is not a multiple of kv_heads");
   return attention;
@@ -91,16 +114,20 @@ Attention with_cache(Attention a, const Call& call, Index tokens) {
     a.rotary_pairs = rotary.shape[2];
     require(2 * a.rotary_pairs <= a.head.size, Fault::model, "rotary is wider than a head");
   }
+  a.query_norm = call.data<float>(6, {a.head.size});
+  a.key_norm = call.data<float>(7, {a.head.size});
   return a;
 }
 
 Schema rotary_schema() {
-  return {"Rotary", {Type::int32, Type::float32}, 2, {Type::float32}, make<RotaryOp>};
+  return {
+      "Rotary", {Type::int32, Type::float32, Type::float32}, 2, {Type::float32}, make<RotaryOp>};
 }
 
 Schema attention_schema() {
   return {"PagedAttention",
-          {Type::float32, Type::any, Type::int32, Type::int32, Type::int32, Type::float32},
+          {Type::float32, Type::any, Type::int32, Type::int32, Type::int32, Type::float32,
+           Type::float32, Type::float32},
           5,
           {Type::float32, Type::any},
           make<AttentionOp>};

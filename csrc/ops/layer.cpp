@@ -10,19 +10,22 @@ namespace {
 
 using ort::Type;
 
-constexpr size_t kFirstWeight = 6;
+constexpr size_t kFirstWeight = 8;
 constexpr size_t kWeightInputs = 4;
+constexpr size_t kFirstPostNorm = kFirstWeight + 4 * kWeightInputs;
 
-// Layer(x, the five inputs of with_cache, then the four of with_weights for each of qkv, output,
-// up and down) gives (y, present). Each stage's attributes start with its name and a dot.
+// Layer(x, the seven inputs of with_cache, the four of with_weights for each of qkv, output, up and
+// down, then post_norm? for output and down) gives (y, present). Each stage's attributes start with
+// its name and a dot. If `parallel` is 1, up reads x, and not x plus attention.
 class LayerOp : public Op {
  public:
   explicit LayerOp(const Attributes& attributes)
       : attention_(describe_attention(attributes.within("attention."))),
-        linears_{describe_linear(attributes.within("qkv.")),
-                 describe_linear(attributes.within("output.")),
-                 describe_linear(attributes.within("up.")),
-                 describe_linear(attributes.within("down."))} {
+        linears_{describe_projection(attributes.within("qkv.")),
+                 describe_projection(attributes.within("output.")),
+                 describe_projection(attributes.within("up.")),
+                 describe_projection(attributes.within("down."))},
+        parallel_(attributes.integer("parallel", 0, 1, 0) != 0) {
     const auto& [qkv, output, up, down] = linears_;
     const Index width = qkv.weights.inputs;
     require(qkv.outputs == attention_.qkv_width() &&
@@ -36,15 +39,17 @@ class LayerOp : public Op {
     const Index width = linears_[0].weights.inputs;
     const ort::Tensor x = call.input(0, {kAnySize, width});
     const Index rows = x.shape[0];
-    std::array<Linear, 4> linears = linears_;
+    std::array<Projection, 4> linears = linears_;
     for (size_t i = 0; i < linears.size(); ++i) {
       linears[i] = with_weights(linears[i], call, kFirstWeight + i * kWeightInputs);
       linears[i].rows = rows;
     }
-    Linear& qkv = linears[0];
-    Linear& output = linears[1];
-    Linear& up = linears[2];
-    Linear& down = linears[3];
+    Projection& qkv = linears[0];
+    Projection& output = linears[1];
+    Projection& up = linears[2];
+    Projection& down = linears[3];
+    output.post_norm = call.data<float>(kFirstPostNorm, {width});
+    down.post_norm = call.data<float>(kFirstPostNorm + 1, {width});
     Attention attention = with_cache(attention_, call, rows);
 
     const std::array widths{qkv.outputs, attention.output_width(), width, up.outputs};
@@ -56,20 +61,23 @@ class LayerOp : public Op {
     qkv.input = output.residual = static_cast<const float*>(x.data);
     attention.qkv = qkv.output = take(widths[0]);
     output.input = attention.output = take(widths[1]);
-    up.input = down.residual = output.output = take(widths[2]);
+    down.residual = output.output = take(widths[2]);
+    up.input = parallel_ ? qkv.input : output.output;
     down.input = up.output = take(widths[3]);
     down.output = call.result({rows, width});
 
     call.workers().keep_ready([&](const Workers& workers) {
-      qkv.run(workers, call.scratch());
+      qkv.project(workers, call.scratch());
       attention.run(workers, call.scratch());
-      for (const Linear* linear : {&output, &up, &down}) linear->run(workers, call.scratch());
+      for (const Projection* linear : {&output, &up, &down})
+        linear->project(workers, call.scratch());
     });
   }
 
  private:
   Attention attention_;
-  std::array<Linear, 4> linears_;
+  std::array<Projection, 4> linears_;
+  bool parallel_;
 };
 
 }  // namespace
@@ -79,6 +87,7 @@ Schema layer_schema() {
   for (int stage = 0; stage < 4; ++stage) {
     inputs.insert(inputs.end(), {Type::uint8, Type::float32, Type::float32, Type::float32});
   }
+  inputs.insert(inputs.end(), 2, Type::float32);
   return {"Layer", inputs, 5, {Type::float32, Type::any}, make<LayerOp>};
 }
 

@@ -6,11 +6,13 @@ namespace {
 
 using ort::Type;
 
-// Embed(ids, table, residual?): the table's rows for these ids, plus the residual.
+// Embed(ids, table, residual?): the table's rows for these ids, times `scale`, plus the residual.
 class EmbedOp : public Op {
  public:
   explicit EmbedOp(const Attributes& attributes)
-      : table_(attributes.matrix(kTile)), rows_(attributes.size("outputs")) {}
+      : table_(attributes.matrix(kTile)),
+        rows_(attributes.size("outputs")),
+        scale_(attributes.real("scale", 1)) {}
 
   void compute(const Call& call) const override {
     const auto ids = call.list<int32_t>(0);
@@ -25,6 +27,7 @@ class EmbedOp : public Op {
     call.workers().share(std::ssize(ids), [&](Index token, Index) {
       float* row = output + token * width;
       table.unpack(ids[token], row);
+      for (Index i = 0; i < width; ++i) row[i] *= scale_;
       if (residual == nullptr) return;
       for (Index i = 0; i < width; ++i) row[i] += residual[token * width + i];
     });
@@ -33,31 +36,34 @@ class EmbedOp : public Op {
  private:
   Matrix table_;
   Index rows_;
+  float scale_;
 };
 
-// Linear(input, weights, bias?, norm_weight?, norm_bias?, residual?): see kernels/linear.h.
+// Linear(input, weights, bias?, norm_weight?, norm_bias?, residual?, post_norm?): see
+// kernels/projection.h.
 class LinearOp : public Op {
  public:
-  explicit LinearOp(const Attributes& attributes) : linear_(describe_linear(attributes)) {}
+  explicit LinearOp(const Attributes& attributes) : linear_(describe_projection(attributes)) {}
 
   void compute(const Call& call) const override {
     const ort::Tensor input = call.input(0, {kAnySize, linear_.weights.inputs});
-    Linear linear = with_weights(linear_, call, 1);
+    Projection linear = with_weights(linear_, call, 1);
     linear.rows = input.shape[0];
     linear.input = static_cast<const float*>(input.data);
     linear.residual = call.data<float>(5, {linear.rows, linear.outputs});
+    linear.post_norm = call.data<float>(6, {linear.outputs});
     linear.output = call.result({linear.rows, linear.outputs});
-    linear.run(call.workers(), call.scratch());
+    linear.project(call.workers(), call.scratch());
   }
 
  private:
-  Linear linear_;
+  Projection linear_;
 };
 
 }  // namespace
 
-Linear describe_linear(const Attributes& attributes) {
-  Linear linear{};
+Projection describe_projection(const Attributes& attributes) {
+  Projection linear{};
   linear.gated = attributes.integer("gated", 0, 1) != 0;
   linear.weights = attributes.matrix(linear.tile_outputs());
   linear.outputs = attributes.size("outputs");
@@ -65,10 +71,12 @@ Linear describe_linear(const Attributes& attributes) {
   linear.epsilon = attributes.real("epsilon");
   linear.activation =
       attributes.choice<Activation>("activation", {"none", "silu", "gelu", "gelu_tanh", "relu"});
+  linear.scale = attributes.real("scale", 1);
+  linear.cap = attributes.real("cap", 0);
   return linear;
 }
 
-Linear with_weights(Linear linear, const Call& call, size_t first) {
+Projection with_weights(Projection linear, const Call& call, size_t first) {
   linear.weights.data = call.data<std::byte>(first, {linear.weights.bytes()});
   require(linear.weights.data != nullptr, Fault::model, "input ", first, " is missing");
   linear.bias = call.data<float>(first + 1, {linear.weights.tiles * kTile});
@@ -86,7 +94,8 @@ Schema embed_schema() {
 
 Schema linear_schema() {
   return {"Linear",
-          {Type::float32, Type::uint8, Type::float32, Type::float32, Type::float32, Type::float32},
+          {Type::float32, Type::uint8, Type::float32, Type::float32, Type::float32, Type::float32,
+           Type::float32},
           2,
           {Type::float32},
           make<LinearOp>};

@@ -27,6 +27,20 @@ Index Attributes::integer(const char* name, Index least, Index most) const {
   return value;
 }
 
+float Attributes::real(const char* name, float absent) const {
+  float value = 0;
+  const ort::Owned<OrtStatus> failure(
+      ort::api().KernelInfoGetAttribute_float(info_, (prefix_ + name).c_str(), &value));
+  return failure ? absent : value;
+}
+
+Index Attributes::integer(const char* name, Index least, Index most, Index absent) const {
+  Index value = 0;
+  const ort::Owned<OrtStatus> failure(
+      ort::api().KernelInfoGetAttribute_int64(info_, (prefix_ + name).c_str(), &value));
+  return failure ? absent : integer(name, least, most);
+}
+
 std::string Attributes::text(const char* name) const {
   std::array<char, 64> value{};
   size_t size = value.size();

@@ -27,6 +27,9 @@ class Attributes {
 
   [[nodiscard]] float real(const char* name) const;
   [[nodiscard]] Index integer(const char* name, Index least, Index most) const;
+  // The same for attributes that may be absent.
+  [[nodiscard]] float real(const char* name, float absent) const;
+  [[nodiscard]] Index integer(const char* name, Index least, Index most, Index absent) const;
   [[nodiscard]] Index size(const char* name) const { return integer(name, 1, Index{1} << 24); }
 
   // The enumerator whose place in `names` holds the attribute's text.

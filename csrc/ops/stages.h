@@ -2,18 +2,18 @@
 #pragma once
 
 #include "kernels/attention.h"
-#include "kernels/linear.h"
+#include "kernels/projection.h"
 #include "ops/op.h"
 
 namespace kvd::ops {
 
-Linear describe_linear(const Attributes& attributes);
+Projection describe_projection(const Attributes& attributes);
 // Inputs from `first` on are: weights, bias?, norm_weight?, norm_bias?.
-Linear with_weights(Linear linear, const Call& call, size_t first);
+Projection with_weights(Projection linear, const Call& call, size_t first);
 
 Attention describe_attention(const Attributes& attributes);
-// Inputs 1 to 5 are: past, cumulative_lengths, past_lengths, page_table, rotary?. Output 1 is the
-// present, which must be the same buffer as the past.
+// Inputs 1 to 7 are: past, cumulative_lengths, past_lengths, page_table, rotary?, query_norm?,
+// key_norm?. Output 1 is the present, which must be the same buffer as the past.
 Attention with_cache(Attention a, const Call& call, Index tokens);
 
 }  // namespace kvd::ops

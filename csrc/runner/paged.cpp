@@ -17,14 +17,14 @@ struct Packed {
     for (Index i = 0; i < count; ++i) {
       if (i >= count - row.results) logit_rows.push_back(static_cast<int32_t>(ids.size()));
       ids.push_back(row.tokens[i]);
-      positions.push_back(static_cast<int32_t>(row.position + i));
+      positions.push_back(static_cast<int32_t>(row.position_shift + row.position + i));
     }
     cumulative_lengths.push_back(static_cast<int32_t>(ids.size()));
     past_lengths.push_back(static_cast<int32_t>(row.position));
     page_table.insert(page_table.end(), row.pages.begin(), row.pages.end());
     page_table.resize(past_lengths.size() * table_width, -1);
     bounds[0] = std::max(bounds[0], static_cast<int32_t>(count));
-    bounds[1] = std::max(bounds[1], positions.back() + 1);
+    bounds[1] = std::max(bounds[1], static_cast<int32_t>(row.position + count));
   }
 };
 

@@ -16,8 +16,11 @@ Index count_results(std::span<const Row> rows, Index most) {
     const Index count = std::ssize(row.tokens);
     require(count > 0 && least <= row.results && row.results <= count, Fault::request,
             "A row has no tokens, or asks for results that it does not give.");
-    require(0 <= row.position && row.position <= std::numeric_limits<int32_t>::max() - count,
-            Fault::request, "A row cannot start at position ", row.position, ".");
+    const Index last = std::numeric_limits<int32_t>::max() - count;
+    require(0 <= row.position && row.position <= last, Fault::request,
+            "A row cannot start at position ", row.position, ".");
+    require(0 <= row.position_shift && row.position_shift <= last - row.position, Fault::request,
+            "A row's positions cannot be shifted by ", row.position_shift, ".");
     results += row.results;
   }
   require(results <= most, Fault::request, "A step asks for ", results,

@@ -18,7 +18,8 @@ struct Row {
   Index position;
   std::vector<int32_t> pages;
   Index results;
-  const Sampler* sampler;  // draws from the last result, unless it is null
+  const Sampler* sampler;    // draws from the last result, unless it is null
+  Index position_shift = 0;  // is added to the position ids, and moves nothing in the cache
 
   [[nodiscard]] bool decodes() const { return tokens.size() == 1 && results == 1; }
 };

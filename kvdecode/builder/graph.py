@@ -123,6 +123,7 @@ class Graph:
             fingerprint=self.weights.fingerprint(),
             vocab_size=spec.vocab_size,
             max_length=spec.max_length,
+            short_length=spec.short_length,
             layers=len(spec.layers),
             kv_heads=spec.layers[0].kv_heads,
             head_size=head_size,

@@ -225,6 +225,7 @@ class Context:
             kept = common_length(sequence.tokens, ids)
             self._loop.pool.invalidate(sequence, kept)
             sequence.tokens[kept:] = ids[kept:]
+            self._loop.pool.classify(sequence)
 
         self._loop.edit(change, even_closed=True)
 
@@ -281,6 +282,7 @@ def restore(loop: Loop, prompts: Prompts, path: Path) -> Context:
     def fill() -> None:
         # KV that has another dtype or layout, or finds no room, is recomputed when it is needed.
         loop.scheduler.keep(sequence)
+        loop.pool.classify(sequence)
         length = saved.kv_length
         if loop.scheduler.reserve(sequence, length):
             if runner.write_kv(sequence.pages, length, saved.kv):

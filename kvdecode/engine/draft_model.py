@@ -50,8 +50,7 @@ class Shadow:
 class DraftModel:
     def __init__(self, runner: Runner, target: Runner, prefix_cache: bool) -> None:
         self.runner = runner
-        limits = runner.limits
-        self.pool = PagePool(limits.pages, limits.page_tokens, runner.copy_page, prefix_cache)
+        self.pool = PagePool(runner.limits, runner.copy_page, prefix_cache)
         self.price = _relative_cost(runner, target)
         self._vocab_size = min(runner.vocab_size, target.vocab_size)
         self._tally = _Tally(2.4, 3)
@@ -68,7 +67,7 @@ class DraftModel:
         """`share` is what a token costs in this batch, if it costs 1 alone."""
         if shadow.failed:
             return Offer([])
-        most = min(most, self.runner.limits.max_length - task.end + 1)
+        most = min(most, self.pool.ceiling(task.end) - task.end + 1)
         reading = max(task.end - shadow.sequence.cached - 2, 0) * FULL_ROW * self.price
         price = self.price * share + reading / min(task.room, _HORIZON)
         probes = self._credit >= reading + self.price + CHEAP_ROW
@@ -101,6 +100,7 @@ class DraftModel:
         sequence.tokens[same:] = new = tokens[same:]
         shadow.real = len(tokens)
         shadow.failed |= max(new, default=0) >= self._vocab_size
+        self.pool.classify(sequence)
         self.pool.reuse(sequence, last)
 
     def _step(self, samplers: dict[Shadow, Sampler]) -> dict[Shadow, Sampler]:
@@ -118,11 +118,12 @@ class DraftModel:
                 continue
             budget -= end - start
             fed, draws = sequence.tokens[start:end], end == length
-            rows[shadow] = (fed, start, sequence.pages, int(draws), sampler if draws else None)
+            drawer = sampler if draws else None
+            rows[shadow] = (fed, start, sequence.pages, int(draws), drawer, sequence.position_shift)
 
         drew = {}
         for (shadow, row), token in zip(rows.items(), self._run([*rows.values()]), strict=True):
-            fed, _, _, results, _ = row
+            fed, _, _, results, _, _ = row
             if token is None or (results and not 0 <= token < self._vocab_size):
                 self._give_up(shadow)
                 continue
@@ -151,7 +152,7 @@ def _relative_cost(runner: Runner, target: Runner) -> float:
     try:
         for timed in [runner, target] * 6:
             start = perf_counter()
-            timed.step([([0], 0, [0], 1, None)])
+            timed.step([([0], 0, [0], 1, None, 0)])
             best[timed] = min(best[timed], perf_counter() - start)
     except (KVDecodeError, MemoryError):
         return 1

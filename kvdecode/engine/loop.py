@@ -29,7 +29,7 @@ class Loop:
         self.runner = runner
         self.speculator = speculator
         limits = runner.limits
-        self.pool = PagePool(limits.pages, limits.page_tokens, runner.copy_page, prefix_cache)
+        self.pool = PagePool(limits, runner.copy_page, prefix_cache)
         self.scheduler = Scheduler(limits, self.pool)
         self._turns = Turns()
         self._arrivals: deque[Task] = deque()
@@ -212,11 +212,11 @@ class Loop:
 
         Returns how many were. The rest is never counted as cached, and is simply overwritten.
         """
-        fed, position, pages, _, _ = row
+        fed, position, pages, _, _, shift = row
         for i, given in enumerate(fed):
             logits = self.runner.logits[first + i]
             token = runtime.NO_TOKEN if task.sampler is None else task.sampler.draw(logits)
-            self._record(task, ([given], position + i, pages, 1, None), token, first + i)
+            self._record(task, ([given], position + i, pages, 1, None, shift), token, first + i)
             right = i + 1 < len(fed) and task.sequence.tokens[position + i + 1 :] == [fed[i + 1]]
             if not right or task.finish_reason is not None:
                 break
@@ -241,7 +241,7 @@ class Loop:
             self._finish(task, reason)
 
     def _diagnose(self, row: Row) -> NumericsError:
-        fed, position, pages, _, _ = row
+        fed, position, pages, *_ = row
         cache = self.runner.first_bad_cache(pages, position + len(fed))
         where = f"The first cache to go bad is {cache}" if cache else "The KV cache is finite"
         return NumericsError(

@@ -3,8 +3,10 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
+
+from kvdecode.runtime import Limits
 
 
 @dataclass(slots=True, eq=False)
@@ -17,16 +19,20 @@ class TokenSequence:
     """For full pages: a hash of the page's tokens and of all before them. Filled on demand."""
     private: bool = False
     """Its KV came from a file, so other requests must not find it."""
+    position_shift: int = 0
+    """That of the rows that made its KV. `PagePool.classify` keeps it true to the length."""
 
 
 class PagePool:
     """Pages are shared until written. A full page stays findable until its memory is needed."""
 
     def __init__(
-        self, count: int, page_tokens: int, copy: Callable[[int, int], None], prefix_cache: bool
+        self, limits: Limits, copy: Callable[[int, int], None], prefix_cache: bool
     ) -> None:
-        self.count = count
-        self.page_tokens = page_tokens
+        self.count = limits.pages
+        self.page_tokens = limits.page_tokens
+        self._max_length = limits.max_length
+        self._short_length = limits.short_length or limits.max_length
         self._copy = copy
         self._prefix_cache = prefix_cache
         self._holders: dict[int, int] = {}
@@ -45,6 +51,19 @@ class PagePool:
     @property
     def idle(self) -> int:
         return len(self._idle)
+
+    def classify(self, sequence: TokenSequence) -> None:
+        """Drop the KV of a sequence that has become long, or short again. Call it before a feed."""
+        shift = self._short_length if len(sequence.tokens) > self._short_length else 0
+        if shift != sequence.position_shift:
+            self.invalidate(sequence, 0)
+            sequence.position_shift = shift
+
+    def ceiling(self, length: int) -> int:
+        """How far a sequence of this length can grow and keep its KV."""
+        if length > self._short_length:
+            return self._max_length
+        return min(self._short_length, self._max_length)
 
     def reuse(self, sequence: TokenSequence, limit: int) -> None:
         """Take over indexed pages that continue the sequence, up to `limit` tokens."""
@@ -106,9 +125,7 @@ class PagePool:
         pages = sequence.pages[: -(-sequence.cached // self.page_tokens)]
         for page in pages:
             self._hold(page)
-        return TokenSequence(
-            sequence.tokens.copy(), sequence.cached, pages, private=sequence.private
-        )
+        return replace(sequence, tokens=sequence.tokens.copy(), pages=pages, digests=[])
 
     def uncache(self, sequence: TokenSequence, length: int = 0) -> None:
         """Give up the KV beyond `length` tokens. The tokens stay."""
@@ -142,7 +159,8 @@ class PagePool:
             return b""
         for start in range(len(digests) * size, (index + 1) * size, size):
             tokens = array("i", sequence.tokens[start : start + size]).tobytes()
-            digests.append(blake2b(b"".join([*digests[-1:], tokens]), digest_size=32).digest())
+            before = digests[-1] if digests else sequence.position_shift.to_bytes(8)
+            digests.append(blake2b(before + tokens, digest_size=32).digest())
         return digests[index]
 
     def _allocate(self) -> int:

@@ -64,7 +64,8 @@ class Scheduler:
                 spare_results -= results - 1
             sampler = task.sampler if end == task.end else None
             tasks.append(task)
-            rows.append((sequence.tokens[start:end], start, sequence.pages, results, sampler))
+            fed = sequence.tokens[start:end]
+            rows.append((fed, start, sequence.pages, results, sampler, sequence.position_shift))
         return tasks, rows
 
     def reserve(self, sequence: TokenSequence, length: int) -> bool:
@@ -82,10 +83,11 @@ class Scheduler:
 
     def lengthen(self, task: Task, row: Row, draft: list[int]) -> Row:
         """Add a draft to a row that decodes. It is cut short rather than take anyone's pages."""
+        del draft[self.pool.ceiling(task.end) - task.end :]
         while draft and not self.pool.reserve(task.sequence, task.end + len(draft)):
             draft.pop()
-        fed, position, pages, _, _ = row
-        return (fed + draft, position, pages, 1 + len(draft), None) if draft else row
+        fed, position, pages, _, _, shift = row
+        return (fed + draft, position, pages, 1 + len(draft), None, shift) if draft else row
 
     def trim(self, tasks: Iterable[Task]) -> None:
         """Free the pages that only drafts needed."""
@@ -97,6 +99,7 @@ class Scheduler:
         for task in self.running:
             if task.kept_on_shift is not None:
                 self._shift_if_full(task, task.kept_on_shift)
+            self.pool.classify(task.sequence)
             while not self.reserve(task.sequence, task.end):
                 youngest = self.running.pop()
                 self.waiting[youngest] = None
@@ -127,6 +130,7 @@ class Scheduler:
             sequence = task.sequence
             if task.kept_on_shift is not None:
                 self._shift_if_full(task, task.kept_on_shift)
+            pool.classify(sequence)
             # At least one token is fed, and every one whose logits are wanted.
             reusable = min(task.wanted, task.end - 1)
             pool.uncache(sequence, reusable)

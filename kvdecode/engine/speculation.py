@@ -83,7 +83,7 @@ class Speculator:
         """The requests that decode now. One that has ended, waits or has shifted is forgotten."""
         model, before = self.model, self._requests
         self._requests, requests = {}, {}
-        for task, (fed, start, _, results, _) in zip(tasks, rows, strict=True):
+        for task, (fed, start, _, results, _, _) in zip(tasks, rows, strict=True):
             if isinstance(task, Generation) and len(fed) == results == task.end - start == 1:
                 key = (task.id, task.shifted)
                 if key not in before:

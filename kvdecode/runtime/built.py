@@ -48,7 +48,7 @@ def open_built(folder: Path, options: Options, device: Device, target: GpuTarget
     )
     graph = folder / manifest.graphs[target.dtype]
     session = Session.built(graph, options, device, capturable=True)
-    return ExportRunner(
+    runner = ExportRunner(
         contract,
         session,
         None,
@@ -56,3 +56,5 @@ def open_built(folder: Path, options: Options, device: Device, target: GpuTarget
         precision=manifest.precision,
         fingerprint=manifest.fingerprint,
     )
+    runner.limits.short_length = manifest.short_length
+    return runner

@@ -87,10 +87,10 @@ class ExportRunner(Runner):
             return super().step(rows)
         hidden: list[NDArray[np.float32]] = []
         indexed: list[Row] = []
-        for tokens, position, pages, results, _ in rows:
+        for tokens, position, pages, results, _, shift in rows:
             places = list(range(len(hidden), len(hidden) + len(tokens)))
             hidden += [token.row for token in tokens if isinstance(token, Embedding)]
-            indexed.append((places, position, pages, results, None))
+            indexed.append((places, position, pages, results, None, shift))
         self.native.set_hidden(np.stack(hidden))
         return self.native.step(indexed)
 
@@ -130,10 +130,10 @@ def rehearse(
         for number, fed in step.items():
             tokens: list[int] = fed if isinstance(fed, list) else list(map(Embedding, fed))
             results = 1 if last_only else len(tokens)
-            rows.append((tokens, lengths[number], pages[number], results, None))
+            rows.append((tokens, lengths[number], pages[number], results, None, 0))
             lengths[number] += len(tokens)
         runner.step(rows)
-        ends = np.cumsum([results for _, _, _, results, _ in rows])
+        ends = np.cumsum([results for _, _, _, results, _, _ in rows])
         outputs.append(np.split(runner.logits[: ends[-1]].copy(), ends[:-1]))
     return outputs
 

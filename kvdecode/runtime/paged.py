@@ -124,4 +124,5 @@ def _limits(
         page_tokens=page_tokens,
         step_tokens=chunk,
         step_results=max_batch + _PROMPT_RESULTS,
+        short_length=manifest.short_length,
     )

@@ -16,8 +16,9 @@ from kvdecode.runtime.session import Session
 PAGE_TOKENS = _core.PAGE_TOKENS
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
 
-Row: TypeAlias = tuple[list[int], int, list[int], int, Sampler | None]
-"""Feed these tokens at this position of these pages, give so many results, draw with this."""
+Row: TypeAlias = tuple[list[int], int, list[int], int, Sampler | None, int]
+"""Feed these tokens at this position of these pages, give so many results, draw with this, and
+add this to the position ids: 0, or for a long sequence `Limits.short_length`."""
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -38,6 +39,8 @@ class Limits:
     """The most tokens in one step."""
     step_results: int
     """The most rows of logits in one step."""
+    short_length: int | None = None
+    """A longer sequence is long: it has other KV and logits, at every position."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -90,7 +93,7 @@ class Runner(ABC):
             drawing = [i for i, row in enumerate(rows) if row[3]]
             samplers = [
                 sampler
-                for *_, results, sampler in rows
+                for _, _, _, results, sampler, _ in rows
                 if results == 1 and sampler is not None and not sampler.reads_logits
             ]
             if samplers and len(samplers) == len(drawing):

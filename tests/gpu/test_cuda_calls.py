@@ -34,7 +34,7 @@ assert (runner.device, runner.kv_dtype) == ("cuda:0", sys.argv[3])
 
 def step(phase, count, position):
     print(phase)
-    rows = [([5] * count, position, [2 * row, 2 * row + 1], 1, None) for row in range(3)]
+    rows = [([5] * count, position, [2 * row, 2 * row + 1], 1, None, 0) for row in range(3)]
     with ThreadPoolExecutor(1) as new_thread:
         new_thread.submit(runner.step, rows).result()
 

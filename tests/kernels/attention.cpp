@@ -15,6 +15,9 @@ struct Layout {
   Index head_size;
   Index rotary_pairs;
   std::vector<Index> lengths;  // of each sequence
+  Index window = 0;
+  float score_cap = 0;
+  bool norms = false;
 };
 
 // Sequences that are fed whole or in steps, into a cache that starts full of NaN.
@@ -25,7 +28,9 @@ class Batch {
         head_{type, layout.head_size},
         width_((layout.heads + 2 * layout.kv_heads) * layout.head_size),
         pages_(ceil_div(std::ranges::max(layout.lengths), kPageTokens)),
-        table_(pages_ * layout.lengths.size()) {
+        table_(pages_ * layout.lengths.size()),
+        query_norm_(random.reals(layout.head_size, 2)),
+        key_norm_(random.reals(layout.head_size, 2)) {
     for (const Index length : layout.lengths) {
       qkv_.push_back(random.reals(length * width_, 2));
       rotary_.push_back(random.reals(length * 2 * layout.rotary_pairs, 1));
@@ -77,6 +82,11 @@ class Batch {
     attention.kv_heads = layout_.kv_heads;
     attention.head = head_;
     attention.scale = 1 / std::sqrt(static_cast<float>(head_.size));
+    attention.window = layout_.window;
+    attention.score_cap = layout_.score_cap;
+    attention.epsilon = 1e-3F;
+    attention.query_norm = layout_.norms ? query_norm_.data() : nullptr;
+    attention.key_norm = layout_.norms ? key_norm_.data() : nullptr;
     attention.qkv = qkv.data();
     attention.rotary = rotary.data();
     attention.rotary_pairs = layout_.rotary_pairs;
@@ -100,6 +110,7 @@ class Batch {
   Index width_;
   Index pages_;
   std::vector<int32_t> table_;
+  Values query_norm_, key_norm_;
   std::vector<Values> qkv_, rotary_;
   std::vector<std::byte> cache_;
   Reservation scratch_;
@@ -129,17 +140,43 @@ void check_batch(const Kernels& tested, const Layout& layout, CacheType type, Ra
   }
 }
 
+// The kernels that attention shares with projections, against their definitions.
+void check_row(const Kernels& tested, Index size, Random& random) {
+  const Values values = random.reals(size, 40);
+  const Values weight = random.reals(size, 2);
+  const double squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
+  Values normalized(size), capped(size);
+  for (Index i = 0; i < size; ++i) {
+    normalized[i] = values[i] * weight[i] / std::sqrt(squares / size + 9);
+    capped[i] = 5 * std::tanh(values[i] / 5);
+  }
+  Values actual = values;
+  tested.normalize(actual, weight.data(), 9, actual.data());
+  expect_close(actual, normalized, 1e-6F, "normalize");
+  actual = values;
+  tested.cap(actual, 5);
+  expect_close(actual, capped, 2e-6F, "cap");
+}
+
 }  // namespace
 
 void check_attention(const Kernels& tested) {
   const std::vector<Layout> layouts{
-      {1, 1, 6, 0, {270, 1, 129, 33}}, {6, 2, 64, 32, {34, 3, 17}}, {2, 1, 24, 4, {140, 32, 2}},
-      {2, 2, 40, 20, {47, 16, 5}},     {1, 1, 112, 8, {70, 31, 1}}, {7, 1, 16, 8, {20, 9, 4}},
+      {1, 1, 6, 0, {270, 1, 129, 33}},
+      {6, 2, 64, 32, {34, 3, 17}},
+      {2, 1, 24, 4, {140, 32, 2}},
+      {2, 2, 40, 20, {47, 16, 5}},
+      {1, 1, 112, 8, {70, 31, 1}},
+      {7, 1, 16, 8, {20, 9, 4}},
+      {1, 1, 8, 4, {290, 9, 4}, 3},
+      {3, 1, 20, 0, {270, 40, 2}, 131, 2},
+      {2, 2, 80, 8, {150, 38, 4}, 37, 0, true},
   };
   Random random;
   for (const CacheType type : {CacheType::fp32, CacheType::fp16, CacheType::int8}) {
     for (const Layout& layout : layouts) check_batch(tested, layout, type, random);
   }
+  for (const Index size : {1, 16, 45}) check_row(tested, size, random);
 }
 
 }  // namespace kvd::test

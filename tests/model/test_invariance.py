@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from checkpoints import tiny
 from references import PRECISIONS, tokens
 
 from kvdecode import LLM, SamplingParams
@@ -10,11 +11,19 @@ PROMPT = tokens(250)  # decoding from here crosses into a new page and a new att
 SAMPLED = {"temperature": 1.2, "top_p": 0.95, "seed": 7, "max_tokens": 12, "ignore_eos": True}
 
 
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """It has a window, caps, and norms after attention and the MLP."""
+    folder = tmp_path_factory.mktemp("gemma")
+    return folder, tiny("gemma2", folder, sliding_window=125)
+
+
 @pytest.fixture(
     params=[
         *(("llama", precision) for precision in PRECISIONS),
         ("gpt2", "fp32"),
         ("gpt2", "int8"),
+        ("gemma", "int8"),
     ],
     ids="-".join,
 )

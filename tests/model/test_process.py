@@ -132,7 +132,9 @@ def test_python_runs_while_a_step_does(long_context):
     """The last layer's cache is still empty after the first's is written only inside a step."""
     native = LLM(long_context, threads=1)._loop.runner.native
     first, last = native.page(0, 0).data, native.page(1, 0).data
-    step = threading.Thread(target=native.step, args=[[(tokens(2048), 0, [*range(64)], 1, None)]])
+    step = threading.Thread(
+        target=native.step, args=[[(tokens(2048), 0, [*range(64)], 1, None, 0)]]
+    )
     empty, seen_inside = bytes(len(first)), False
     step.start()
     while step.is_alive():

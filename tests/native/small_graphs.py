@@ -51,5 +51,5 @@ def load(path, nodes, constants, width, results, threads=1, cache=None):
 def run(runner, tokens, position=0, pages=(0,)):
     """The graph's output for each of one row's tokens."""
     tokens = list(tokens)
-    runner.step([(tokens, position, list(pages), len(tokens), None)])
+    runner.step([(tokens, position, list(pages), len(tokens), None, 0)])
     return runner.logits()[: len(tokens)].copy()

@@ -19,23 +19,26 @@ def rotated(x, frequencies):
     return np.concatenate([turned.real, turned.imag, x[..., 2 * pairs :]], axis=-1)
 
 
-def reference(qkv, heads, kv_heads, scale, frequencies, dtype):
+def reference(qkv, heads, kv_heads, scale, frequencies, dtype, window=TOKENS, score_cap=None):
     q, k, v = np.split(qkv.reshape(len(qkv), heads + 2 * kv_heads, -1), [heads, -kv_heads], axis=1)
     q, k = rotated(q, frequencies), rotated(k, frequencies)
     k, v = (np.repeat(x.astype(dtype), heads // kv_heads, axis=1).astype(float) for x in (k, v))
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * scale
-    weights = softmax(np.where(np.tri(len(qkv), dtype=bool), scores, -np.inf), axis=-1)
+    if score_cap:
+        scores = score_cap * np.tanh(scores / score_cap)
+    seen = np.tri(len(qkv), dtype=bool) & ~np.tri(len(qkv), k=-window, dtype=bool)
+    weights = softmax(np.where(seen, scores, -np.inf), axis=-1)
     return (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(qkv), -1)
 
 
-def attention(path, qkv, heads, kv_heads, size, scale, frequencies, dtype):
+def attention(path, qkv, heads, kv_heads, size, scale, frequencies, dtype, **fields):
     embed, constants = lookup("qkv", qkv)
     inputs = ["qkv", "past", "cumulative_lengths", "past_lengths", "page_table", "rotary"]
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": size}
     nodes = [
         embed,
         node("Rotary", ["position_ids", "frequencies"], ["rotary"]),
-        node("PagedAttention", inputs, ["logits", "present"], scale=scale, **sizes),
+        node("PagedAttention", inputs, ["logits", "present"], scale=scale, **sizes, **fields),
     ]
     cache = dtype, 12, (kv_heads, 2, 32 * (size + -size % 16))
     constants["frequencies"] = frequencies
@@ -43,6 +46,14 @@ def attention(path, qkv, heads, kv_heads, size, scale, frequencies, dtype):
     for page in range(12):
         runner.page(0, page).view(dtype)[:] = np.nan
     return runner
+
+
+def in_any_pieces(runner):
+    cuts = [0, 1, 31, 32, 33, 127, 128, 129, 135, 163, 166, 250, 255, 257, 258, TOKENS]
+    pieces = [run(runner, range(a, b), a, PAGES) for a, b in pairwise(cuts)]
+    whole = run(runner, range(TOKENS), 0, PAGES)
+    np.testing.assert_array_equal(np.concatenate(pieces), whole)
+    return whole
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -65,13 +76,32 @@ def test_attention_matches_numpy_in_any_pieces(
     frequencies = rng.random(pairs, np.float32)
     runner = attention(tmp_path, qkv, heads, kv_heads, size, scale, frequencies, dtype)
 
-    cuts = [0, 1, 31, 32, 33, 127, 128, 129, 250, 255, 257, 258, TOKENS]
-    pieces = [run(runner, range(a, b), a, PAGES) for a, b in pairwise(cuts)]
-    whole = run(runner, range(TOKENS), 0, PAGES)
-    np.testing.assert_array_equal(np.concatenate(pieces), whole)
+    whole = in_any_pieces(runner)
     # A rotated key that falls near a tie may round to the other neighbour in 16 bits.
     tolerance = 5e-4 if dtype == "float16" and pairs else 1e-4
     expected = reference(qkv, heads, kv_heads, scale, frequencies, dtype)
     np.testing.assert_allclose(whole, expected, atol=tolerance)
     for page in set(range(12)) - set(PAGES):
         assert np.isnan(runner.page(0, page).view(dtype)).all()
+
+
+@pytest.mark.parametrize("window", [1, 2, 5, 16, 37, 128, 129, 257])
+@pytest.mark.parametrize(("heads", "fields"), [(1, {}), (5, {"score_cap": 1.5})])
+def test_a_window_and_a_cap_match_numpy_in_any_pieces(tmp_path, isa, window, heads, fields):
+    rng = np.random.default_rng(window)
+    qkv = rng.standard_normal((TOKENS, (heads + 2) * 24), np.float32)
+    common = 0.4, rng.random(4, np.float32), "float32"
+    runner = attention(tmp_path, qkv, heads, 1, 24, *common, window=window, **fields)
+    expected = reference(qkv, heads, 1, *common, window, **fields)
+    np.testing.assert_allclose(in_any_pieces(runner), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
+def test_what_has_left_the_window_has_no_effect(tmp_path, isa, spoilt):
+    qkv = np.random.default_rng(0).standard_normal((TOKENS, 4 * 16), np.float32)
+    arguments = 2, 1, 16, 0.3, np.zeros(0, np.float32), "float32"
+    expected = in_any_pieces(attention(tmp_path, qkv, *arguments, window=37))
+    qkv[:130] = spoilt
+    actual = in_any_pieces(attention(tmp_path, qkv, *arguments, window=37))
+    np.testing.assert_array_equal(actual[166:], expected[166:])
+    assert not np.isfinite(actual[165]).any()

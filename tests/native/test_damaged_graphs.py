@@ -12,7 +12,7 @@ from kvdecode import ModelError, RequestError, builder, hub
 from kvdecode.runtime import UNSOUND, Options, PagedRunner
 
 GRAPH = "cpu-kv-fp32.onnx"
-ROW = ([5, 6, 7], 0, [0], 1, None)
+ROW = ([5, 6, 7], 0, [0], 1, None, 0)
 
 
 @pytest.fixture
@@ -60,6 +60,7 @@ def test_the_undamaged_graph_runs(entry):
         ("PagedAttention", "head_size", 513, "head_size is 513"),
         ("PagedAttention", "scale", None, "scale"),
         ("Layer", "attention.heads", 8, "do not fit each other"),
+        ("Layer", "parallel", 2, "parallel is 2"),
         ("Layer", "up.outputs", 108, "do not fit each other"),
         ("Layer", "down.outputs", 71, "do not fit each other"),
         ("Layer", "output.format", "int8", "has shape"),
@@ -78,7 +79,7 @@ def test_a_bad_attribute_is_named(entry, op, name, value, message):
 
 
 NEEDED = {"Embed": [0, 1], "Rotary": [0, 1], "Linear": [0, 1, 3], "PagedAttention": range(5)}
-NEEDED["Layer"] = [*range(5), 6, 8, 10, 14, 16, 18]
+NEEDED["Layer"] = [*range(5), 8, 10, 12, 16, 18, 20]
 NEEDED_INPUTS = [(op, index) for op, indices in NEEDED.items() for index in indices]
 
 
@@ -117,6 +118,9 @@ def test_a_scalar_in_place_of_any_input_is_an_error(entry, op, index, dtype):
         ("Embed", 0, np.int32([0, 1, 311]), "row 311 is outside"),
         ("Embed", 2, np.zeros((2, 72), "f"), "has shape"),
         ("Rotary", 1, np.zeros(7, "f"), "wider than a head"),
+        ("Linear", 6, np.zeros(119, "f"), "has shape"),
+        ("Layer", 24, np.zeros(71, "f"), "has shape"),
+        ("PagedAttention", 7, np.zeros(11, "f"), "has shape"),
         ("Linear", 2, np.zeros(120, "f"), "has shape"),
         ("Linear", 5, np.zeros((3, 120), "f8"), None),
         ("PagedAttention", 1, np.zeros((4, 2, 2, 512), "f"), "not the same buffer"),
@@ -157,19 +161,21 @@ def test_a_manifest_that_disagrees_with_its_graph_is_an_error(entry, change):
 @pytest.mark.parametrize(
     ("row", "error"),
     [
-        (([5], 0, [4], 1, None), ModelError),
-        (([5], 0, [-1], 1, None), ModelError),
-        (([5], 0, [], 1, None), ModelError),
-        (([5, 6], 31, [1], 1, None), ModelError),
-        (([5], 2**31 - 2, [1], 1, None), ModelError),
-        (([311], 0, [1], 1, None), ModelError),
-        (([-1], 0, [1], 1, None), ModelError),
-        (([], 0, [1], 0, None), RequestError),
-        (([5], -1, [1], 1, None), RequestError),
-        (([5], 2**32, [1], 1, None), RequestError),
-        (([5], 0, [1], 2, None), RequestError),
-        (([5], 0, [1], -1, None), RequestError),
-        (([5] * 70, 0, [1, 2, 3], 70, None), RequestError),
+        (([5], 0, [4], 1, None, 0), ModelError),
+        (([5], 0, [-1], 1, None, 0), ModelError),
+        (([5], 0, [], 1, None, 0), ModelError),
+        (([5, 6], 31, [1], 1, None, 0), ModelError),
+        (([5], 2**31 - 2, [1], 1, None, 0), ModelError),
+        (([311], 0, [1], 1, None, 0), ModelError),
+        (([-1], 0, [1], 1, None, 0), ModelError),
+        (([], 0, [1], 0, None, 0), RequestError),
+        (([5], -1, [1], 1, None, 0), RequestError),
+        (([5], 2**32, [1], 1, None, 0), RequestError),
+        (([5], 0, [1], 1, None, -1), RequestError),
+        (([5], 9, [1], 1, None, 2**31 - 9), RequestError),
+        (([5], 0, [1], 2, None, 0), RequestError),
+        (([5], 0, [1], -1, None, 0), RequestError),
+        (([5] * 70, 0, [1, 2, 3], 70, None, 0), RequestError),
     ],
 )
 def test_a_bad_row_is_an_error_and_the_runner_goes_on(entry, row, error):

@@ -68,11 +68,13 @@ class QueryTile {
       : segment_(segment),
         head_(segment.head),
         first_(first),
-        tokens_(segment.visible[first + Rows - 1]) {}
+        begin_(visible(0).begin / kLanes * kLanes),
+        end_(visible(Rows - 1).end) {}
 
   [[gnu::flatten, gnu::noinline]] void attend() {
     constexpr int key_width = std::min(kWidth, 2);
-    for (Index token = 0; token < tokens_; token += key_width * kLanes) score<key_width>(token);
+    constexpr Index step = key_width * kLanes;
+    for (Index token = begin_ / step * step; token < end_; token += step) score<key_width>(token);
     for (int row = 0; row < Rows; ++row) weigh(row);
     for (Index d = 0; d < head_.size; d += kWidth * kLanes) {
       with_constant<kWidth>((head_.padded() - d) / kLanes, [&](auto width) { mix<width()>(d); });
@@ -82,10 +84,14 @@ class QueryTile {
  private:
   static constexpr int kWidth = std::clamp(kAccumulators / Rows, 1, 4);
 
+  [[nodiscard]] Range visible(int row) const { return segment_.visible[first_ + row]; }
   [[nodiscard]] const Cell* keys(Index token) const {
     return reinterpret_cast<const Cell*>(segment_.pages[token / kPageTokens]);
   }
   [[nodiscard]] Index plane() const { return head_.plane_cells(); }
+  [[nodiscard]] const Cell* values(Index token) const {
+    return keys(token) + plane() + token % kPageTokens * head_.padded();
+  }
   // The scales of 16 tokens in a plane of an int8 cache.
   [[nodiscard]] Floats scales(const Cell* plane, Index token) const {
     return load(reinterpret_cast<const float*>(plane + kPageTokens * head_.padded()) +
@@ -135,16 +141,21 @@ class QueryTile {
     });
   }
 
-  // Turns scores into weights. Cells past a query's view may hold anything, even NaN.
+  // Turns scores into weights. Cells outside a query's view may hold anything, even NaN.
   void weigh(int row) {
     float* scores = scores_[row].data();
-    std::fill(scores + segment_.visible[first_ + row], scores + round_up(tokens_, kLanes),
-              -kInfinity);
+    if (const float limit = segment_.score_cap; limit > 0) {
+      for (Index i = begin_; i < end_; i += kLanes) {
+        store(scores + i, capped(load(scores + i), limit));
+      }
+    }
+    std::fill(scores + begin_, scores + visible(row).begin, -kInfinity);
+    std::fill(scores + visible(row).end, scores + round_up(end_, kLanes), -kInfinity);
     Floats largest = splat(-kInfinity);
-    for (Index i = 0; i < tokens_; i += kLanes) largest = max(load(scores + i), largest);
+    for (Index i = begin_; i < end_; i += kLanes) largest = max(load(scores + i), largest);
     const float most = max_of(largest);
     Floats sum = splat(0);
-    for (Index i = 0; i < tokens_; i += kLanes) {
+    for (Index i = begin_; i < end_; i += kLanes) {
       const Floats weights = exp(load(scores + i) - splat(most));
       store(scores + i, kScaled<Cell> ? weights * scales(keys(i) + plane(), i) : weights);
       sum = sum + weights;
@@ -157,12 +168,13 @@ class QueryTile {
   void mix(Index d) {
     const Index stride = head_.padded();
     Sums<Rows, Width> sums{};
+    const Range common{std::min(visible(Rows - 1).begin, visible(0).end), visible(0).end};
+    mix_seen<Width>({visible(0).begin, common.begin}, d, sums);
     size_t line = fetched_;
-    const Index common = segment_.visible[first_];
-    for (Index start = 0; start < common; start += kPageTokens) {
-      const Cell* cells = keys(start) + plane() + d;
-      const Index end = std::min(common, start + kPageTokens);
-      for (Index token = start; token < end; ++token, cells += stride) {
+    for (Index token = common.begin; token < common.end;) {
+      const Cell* cells = values(token) + d;
+      const Index end = std::min(common.end, round_up(token + 1, kPageTokens));
+      for (; token < end; ++token, cells += stride) {
         if constexpr (Prefetches) prefetch<Width>(line);
         accumulate<Rows, Width>(
             sums, [&](int row) { return scores_[row][token]; },
@@ -170,26 +182,33 @@ class QueryTile {
       }
     }
     fetched_ = line;
-    // A weight of zero would not hide a later token's value if that has overflowed.
-    for (Index token = common; token < tokens_; ++token) {
-      const Cell* cells = keys(token) + plane() + token % kPageTokens * stride + d;
+    mix_seen<Width>({common.end, end_}, d, sums);
+    unroll<Rows>([&](int row) {
+      unroll<Width>([&](int i) { store(partial(row) + d + i * kLanes, sums[row][i]); });
+    });
+  }
+
+  // For tokens that only some of the queries see. A weight of zero would not hide a value that has
+  // overflowed.
+  template <int Width>
+  void mix_seen(Range tokens, Index d, Sums<Rows, Width>& sums) const {
+    for (Index token = tokens.begin; token < tokens.end; ++token) {
+      const Cell* cells = values(token) + d;
       unroll<Rows>([&](int row) {
-        if (token >= segment_.visible[first_ + row]) return;
+        if (token < visible(row).begin || token >= visible(row).end) return;
         unroll<Width>([&](int i) {
           sums[row][i] = fma(splat(scores_[row][token]), load(cells + i * kLanes), sums[row][i]);
         });
       });
     }
-    unroll<Rows>([&](int row) {
-      unroll<Width>([&](int i) { store(partial(row) + d + i * kLanes, sums[row][i]); });
-    });
   }
 
   alignas(64) std::array<std::array<float, kSegmentTokens>, Rows> scores_;
   const Segment& segment_;
   HeadLayout head_;
   Index first_;
-  Index tokens_;
+  Index begin_;  // of the tokens that any query sees, rounded down to a vector
+  Index end_;
   size_t fetched_ = 0;
 };
 

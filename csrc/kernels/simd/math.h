@@ -79,4 +79,9 @@ inline Floats exp(Floats x) {
   return where_less(x, splat(-87), splat(0), series * power_of_two(n));
 }
 
+// limit x tanh(x / limit), to within about 1e-7 x limit.
+inline Floats capped(Floats x, float limit) {
+  return splat(limit) - splat(2 * limit) / (exp(x * splat(2 / limit)) + splat(1));
+}
+
 }  // namespace kvd::KVD_ISA

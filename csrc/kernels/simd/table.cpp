@@ -6,6 +6,7 @@
 #include "kernels/simd/logits.h"
 #include "kernels/simd/multiply.h"
 #include "kernels/simd/prepare.h"
+#include "kernels/simd/rows.h"
 
 namespace kvd::KVD_ISA {
 
@@ -17,6 +18,8 @@ const Kernels table{
     .remember = remember,
     .attend = attend,
     .merge = merge,
+    .normalize = normalize,
+    .cap = cap,
     .extremes = extremes,
     .find = find,
     .exponentiate = exponentiate,
