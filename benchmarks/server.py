@@ -88,7 +88,7 @@ def main() -> None:
 
     llm = LLM(args.model, precision=args.precision)
     settings = {"max_tokens": args.tokens, "min_tokens": args.tokens, "temperature": 0}
-    library, server, firsts, gaps = [], [], [], []
+    library, server, firsts, gaps, paces = [], [], [], [], []
     with serving(args.model, f"--precision={args.precision}") as port:
         for turn in range(1 + args.rounds):
             chats = [
@@ -110,6 +110,7 @@ def main() -> None:
                     raise SystemExit(f"The server's answer is not the library's: {client.reads}")
                 firsts.append(pieces[0][0] - client.sent)
                 gaps += np.diff([time for time, _ in pieces]).tolist()
+                paces.append((pieces[-1][0] - pieces[0][0]) / max(args.tokens - 1, 1))
 
     shares = [100 * ours / best for ours, best in zip(server, library, strict=True)]
     for name, values in (
@@ -118,9 +119,15 @@ def main() -> None:
         ("server over library (%)", shares),
     ):
         print(f"{name:26} {median(values):7.1f} ({min(values):.1f} to {max(values):.1f})")
-    for name, seconds in (("first token (ms)", firsts), ("between tokens (ms)", gaps)):
+    for name, seconds in (
+        ("first token (ms)", firsts),
+        ("between chunks (ms)", gaps),
+        ("a stream's token (ms)", paces),
+    ):
         p50, p99 = 1000 * np.percentile(seconds, [50, 99])
         print(f"{name:26} p50 {p50:.1f}, p99 {p99:.1f}")
+    streams = args.clients * args.rounds
+    print(f"{'tokens a chunk':26} {streams * args.tokens / (len(gaps) + streams):7.1f}")
 
 
 if __name__ == "__main__":

@@ -27,19 +27,33 @@ class Feed:
         self._deltas: list[Delta] = []
         self._error: BaseException | None = None
         self._filled = asyncio.Event()
+        self._quiet_until = 0.0
+        self._alarm: asyncio.TimerHandle | None = None
 
     def put(self, item: Delta | BaseException) -> None:
-        if isinstance(item, Delta):
-            self._deltas.append(item)
-            if item.completion is not None and self._observe is not None:
-                self._observe(item.completion)
-        else:
+        if not isinstance(item, Delta):
             self._error = item
+        else:
+            self._deltas.append(item)
+            if item.completion is None:
+                if self._alarm is None and self.events.time() < self._quiet_until:
+                    self._alarm = self.events.call_at(self._quiet_until, self._filled.set)
+                if self._alarm is not None:
+                    return
+            elif self._observe is not None:
+                self._observe(item.completion)
         self._filled.set()
 
-    async def take(self) -> list[Delta]:
-        """All that has come since the last call, so a reader that fell behind catches up."""
+    async def take(self, quiet_until: float = 0.0) -> list[Delta]:
+        """All that has come since the last call, so a reader that fell behind catches up.
+
+        Before `quiet_until`, on the event loop's clock, only a request's end wakes the reader.
+        """
+        self._quiet_until = quiet_until
         await self._filled.wait()
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm = None
         if self._error is not None:
             raise self._error
         self._filled.clear()

@@ -1,8 +1,8 @@
 """Writes an answer for as long as its client is there."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -18,6 +18,33 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+class Pace:
+    """Spaces out the writes of concurrent streams, since each takes a core from the model.
+
+    Time is cut into periods that grow with the number of streams, and a stream writes once in
+    each. So all write together, and what they cost does not grow with the model's speed.
+    """
+
+    SECONDS_A_STREAM = 0.002
+    LONGEST = 0.05
+
+    def __init__(self) -> None:
+        self.streams = 0
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        self.streams += 1
+        try:
+            yield
+        finally:
+            self.streams -= 1
+
+    def next_write(self, now: float) -> float:
+        """0 for a stream that is alone."""
+        period = min((self.streams - 1) * self.SECONDS_A_STREAM, self.LONGEST)
+        return period and (now // period + 1) * period
 
 
 class WhileConnected(Response):
@@ -60,14 +87,16 @@ async def send_whole(send: Send, answer: Answer, feed: Feed) -> None:
     await send_json(send, text)
 
 
-async def send_stream(send: Send, answer: Answer, feed: Feed) -> None:
+async def send_stream(send: Send, answer: Answer, feed: Feed, pace: Pace) -> None:
     """One write for all that is ready. While a write waits, the feed goes on filling."""
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS.copy()})
-    more = True
+    more, quiet_until = True, 0.0
     while more:
         parts: list[str] = []
         try:
-            deltas = await feed.take()
+            deltas = await feed.take(quiet_until)
+            if quiet_until and len(deltas) > 1:
+                deltas = _merged(deltas)
             if _heavy(deltas):
                 await asyncio.to_thread(answer.events, deltas, parts)
             else:
@@ -81,6 +110,28 @@ async def send_stream(send: Send, answer: Answer, feed: Feed) -> None:
             parts.append("data: [DONE]\n\n")
         if body := "".join(parts).encode():
             await send({"type": "http.response.body", "body": body, "more_body": more})
+            quiet_until = pace.next_write(feed.events.time())
+
+
+def _merged(deltas: list[Delta]) -> list[Delta]:
+    """One for each request, because a chunk costs a client far more than it costs us.
+
+    Last deltas stay apart, so that an error takes no text with it.
+    """
+    runs: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        if delta.completion is None:
+            runs.setdefault(delta.request_id, []).append(delta)
+    merged = [
+        Delta(
+            request_id,
+            "".join([delta.text for delta in run]),
+            [token for delta in run for token in delta.token_ids],
+            run[0].logprobs and [entry for delta in run for entry in delta.logprobs or ()],
+        )
+        for request_id, run in runs.items()
+    ]
+    return merged + [delta for delta in deltas if delta.completion is not None]
 
 
 def _heavy(deltas: list[Delta]) -> bool:

@@ -19,7 +19,7 @@ from kvdecode.server.answer import Answer
 from kvdecode.server.errors import ApiError, closed
 from kvdecode.server.metrics import Metrics
 from kvdecode.server.protocol import Body
-from kvdecode.server.replies import WhileConnected, send_json, send_stream, send_whole
+from kvdecode.server.replies import Pace, WhileConnected, send_json, send_stream, send_whole
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -37,6 +37,7 @@ class Service:
         self._max_body = max_body
         self._capacity = llm.stats().max_batch + max_queue
         self._preparing = 0
+        self._pace = Pace()
         # Large prompts take turns: they hold up no small one, and only one takes up memory.
         self._large = ThreadPoolExecutor(1, "kvdecode-large")
         self._small = ThreadPoolExecutor(8, "kvdecode-small")
@@ -79,7 +80,11 @@ class Service:
             answer = await self._prepare(raw, shape, lambda b: prepare(self._engine, b, self.name))
             self._admit(len(answer.tasks), self._in_engine())
             with self._engine._submitted(answer.tasks, self.metrics.record) as feed:
-                await (send_stream if answer.streams else send_whole)(send, answer, feed)
+                if answer.streams:
+                    with self._pace.joined():
+                        await send_stream(send, answer, feed, self._pace)
+                else:
+                    await send_whole(send, answer, feed)
 
         return WhileConnected(reply)
 

@@ -11,6 +11,7 @@ from servers import CHAT, COMPLETIONS, Gate, answer, events, threaded, until, us
 from kvdecode import LLM, RequestError
 from kvdecode.grammar.compiler import Compiler
 from kvdecode.server import create_app
+from kvdecode.server.replies import Pace
 from kvdecode.text.backend import Backend
 
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
@@ -61,6 +62,36 @@ def test_a_client_that_leaves_is_gone_after_one_step(llm, server, steps, stream,
     assert [answer(other).status for other in others] == [200] * ahead
     until(lambda: server.metrics().get("sequences_total/cancelled") == 1)
     assert (llm.stats().generated_tokens, llm.stats().pages_used) == (10 if ahead else 3, 0)
+
+
+def test_concurrent_streams_hold_back_neither_their_first_token_nor_their_end(
+    llm, server, steps, alone, monkeypatch
+):
+    monkeypatch.setattr(Pace, "SECONDS_A_STREAM", 1e9)
+    monkeypatch.setattr(Pace, "LONGEST", 1e9)
+    body = SHORT | {"stream": True, "logprobs": 0}
+    connections = [server.begin(COMPLETIONS, body) for _ in range(2)]
+    responses = [connection.getresponse() for connection in connections]
+    steps.allow(2)  # The second may have come too late for the first step.
+    firsts = [response.readline() for response in responses]
+    steps.open()
+    expected = alone.generate(**SHORT, logprobs=0)
+    for first, response in zip(firsts, responses, strict=True):
+        choices = [event["choices"][0] for event in events((first + response.read()).decode())]
+        scores = [choice["logprobs"]["token_logprobs"] for choice in choices]
+        assert sum(scores, []) == [entry.logprob for entry in expected.logprobs]  # noqa: RUF017
+        assert "".join(choice["text"] for choice in choices) == expected.text
+        assert len(choices) < 5
+    assert len(events(server.call(COMPLETIONS, body).text)) == 5  # It is alone again.
+
+
+def test_tokens_that_were_held_back_do_not_wait_for_another_step(server, steps, monkeypatch):
+    monkeypatch.setattr(Pace, "next_write", lambda _, now: now + 0.05)
+    with closing(server.begin(COMPLETIONS, LONG | {"stream": True, "logprobs": 0})) as connection:
+        lines = connection.getresponse()
+        for _ in range(3):
+            steps.allow(1)
+            assert (lines.readline()[:7], lines.readline()) == (b"data: {", b"\n")
 
 
 def test_a_full_queue_refuses_until_there_is_room(llm, server, steps):
