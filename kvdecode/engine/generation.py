@@ -52,6 +52,7 @@ class Generation(Task):
         self._params = params
         self._outbox = outbox
         self._streaming = streaming
+        self._calling = calling
         self._prompt = prompt.copy()
         self._min_tokens = params.min_tokens or 0
         self._max_tokens = params.max_tokens
@@ -86,6 +87,17 @@ class Generation(Task):
     def shifted(self) -> int:
         """How many tokens shifts have taken out of the sequence."""
         return len(self._prompt) + self._counted - self.end
+
+    def sibling(self, params: SamplingParams) -> "Generation":
+        """Another request with this prompt, which need not be rendered and tokenized again."""
+        return Generation(
+            self._prompts,
+            TokenSequence(self._prompt.copy()),
+            params,
+            self._outbox,
+            streaming=self._streaming,
+            calling=self._calling,
+        )
 
     def copy_sampler(self) -> runtime.Sampler:
         """One that draws as this request's will, so that like logits give the same tokens."""

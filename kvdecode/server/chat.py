@@ -8,7 +8,7 @@ from kvdecode.engine.generation import Generation
 from kvdecode.results import Delta
 from kvdecode.server import logprobs
 from kvdecode.server.answer import Answer, Kind
-from kvdecode.server.conversation import plain_messages, plain_tools
+from kvdecode.server.conversation import plain_arguments, plain_messages, plain_tools
 from kvdecode.server.errors import ApiError
 from kvdecode.server.protocol import ChatBody
 from kvdecode.server.sampling import params_of
@@ -98,12 +98,13 @@ def prepare(engine: AsyncLLM, body: ChatBody, model: str) -> Answer:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     prompts, messages = engine.llm._prompts, plain_messages(body.messages)
     calling = _calling(body)
-    settings = calling | {"template_args": body.template_args}
+    settings = calling | {"template_args": plain_arguments(body.template_args)}
     top = (body.top_logprobs or 0) if body.logprobs else None
     parallel = body.parallel_tool_calls is not False
+    params, *others = params_of(body, prompts.config, logprobs=top)
+    first = engine._request(messages, params, settings, bool(body.stream))
     choices = []
-    for index, params in enumerate(params_of(body, prompts.config, logprobs=top)):
-        task = engine._request(messages, params, settings, bool(body.stream))
+    for index, task in enumerate([first, *map(first.sibling, others)]):
         parser = None
         if calling and (format := choose_parser(prompts.tokenizer.templates)):
             names = {tool.function.name for tool in body.tools or ()}
@@ -117,14 +118,6 @@ def _calling(body: ChatBody) -> dict[str, Any]:
     choice = body.tool_choice or "auto"
     if choice == "none" or (choice == "auto" and not body.tools):
         return {}
-    if choice == "auto" and any(tool.function.strict for tool in body.tools or ()):
-        raise ApiError(
-            400,
-            'strict tools are enforced only where tool_choice is "required" or names a '
-            "function. Set that, or remove strict.",
-            param="tools",
-            code="unsupported_parameter",
-        )
     return {
         "tools": plain_tools(body.tools),
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),

@@ -65,13 +65,13 @@ def prepare(engine: AsyncLLM, body: CompletionBody, model: str) -> Answer:
     for number, prompt in enumerate(given):
         try:
             ids = prompts.started(prompts.encode(prompt))
-            tasks = [engine._request(ids, params, {}, streaming) for params in each]
+            first = engine._request(ids, each[0], {}, streaming)
         except RequestError as error:
             raise type(error)(f"Prompt {number}: {error}" if given[1:] else str(error)) from None
         echo = None
         if body.echo:
             echo = prompt if isinstance(prompt, str) else engine.llm.detokenize(ids)
-        for task in tasks:
+        for task in [first, *map(first.sibling, each[1:])]:
             columns = None if body.logprobs is None else Columns(prompts.tokenizer)
             choices.append(
                 _Choice(len(choices), task, echo, columns, prompts._tokenizer is not None)

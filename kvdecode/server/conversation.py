@@ -16,10 +16,17 @@ def plain_messages(messages: Sequence[Message]) -> list[Object]:
 
 def plain_tools(tools: Sequence[Tool] | None) -> list[Object] | None:
     plain = [tool.model_dump(exclude_none=True) for tool in tools or ()]
-    for tool in plain:
-        tool["function"].pop("strict", None)
     check_size("tools", plain)
     return plain or None
+
+
+def plain_arguments(arguments: Object | None) -> Object | None:
+    """A template writes `eos_token` and its like once a message, which would multiply a body."""
+    for name in arguments or ():
+        if name.endswith("_token"):
+            message = f"template_args cannot set {name!r:.80}: special tokens are the model's."
+            raise ApiError(400, f"{message} Remove it.", param="template_args")
+    return arguments
 
 
 def _plain(message: Message, where: str) -> Object:

@@ -29,7 +29,16 @@ QUESTION = [{"role": "user", "content": "the cat"}]
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<|python_tag|>", '{"name": "now"', '"name"', '"other"']
 FRAGMENTS += [', "arguments": ', ', "parameters": ', '{"a": 1}', "NaN", *'{}"\\<;, \n:é']
 FRAGMENTS += ['<tool_call>{"name": "now", "arguments": {"a": "}"}}', '{"name": "now"}']
-noise = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
+CALL = '<tool_call>\n{"name": "now", "arguments": {"a": ["\\"}", {}]}}\n</tool_call>'
+damaged = st.builds(
+    lambda call, at, gone, new: call[:at] + new + call[at + gone :],
+    st.sampled_from([CALL, CALL[12:-13]]),
+    st.integers(0, len(CALL)),
+    st.integers(0, 3),
+    st.text(max_size=2),
+)
+noise = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=4), max_size=12).map("".join)
+outputs = st.lists(noise | damaged, max_size=3).map("".join)
 values = st.recursive(st.integers() | st.text() | noise, lambda inner: st.lists(inner, max_size=2))
 objects = st.dictionaries(noise, values, max_size=2)
 
@@ -49,7 +58,7 @@ def parse(format, pieces, names=PARAMETERS, enforced=False):
 
 
 @settings(max_examples=400)
-@given(st.sampled_from([*PARSERS]), noise, st.lists(st.integers(0, 120)), st.booleans())
+@given(st.sampled_from([*PARSERS]), outputs, st.lists(st.integers(0, 120)), st.booleans())
 def test_any_chunking_gives_the_same(format, whole, cuts, enforced):
     cuts = [0, *sorted(cuts), len(whole) + 120]
     expected = parse(format, [whole], enforced=enforced)
@@ -58,7 +67,7 @@ def test_any_chunking_gives_the_same(format, whole, cuts, enforced):
 
 
 @settings(max_examples=300)
-@given(st.sampled_from([*PARSERS]), noise)
+@given(st.sampled_from([*PARSERS]), outputs)
 def test_a_text_is_kept_whole_unless_it_has_a_valid_call(format, whole):
     content, calls = parse(format, [whole])
     assert calls or content == whole

@@ -38,7 +38,7 @@ def tool(name="f", **fields):
         ({"top_logprobs": 1}, "top_logprobs"),
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
-        ({"tools": [tool(strict=True)]}, "tools"),
+        ({"template_args": {"eos_token": "a"}}, "template_args"),
         ({"tools": [tool('a"b')]}, "tools[0].function.name"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from typing import Literal
 
 import openai
@@ -43,6 +44,33 @@ def ask(client, stream, **options):
 
 def calls_of(choice):
     return [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or ()]
+
+
+@pytest.fixture
+def says(chatter, tmp_path, request):
+    """A client of a model that writes the text that it is given, as far as a grammar lets it."""
+    if getattr(request, "param", None) == "llama":
+        chatter = shutil.copytree(chatter, tmp_path / "llama")
+        (chatter / "chat_template.jinja").write_text('<|start_header_id|>"parameters":')
+    with LLM(chatter, threads=1) as llm, threaded(create_app(llm)) as server:
+        run = llm._loop.runner.step
+
+        def says(text):
+            tokens = iter([*llm.tokenize(text), 2])
+
+            def step(rows):
+                ((*row, sampler),) = rows
+                (drawn,) = run([(*row, None)])
+                if sampler is None:
+                    return [drawn]
+                logits = llm._loop.runner.logits[0].copy()
+                logits[next(tokens)] += 100
+                return [sampler.draw(logits)]
+
+            llm._loop.runner.step = step
+            return server.client()
+
+        yield says
 
 
 def test_the_client_parses_a_response_format(client):
@@ -105,23 +133,49 @@ def test_a_random_model_is_made_to_call(client, stream, name):
     assert names == ({name} if name else set(MODELS))
 
 
-@pytest.fixture
-def says(chatter):
-    """A client of a model that writes the text that it is given."""
-    with LLM(chatter, threads=1) as llm, threaded(create_app(llm)) as server:
-        run = llm._loop.runner.step
+@pytest.mark.parametrize("stream", [False, True])
+def test_strict_tools_hold_where_the_model_may_choose(says, stream):
+    """The model tries for 99 hours. The client's `parse` takes only strict tools."""
+    wrong = "So.\n" + WRITTEN.split("</tool_call>\n")[1].replace("12", "99")
+    (loose,) = ask(says(wrong), stream, tools=TOOLS)
+    assert calls_of(loose) == [("Clock", '{"hours": 99}')]
+    (choice,) = ask(says(wrong), stream, tools=STRICT)
+    ((name, arguments),) = calls_of(choice)
+    assert (choice.message.content, name) == ("So.", "Clock")
+    Clock.model_validate_json(arguments)
+    parse = says(WRITTEN).chat.completions.parse
+    (choice,) = parse(model="tiny", messages=user("hi"), tools=STRICT).choices
+    assert choice.message.tool_calls[1].function.parsed_arguments == Clock(hours=12)
 
-        def says(text):
-            tokens = iter([*llm.tokenize(text), 2])
 
-            def step(rows):
-                (drawn,) = run(rows)
-                return [next(tokens) if rows[0][3] else drawn]
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_format_beside_tools_allows_either(says, stream):
+    options = {"tools": STRICT, "response_format": {"type": "json_object"}}
+    assert calls_of(ask(says(WRITTEN), stream, **options)[0]) == CALLS
+    (choice,) = ask(says('{"a": 1}'), stream, **options)
+    assert (choice.message.content, calls_of(choice)) == ('{"a": 1}', [])
 
-            llm._loop.runner.step = step
-            return server.client()
 
-        yield says
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("says", ["llama"], indirect=True)
+@pytest.mark.parametrize("wanted", ["auto", "required"])
+def test_calls_as_llama_3_writes_them(says, stream, wanted):
+    written = '{{"name": "{}", "parameters": {}}}'.format(*CALLS[0])
+    for text in (written, f"<|python_tag|>{written}"):
+        (choice,) = ask(says(text), stream, tools=TOOLS, tool_choice=wanted)
+        assert (calls_of(choice), choice.finish_reason) == (CALLS[:1], "tool_calls")
+        assert not choice.message.content
+
+
+def test_enforced_arguments_stream_in_pieces(client):
+    named = {"type": "function", "function": {"name": "Weather"}}
+    chunks = client.chat.completions.create(
+        model="tiny", messages=user("hi"), tools=TOOLS, tool_choice=named, stream=True
+    )
+    first, *rest = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert (first.type, first.function.name, first.id[:5]) == ("function", "Weather", "call_")
+    assert {(call.index, call.id, call.function.name) for call in rest} == {(0, None, None)}
+    assert len(rest) > 10
 
 
 @pytest.mark.parametrize("stream", [False, True])
