@@ -41,9 +41,9 @@ class Client:
         for time, data in self.reads:
             *events, rest = (rest + data).split(b"\n\n")
             for event in events:
-                if value := re.search(rb"data: ({.*)", event):
-                    if text := json.loads(value[1])["choices"][0]["delta"].get("content"):
-                        yield time, text
+                value = re.search(rb"data: ({.*)", event)
+                if value and (text := json.loads(value[1])["choices"][0]["delta"].get("content")):
+                    yield time, text
 
 
 def stream_all(port: int, chats: list[Chat], settings: dict[str, object]) -> list[Client]:

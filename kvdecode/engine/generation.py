@@ -18,6 +18,10 @@ from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
 _ids = itertools.count(1)
 
 
+class _NoTokenError(NumericsError, RequestError):
+    """The model's logits were sound, so it is the request that has to change."""
+
+
 class Generation(Task):
     """A step counts once `wanted` moves, and `repair` undoes whatever came before that.
 
@@ -126,7 +130,7 @@ class Generation(Task):
             params.logits_processor(self._prompt + self._tokens, edited)
             token = self._sampler.draw(edited)
         if token == runtime.NO_TOKEN:
-            raise NumericsError(
+            raise _NoTokenError(
                 "No token can be drawn: logit_bias, min_tokens or the logits processor left a NaN, "
                 "or ruled out every token that could come next."
             )

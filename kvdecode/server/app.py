@@ -101,6 +101,7 @@ def create_app(
         service.check_name(model)
         return json_response(card)
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         service.check_open()

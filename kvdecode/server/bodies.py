@@ -10,6 +10,7 @@ from starlette.requests import Request
 from kvdecode.server.errors import ApiError
 
 MAX_DEPTH = 64
+MAX_CONTAINERS = 50_000
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -33,6 +34,7 @@ async def read(request: Request, limit: int) -> bytes:
 
 
 def parse(body: bytes, model: type[M]) -> M:
+    _check_containers(body)
     try:
         # Unlike the standard library's, this parser refuses lone surrogates.
         value = from_json(body, allow_inf_nan=False, cache_strings="keys")
@@ -45,6 +47,16 @@ def parse(body: bytes, model: type[M]) -> M:
         return model.model_validate(value)
     except ValidationError as error:
         raise _explain(error, value) from None
+
+
+def _check_containers(body: bytes) -> None:
+    """Counted before parsing, which holds the GIL, and would take a second to make a million."""
+    if body.count(b"[") + body.count(b"{") <= MAX_CONTAINERS:
+        return
+    pieces = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
+    outside_strings = b"".join(pieces[::2])
+    if outside_strings.count(b"[") + outside_strings.count(b"{") > MAX_CONTAINERS:
+        raise ApiError(400, f"The body has over {MAX_CONTAINERS} objects and arrays. Send fewer.")
 
 
 def _check_depth(value: object) -> None:

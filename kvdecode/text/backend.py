@@ -78,5 +78,8 @@ class Backend:
         return ids
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
-        text: str = self._inner.decode(ids, skip_special_tokens=skip_special)
-        return text
+        if self._compiled or len(ids) < _LONG_TEXT:
+            text = self._inner.decode(ids, skip_special_tokens=skip_special)
+        else:
+            (text,) = self._inner.decode_batch([ids], skip_special_tokens=skip_special)
+        return str(text)

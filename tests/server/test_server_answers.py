@@ -242,6 +242,7 @@ def test_models_and_health(client, server, chat):
             call(**({} if call.args else {"model": "other"}))
         assert caught.value.code == "model_not_found"
     assert server.json("/health") == {"status": "ok"}
+    assert server.call("/health", method="HEAD").status == 200
 
 
 def test_metrics_count_a_request(server, complete):

@@ -115,6 +115,7 @@ def test_unknown_routes_and_methods(server):
         (256, lambda size: {"stop_token_ids": [5] * size}),
         (20, lambda size: {"logprobs": True, "top_logprobs": size}),
         (64, lambda size: {"metadata": nested(size - 1)}),
+        (50_000, lambda size: {"user": "\\", "metadata": [[]] * (size - 4)}),
         (128, lambda size: {"tools": [tool(f"f{i}") for i in range(size)], "tool_choice": "none"}),
         (2**17, lambda size: {"json_schema": {"title": "a" * (size - len('{"title":""}'))}}),
     ],
@@ -135,6 +136,17 @@ def test_each_limit_is_exact(server, limit, fields):
 )
 def test_limits_on_totals(server, path, body, limit):
     assert str(limit) in server.refusal(400, path, body)["message"]
+
+
+def test_brackets_in_a_text_are_not_counted_as_arrays(server):
+    text = '\\"[{' * 50_001
+    ids = server.json("/tokenize", {"prompt": text})["tokens"]
+    assert server.json("/detokenize", {"tokens": ids}) == {"prompt": text}
+
+
+def test_settings_that_rule_out_every_token_are_the_clients_fault(server, alone):
+    body = {"prompt": "a", "choices": ["b"], "stop_token_ids": alone.tokenize("b"), "min_tokens": 1}
+    assert "No token can be drawn" in server.refusal(400, COMPLETIONS, body)["message"]
 
 
 def test_the_limit_on_a_body(server):
