@@ -1,6 +1,8 @@
 """A conversation to token ids."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from kvdecode.errors import RequestError
@@ -23,15 +25,27 @@ class ChatEncoder:
     ) -> list[int]:
         checked = check_messages(messages)
         source = self._choose_template(tools is not None)
-        variables = self._variables(add_generation_prompt, tools, template_args)
-        if any(map(has_parts, checked)) and not _reads_parts(source, checked, variables):
+        given = _check_arguments(tools, template_args)
+
+        def rendered(messages: list[Message], on_text: Callable[[str], str]) -> str:
+            variables = {
+                **self._named,
+                "documents": None,
+                **plain(given, "template_args", on_text),
+                "messages": plain(messages, "messages", on_text),
+                "tools": plain(tools, "tools", on_text),
+                "add_generation_prompt": bool(add_generation_prompt),
+            }
+            return render(source, variables)
+
+        if any(map(has_parts, checked)) and not _reads_parts(
+            partial(rendered, on_text=str), checked
+        ):
             checked = [join_parts(message) for message in checked]
-        variables["messages"] = plain(checked, "messages", self._shield.hide)
         try:
-            rendered = render(source, variables)
+            return self._shield.encode(partial(rendered, checked))
         except RequestError as error:  # Its reason may quote a message.
             raise RequestError(self._shield.reveal(str(error))) from None
-        return self._shield.encode(rendered)
 
     def _choose_template(self, with_tools: bool) -> str:
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
@@ -42,43 +56,39 @@ class ChatEncoder:
             )
         return self._templates[name]
 
-    def _variables(
-        self, add_generation_prompt: bool, tools: object, template_args: object
-    ) -> dict[str, Any]:
-        if tools is not None and not (
-            isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
-        ):
-            raise RequestError("tools must be a list of dicts, each a tool's JSON schema.")
-        arguments = {} if template_args is None else template_args
-        if not isinstance(arguments, Mapping) or not all(isinstance(k, str) for k in arguments):
-            raise RequestError("template_args must be a dict from variable names to values.")
-        for name in _RESERVED:
-            if name in arguments:
-                raise RequestError(f"template_args cannot set {name}. Pass it as an argument.")
-        return {
-            **self._named,
-            "documents": None,
-            **plain(arguments, "template_args", self._shield.hide),
-            "tools": plain(tools, "tools", self._shield.hide),
-            "add_generation_prompt": bool(add_generation_prompt),
-        }
+
+def _check_arguments(tools: object, template_args: object) -> Mapping[str, Any]:
+    if tools is not None and not (
+        isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
+    ):
+        raise RequestError("tools must be a list of dicts, each a tool's JSON schema.")
+    arguments = {} if template_args is None else template_args
+    if not isinstance(arguments, Mapping) or not all(isinstance(k, str) for k in arguments):
+        raise RequestError("template_args must be a dict from variable names to values.")
+    for name in _RESERVED:
+        if name in arguments:
+            raise RequestError(f"template_args cannot set {name}. Pass it as an argument.")
+    return arguments
 
 
-def _reads_parts(source: str, messages: list[Message], variables: dict[str, Any]) -> bool:
+def _reads_parts(rendered: Callable[[list[Message]], str], messages: list[Message]) -> bool:
     """Whether the template understands content parts in these messages, found by a trial.
 
-    One that expects strings fails on a list, leaves it out, or prints it whole, fields and all.
+    One that expects strings fails on a list, leaves parts out, or prints it whole, fields and all.
     """
-    trial = plain(messages, "messages", str)
-    labels = []
-    for i, message in enumerate(trial):
-        if has_parts(message):
-            if not message["content"]:
-                return False
-            labels.append(f"trial-text-{i}-")
-            message["content"] = [{"type": "text", "text": labels[-1], "trial-field": True}]
+    trial, labels = [], set()
+    for i, message in enumerate(messages):
+        if not has_parts(message):
+            trial.append(message)
+            continue
+        if not message["content"]:
+            return False
+        texts = [f"trial-text-{i}-{j}-" for j in range(len(message["content"]))]
+        parts = [{"type": "text", "text": text, "trial-field": True} for text in texts]
+        trial.append(message | {"content": parts})
+        labels.update(texts)
     try:
-        rendered = render(source, variables | {"messages": trial})
+        text = rendered(trial)
     except RequestError:
         return False
-    return "trial-field" not in rendered and all(label in rendered for label in labels)
+    return "trial-field" not in text and labels <= set(re.findall(r"trial-text-\d+-\d+-", text))

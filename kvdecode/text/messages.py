@@ -53,6 +53,8 @@ def _check_message(given: object, where: str) -> Message:
             message["reasoning_content"] = message[key]
             message.setdefault("thinking", message[key])
             break
+    if message.get("tool_calls"):
+        message.setdefault("content", "")  # Many templates add it to a string.
     content = message.get("content")
     if isinstance(content, list | tuple):
         for i, part in enumerate(content):
@@ -62,7 +64,7 @@ def _check_message(given: object, where: str) -> Message:
                     f"{where}['content'][{i}] is not a text part. Only text is supported: "
                     'write it as {"type": "text", "text": "Hello"}.'
                 )
-    elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+    elif not isinstance(content, str):
         raise RequestError(
             f"{where} needs content that is a string or a list of text parts, as in {_EXAMPLE}."
         )

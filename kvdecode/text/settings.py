@@ -86,6 +86,7 @@ def _undeclared_tokens(backend: Backend, settings: dict[str, Any]) -> dict[str, 
         if isinstance(settings.get(key), list):
             mentioned += settings[key]
     for token in mentioned:
-        if (content := _content(token)) and content not in backend.added:
-            tokens.setdefault(content, _flags(token) | {"special": True})
+        if content := _content(token):
+            flags = tokens.get(content) or backend.added.get(content) or _flags(token)
+            tokens[content] = flags | {"special": True}
     return {text: flags for text, flags in tokens.items() if backend.added.get(text) != flags}

@@ -4,14 +4,21 @@ Before rendering, one character of each such text is swapped for a secret code, 
 tokens left in the result are the template's own. If the user did write one, the template's are
 renamed to secret aliases, and the text goes to a twin tokenizer that knows only those. It is
 still encoded in one piece, so spaces and merges around the tokens come out as they always do.
+
+A template that cuts a word out of the text, or changes its case, can spell a token that was not
+there. So it also runs on text with every bracket hidden, and must write the same special tokens.
 """
 
 import json
 import re
 import secrets
+from collections.abc import Callable
 from functools import cached_property
+from unicodedata import category
 
 from kvdecode.text.backend import Backend
+
+_BRACKETS = ("Ps", "Pe", "Sm")  # Unicode counts < and > among the mathematical signs.
 
 
 class Shield:
@@ -26,8 +33,24 @@ class Shield:
         self._secret = f"{secrets.randbelow(10**24):024}"
         self._code = re.compile(self._secret + "([0-9]{7})")
         self._aliases = {text: f"<{self._secret}:{i}>" for i, text in backend.specials.items()}
+        ends = {end for text in texts for end in text[:1] + text[-1:]}
+        self._brackets = {ord(c): self._coded(c) for c in ends if category(c) in _BRACKETS}
 
-    def hide(self, text: str) -> str:
+    def encode(self, render: Callable[[Callable[[str], str]], str]) -> list[int]:
+        """The ids of what `render` gives, once it has put each user's text through its argument."""
+        rendered = render(self._hide)
+        # Templates look for tags such as </think>, so this one serves only where the two disagree.
+        safe = render(lambda text: self._hide(text).translate(self._brackets))
+        is_forged = self._special.findall(rendered) != self._special.findall(safe)
+        return self._ids(safe if is_forged else rendered)
+
+    def reveal(self, text: str) -> str:
+        return self._code.sub(lambda code: chr(int(code[1])), text)
+
+    def _coded(self, character: str) -> str:
+        return f"{self._secret}{ord(character):07}"
+
+    def _hide(self, text: str) -> str:
         """Break up special tokens in `text`, and halves at its ends that other text may finish."""
         places, position = set(), 0
         while found := self._special.search(text, position):
@@ -41,14 +64,11 @@ class Shield:
                 places.add(start + size - 1)
         pieces, position = [], 0
         for place in sorted(places):
-            pieces += [text[position:place], f"{self._secret}{ord(text[place]):07}"]
+            pieces += [text[position:place], self._coded(text[place])]
             position = place + 1
         return "".join([*pieces, text[position:]])
 
-    def reveal(self, text: str) -> str:
-        return self._code.sub(lambda code: chr(int(code[1])), text)
-
-    def encode(self, rendered: str) -> list[int]:
+    def _ids(self, rendered: str) -> list[int]:
         """The ids of what a template made of hidden text."""
         text = self.reveal(rendered)
         ids = self._backend.encode(text, add_special_tokens=False)
