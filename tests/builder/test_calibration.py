@@ -6,12 +6,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import gpu_families
 import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
 import torch
-from checkpoints import VOCAB_SIZE, tiny_gpt2, tiny_llama
+from checkpoints import VOCAB_SIZE, tiny, tiny_gpt2, tiny_llama
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
@@ -111,6 +112,7 @@ def test_any_shape_and_dead_inputs_round_within_range(inputs, tokens, magnitude)
         partial(tiny_llama, attention_bias=True, mlp_bias=True, head_dim=20, hidden_act="relu"),
         tiny_gpt2,
         partial(tiny_gpt2, scale_attn_by_inverse_layer_idx=True, activation_function="gelu"),
+        *(pytest.param(make, id=name) for name, make in gpu_families.MODELS.items()),
     ],
 )
 def test_the_statistics_come_from_what_transformers_computes(make, tmp_path, monkeypatch):
@@ -127,18 +129,22 @@ def test_the_statistics_come_from_what_transformers_computes(make, tmp_path, mon
         list(carried.layers())
         found = carried.head(0).inputs
     expected = [model.base_model(torch.tensor([ids])).last_hidden_state[0] for ids in sequences]
-    exact_gelu = getattr(model.config, "activation_function", "") == "gelu"
+    exact_gelu = "gelu" in (
+        getattr(model.config, key, "") for key in ("activation_function", "hidden_act")
+    )
     np.testing.assert_allclose(found, torch.cat(expected), atol=5e-3 if exact_gelu else 1e-4)
 
 
-@pytest.mark.parametrize("make", [tiny_llama, tiny_gpt2])
-def test_self_calibration_is_nearer_to_the_checkpoint_than_plain_int4(make, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "gpt_neox", "granite", "phi3"])
+def test_self_calibration_is_nearer_to_the_checkpoint_than_plain_int4(family, tmp_path):
     """As in a trained model, a few of each norm's outputs are much larger than the rest."""
     folder = tmp_path / "model"
-    model = make(folder)
+    model = tiny(family, folder)
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1 and name.endswith("weight"):
-            parameter *= torch.where(torch.arange(len(parameter)) % 9 == 0, 2.5, 0.3)
+            one = int(family == "gemma3_text")
+            gains = torch.where(torch.arange(len(parameter)) % 9 == 0, 2.5, 0.3)
+            parameter.copy_((parameter + one) * gains - one)
     model.save_pretrained(folder)
     with LLM(folder, precision="int4") as plain:
         before = divergence(model, plain, RANDOM)
