@@ -42,6 +42,10 @@ class Manifest:
     parameters: int
     weight_bytes: int
     """The bytes of weights that one decoding step reads."""
+    form: Literal["paged", "shared"] = "paged"
+    """A GPU graph is `shared` if its target is, or has no sound paged attention for the model."""
+    capturable: bool = True
+    """Whether a `shared` graph stays right in a session that captures steps."""
 
     def write(self, folder: Path) -> None:
         fields = {"version": VERSION, **asdict(self)}

@@ -55,7 +55,8 @@ bool ExportRunner::forward(std::span<const Row> rows) {
     const bool batches =
         contract_.batches && count == 1 && row.position > 0 && contract_.layout != Layout::none;
     (batches ? together : alone)
-        .push_back({row.pages, row.position, count, row.position + count - row.results, results});
+        .push_back({row.pages, row.position, count, row.position + count - row.results, results,
+                    row.position_shift});
     results += row.results * contract_.width;
   }
   const Bank* batch = run_together(together);

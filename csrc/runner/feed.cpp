@@ -102,7 +102,8 @@ double Feed::value(const contract::Input& input, Place place) const {
     case Role::hidden:
       return piece.pages.empty() ? 0 : get<float>(token(), place.feature);
     case Role::positions:
-      return plus_offset(std::min(piece.position + place.token, contract.max_length - 1));
+      return plus_offset(std::min(piece.position + place.token, contract.max_length - 1) +
+                         piece.position_shift);
     case Role::mask:
       return sees(input, place) ? input.visible : input.blocked;
     case Role::has_past:

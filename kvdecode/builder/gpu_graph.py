@@ -6,7 +6,7 @@ have room as well. A norm gives the same result in any unit, once its epsilon is
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,15 @@ import numpy as np
 from onnx import helper
 
 from kvdecode.architectures.spec import EMBEDDING, HEAD, POSITIONS, Activation, Layer
-from kvdecode.builder.gpu_attention import CONTRIB, Attention, head_size, pick
-from kvdecode.builder.gpu_weights import BITS, add_floats, add_quantised, narrowed
+from kvdecode.builder.gpu_attention import (
+    CONTRIB,
+    Attention,
+    fitted,
+    has_frail_window,
+    head_size,
+    pick,
+)
+from kvdecode.builder.gpu_weights import BITS, add_floats, add_quantised, add_vector
 from kvdecode.builder.graph import Graph, new_graph
 from kvdecode.builder.matrix import BLOCK, FLOATS, Array
 from kvdecode.builder.packing import fused_format
@@ -23,7 +30,7 @@ from kvdecode.builder.weights import Weights
 from kvdecode.errors import DeviceError
 from kvdecode.manifest import GpuTarget
 
-_NORMS = {"rms": "SkipSimplifiedLayerNormalization", "layer": "SkipLayerNormalization"}
+_NORMS = {"rms": "SimplifiedLayerNormalization", "layer": "LayerNormalization"}
 _ACTIVATIONS: dict[Activation, tuple[str, str, dict[str, Any]]] = {
     "silu": (CONTRIB, "QuickGelu", {"alpha": 1.0}),
     "gelu": ("", "Gelu", {}),
@@ -36,7 +43,7 @@ def write(weights: Weights, target: GpuTarget, folder: Path) -> None:
     """Write the weights, the target's graph, and the manifest."""
     if target.provider == "webgpu" and target.dtype == "bf16":
         raise DeviceError("WebGPU has no bf16. Use precision auto or fp16.")
-    sizes = [head_size(layer) for layer in weights.spec.layers]
+    target = fitted(target, weights.spec)
     precision = weights.precision if weights.precision in BITS else target.dtype
     with new_graph(weights, precision, folder) as graph:
         attention = Attention(graph, target)
@@ -44,12 +51,14 @@ def write(weights: Weights, target: GpuTarget, folder: Path) -> None:
 
     name, kv_dtype = f"{target.provider}-{target.form}.onnx", FLOATS[target.dtype]
     graph.save(folder / name, attention.inputs, attention.results, attention.caches, kv_dtype)
-    graph.manifest({target.dtype: name}, precision, sizes[0]).write(folder)
+    manifest = graph.manifest({target.dtype: name}, precision, head_size(weights.spec.layers[0]))
+    capturable = not has_frail_window(target, weights.spec)
+    replace(manifest, form=target.form, capturable=capturable).write(folder)
 
 
 @dataclass(frozen=True)
 class _Stream:
-    """The residual stream, as terms that the next norm will add up."""
+    """The residual stream, as terms that the next norm will add up. All are in its unit."""
 
     earlier: str
     branch: str
@@ -63,78 +72,127 @@ class _Decoder:
         self._stream_dtype, self._shrink = (
             ("fp32", 1 / 16) if target.dtype == "fp16" else (target.dtype, 1.0)
         )
+        self._epsilon = self._spec.epsilon * self._shrink**2
 
     def add_model(self) -> None:
+        scale = self._spec.embedding_scale
         if self._spec.learned_positions:
             stream = _Stream(
-                self._embed("input_ids", EMBEDDING), self._embed("position_ids", POSITIONS)
+                self._embed("input_ids", EMBEDDING, scale), self._embed("position_ids", POSITIONS)
             )
         else:
-            half = self._embed("input_ids", EMBEDDING, 0.5)  # every norm takes two terms
+            half = self._embed("input_ids", EMBEDDING, scale / 2)  # every norm takes two terms
             stream = _Stream(half, half)
         for index, layer in enumerate(self._spec.layers):
             stream = self._layer(stream, index, layer)
-        x, _ = self._norm("final_norm", stream, keep_sum=False)
-        head = "head" if HEAD in self._weights.shapes else "embedding"
-        self._cast(self._product("head", x, [head]), "fp32", "logits")
+        x, _ = self._sum_and_norm("final_norm", stream, keep_sum=False)
+        self._logits(x)
 
     def _layer(self, stream: _Stream, index: int, layer: Layer) -> _Stream:
         at = f"layers.{index}"
-        x, residual = self._norm(f"{at}.attention_norm", stream)
+        x, residual = self._sum_and_norm(f"{at}.attention_norm", stream)
         qkv = self._linear(f"{at}.qkv", x, [f"{at}.query", f"{at}.key", f"{at}.value"])
         attended = self._attention.add(qkv, index, layer)
         if index == len(self._spec.layers) - 1:
             # Every token's KV is now written, so the rest matters only where logits are wanted.
             attended, residual = map(self._attention.wanted_rows, (attended, residual))
-        x, residual = self._norm(f"{at}.mlp_norm", self._feed(f"{at}.output", attended, residual))
-        return self._feed(f"{at}.down", self._hidden(at, x, layer), residual)
+        branch, bias = self._branch(f"{at}.output", attended, f"{at}.attention_post_norm", layer)
+        if not layer.parallel:
+            x, residual = self._sum_and_norm(f"{at}.mlp_norm", _Stream(residual, branch, bias))
+            return _Stream(residual, *self._mlp(at, x, layer))
+        x = self._from_stream(self._norm(f"{at}.mlp_norm", residual))
+        residual = self._graph.node("", "Add", [residual, branch], [f"{at}.attended"])
+        branch, mlp_bias = self._mlp(at, x, layer)
+        biases = [each for each in (bias, mlp_bias) if each is not None]
+        return _Stream(residual, branch, np.sum(biases, axis=0) if biases else None)
 
-    def _hidden(self, at: str, x: str, layer: Layer) -> str:
-        domain, op, fields = _ACTIVATIONS[layer.activation]
-        if not layer.gated:
+    def _mlp(self, at: str, x: str, layer: Layer) -> tuple[str, Array | None]:
+        graph, (domain, op, fields) = self._graph, _ACTIVATIONS[layer.activation]
+        unit = 1.0
+        if layer.gated:
+            gate, up = f"{at}.gate", f"{at}.up"
+            both = self._linear(f"{at}.mlp", x, [gate, up])
+            graph.node("", "Split", [both], [gate, up], axis=-1, num_outputs=2)
+            opened = graph.node(domain, op, [gate], [f"{at}.activation"], **fields)
+            if layer.post_norms:  # Nothing in training kept this product small.
+                unit = self._shrink
+            up = self._scaled(up, unit, self._dtype)
+            hidden = graph.node("", "Mul", [opened, up], [f"{at}.hidden"])
+        else:
             up = self._linear(f"{at}.mlp", x, [f"{at}.up"])
-            return self._graph.node(domain, op, [up], [f"{at}.hidden"], **fields)
-        gate, up = f"{at}.gate", f"{at}.up"
-        both = self._linear(f"{at}.mlp", x, [gate, up])
-        self._graph.node("", "Split", [both], [gate, up], axis=-1, num_outputs=2)
-        opened = self._graph.node(domain, op, [gate], [f"{at}.activation"], **fields)
-        return self._graph.node("", "Mul", [opened, up], [f"{at}.hidden"])
+            hidden = graph.node(domain, op, [up], [f"{at}.hidden"], **fields)
+        return self._branch(f"{at}.down", hidden, f"{at}.mlp_post_norm", layer, unit)
 
-    def _embed(self, ids: str, table: str, share: float = 1.0) -> str:
+    def _branch(
+        self, module: str, x: str, post_norm: str, layer: Layer, unit: float = 1.0
+    ) -> tuple[str, Array | None]:
+        """Project `x`, which is already multiplied by `unit`, to a stream's branch and bias."""
+        final = self._shrink * layer.residual_scale
+        factor = self._shrink if layer.post_norms else final
+        branch = self._to_stream(self._product(module, x, [module], factor / unit))
+        if (bias := self._bias([module])) is not None:
+            bias = bias * np.float32(factor)
+        if not layer.post_norms:
+            return branch, bias
+        return self._norm(post_norm, self._biased(branch, bias, self._stream_dtype), final), None
+
+    def _logits(self, x: str) -> None:
+        head = "head" if HEAD in self._weights.shapes else "embedding"
+        scale, cap = self._spec.logit_scale, self._spec.logit_cap
+        product = self._product("head", x, [head])
+        if scale == 1 and cap is None:
+            self._cast(product, "fp32", "logits")
+            return
+        x = self._cast(product, "fp32", "head.wide")
+        if cap is not None:
+            x = self._graph.node("", "Tanh", [self._scaled(x, scale / cap, "fp32")], ["head.tanh"])
+        factor = self._graph.constant("logits.factor", np.array(cap or scale, np.float32))
+        self._graph.node("", "Mul", [x, factor], ["logits"])
+
+    def _embed(self, ids: str, table: str, factor: float = 1.0) -> str:
         add_floats(self._graph, table, [table], self._dtype)
         x = self._graph.node("", "Gather", [table, ids], [table.removesuffix(".weight")], axis=0)
-        return self._scaled(self._to_stream(x), share * self._shrink, self._stream_dtype)
+        return self._scaled(self._to_stream(x), factor * self._shrink, self._stream_dtype)
 
-    def _norm(self, name: str, stream: _Stream, keep_sum: bool = True) -> tuple[str, str]:
+    def _sum_and_norm(self, name: str, stream: _Stream, keep_sum: bool = True) -> tuple[str, str]:
         """The normalised stream in the graph's type, and the stream's sum."""
-        vectors = {f"{name}.weight": self._weights.vector(f"{name}.weight")}
-        if self._spec.norm == "layer":
-            vectors[f"{name}.bias"] = self._weights.vector(f"{name}.bias")
+        inputs = [stream.branch, stream.earlier, *self._norm_vectors(name)]
         if stream.bias is not None:
-            vectors[f"{name}.branch_bias"] = stream.bias * np.float32(self._shrink)
-        constants = [self._vector(*item, self._stream_dtype) for item in vectors.items()]
+            bias = add_vector(self._graph, f"{name}.branch_bias", stream.bias, self._stream_dtype)
+            inputs.append(bias)
         x = self._graph.node(
             CONTRIB,
-            _NORMS[self._spec.norm],
-            [stream.branch, stream.earlier, *constants],
+            f"Skip{_NORMS[self._spec.norm]}",
+            inputs,
             [name, "", "", f"{name}.sum"] if keep_sum else [name],
-            epsilon=self._spec.epsilon * self._shrink**2,
+            epsilon=self._epsilon,
         )
-        if self._stream_dtype != self._dtype:
-            x = self._cast(x, self._dtype, f"{name}.narrow")
-        return x, f"{name}.sum"
+        return self._from_stream(x), f"{name}.sum"
 
-    def _feed(self, module: str, x: str, residual: str) -> _Stream:
-        """Project into the residual stream."""
-        branch = self._to_stream(self._product(module, x, [module], self._shrink))
-        return _Stream(residual, branch, self._bias([module]))
+    def _norm(self, name: str, x: str, factor: float = 1.0) -> str:
+        """Normalise values of the stream's type and unit."""
+        op, inputs = _NORMS[self._spec.norm], [x, *self._norm_vectors(name, factor)]
+        return self._graph.node(
+            "", op, inputs, [name], axis=-1, epsilon=self._epsilon, stash_type=1
+        )
+
+    def _norm_vectors(self, norm: str, factor: float = 1.0) -> list[str]:
+        names = [
+            name for name in (f"{norm}.weight", f"{norm}.bias") if name in self._weights.shapes
+        ]
+        return [
+            add_vector(self._graph, name, self._weights.vector(name) * factor, self._stream_dtype)
+            for name in names
+        ]
 
     def _linear(self, name: str, x: str, modules: Sequence[str]) -> str:
-        product = self._product(name, x, modules)
-        if (bias := self._bias(modules)) is None:
-            return product
-        vector = self._vector(f"{name}.bias", bias, self._dtype)
-        return self._graph.node("", "Add", [product, vector], [f"{name}.biased"])
+        return self._biased(self._product(name, x, modules), self._bias(modules), self._dtype)
+
+    def _biased(self, x: str, bias: Array | None, dtype: str) -> str:
+        if bias is None:
+            return x
+        vector = add_vector(self._graph, f"{x}.bias", bias, dtype)
+        return self._graph.node("", "Add", [x, vector], [f"{x}.biased"])
 
     def _product(self, name: str, x: str, modules: Sequence[str], factor: float = 1.0) -> str:
         graph, parts = self._graph, [f"{module}.weight" for module in modules]
@@ -177,9 +235,6 @@ class _Decoder:
             return None
         return np.concatenate([self._weights.vector(f"{module}.bias") for module in modules])
 
-    def _vector(self, name: str, values: Array, dtype: str) -> str:
-        return self._graph.constant(name, narrowed(values, dtype, name))
-
     def _scaled(self, x: str, factor: float, dtype: str) -> str:
         if factor == 1:
             return x
@@ -189,6 +244,10 @@ class _Decoder:
     def _to_stream(self, x: str) -> str:
         same = self._stream_dtype == self._dtype
         return x if same else self._cast(x, self._stream_dtype, f"{x}.wide")
+
+    def _from_stream(self, x: str) -> str:
+        same = self._stream_dtype == self._dtype
+        return x if same else self._cast(x, self._dtype, f"{x}.narrow")
 
     def _cast(self, x: str, dtype: str, name: str) -> str:
         to = helper.np_dtype_to_tensor_dtype(FLOATS[dtype])

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from kvdecode.architectures.spec import Layer
 from kvdecode.builder.graph import Graph
 from kvdecode.builder.matrix import BLOCK, FLOATS, Array, Rows, padded, slabs, two_per_byte
 from kvdecode.builder.quantise import convert, expand
@@ -17,7 +18,7 @@ BITS = {"int8": 8, "int4": 4}
 _LARGEST_PAGE = 256
 
 
-def narrowed(values: Array, dtype: str, name: str) -> Array:
+def _narrowed(values: Array, dtype: str, name: str) -> Array:
     try:
         return convert(values, dtype).values
     except OverflowError:
@@ -27,13 +28,17 @@ def narrowed(values: Array, dtype: str, name: str) -> Array:
         ) from None
 
 
+def add_vector(graph: Graph, name: str, values: Array, dtype: str) -> str:
+    return graph.constant(name, _narrowed(values, dtype, name))
+
+
 def add_floats(graph: Graph, name: str, parts: Sequence[str], dtype: str) -> int:
     """Store the parts as one matrix of floats, whatever their format. Returns its bytes."""
     shape = _fused_shape(graph, parts)
     start = end = graph.next_offset()
     for part, rows in _slabs(graph, parts):
         values = rows.values if rows.scales is None else expand(rows)
-        end = graph.put(end, narrowed(values, dtype, part))
+        end = graph.put(end, _narrowed(values, dtype, part))
     return graph.external(name, FLOATS[dtype], shape, start)
 
 
@@ -50,20 +55,30 @@ def add_quantised(graph: Graph, name: str, parts: Sequence[str], bits: int, dtyp
         values = padded(rows.values, 1, BLOCK)
         unsigned = two_per_byte(values) if bits == 4 else values.view(np.uint8) ^ 0x80
         values_at = graph.put(values_at, unsigned)
-        scales_at = graph.put(scales_at, narrowed(rows.scales, dtype, part))
+        scales_at = graph.put(scales_at, _narrowed(rows.scales, dtype, part))
     return size
 
 
-def add_rotary(graph: Graph, name: str, frequencies: Array, dtype: str) -> list[str]:
-    """Store cosines and sines for whole pages of positions, and return the two tables' names."""
-    positions = graph.weights.spec.max_length + -graph.weights.spec.max_length % _LARGEST_PAGE
+def add_rotary(graph: Graph, name: str, layer: Layer, dtype: str) -> list[str]:
+    """Store cosines and sines for whole pages of positions, and return the two tables' names.
+
+    `Spec.short_length` says how LongRoPE's two kinds of rows follow one another.
+    """
+    assert layer.rotary is not None
+    spec, width = graph.weights.spec, len(layer.rotary)
+    positions = spec.max_length + -spec.max_length % _LARGEST_PAGE
+    runs = [(positions, layer.long_rotary or layer.rotary)]
+    if spec.short_length is not None:
+        runs.insert(0, (spec.short_length, layer.rotary))
     tables = {f"{name}.cos": np.cos, f"{name}.sin": np.sin}
     for table, wave in tables.items():
         end = graph.next_offset()
-        graph.external(table, FLOATS[dtype], [positions, len(frequencies)], end)
-        for start, stop in slabs(positions, len(frequencies)):
-            angles = np.outer(np.arange(start, stop, dtype=np.float32), frequencies)
-            end = graph.put(end, narrowed(wave(angles), dtype, table))
+        graph.external(table, FLOATS[dtype], [sum(rows for rows, _ in runs), width], end)
+        for rows, frequencies in runs:
+            for start, stop in slabs(rows, width):
+                steps = np.arange(start, stop, dtype=np.float32)
+                values = wave(np.outer(steps, np.array(frequencies, np.float32)))
+                end = graph.put(end, _narrowed(values * layer.rotary_scale, dtype, table))
     return list(tables)
 
 

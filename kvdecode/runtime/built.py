@@ -21,10 +21,10 @@ _SHARED_INPUTS = (
 
 
 def open_built(folder: Path, options: Options, device: Device, target: GpuTarget | None) -> Runner:
-    if target is None or target.form == "paged":
+    manifest = Manifest.read(folder)
+    if target is None or manifest.form == "paged":
         return PagedRunner(folder, options, device, target)
 
-    manifest = Manifest.read(folder)
     caches = tuple(
         Cache(
             past=f"past.{layer}.{kind}",
@@ -47,7 +47,7 @@ def open_built(folder: Path, options: Options, device: Device, target: GpuTarget
         batches=True,
     )
     graph = folder / manifest.graphs[target.dtype]
-    session = Session.built(graph, options, device, capturable=True)
+    session = Session.built(graph, options, device, manifest.capturable)
     runner = ExportRunner(
         contract,
         session,

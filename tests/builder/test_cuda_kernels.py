@@ -12,6 +12,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+import gpu_families
 import hollow_cuda
 import onnx
 import onnxruntime
@@ -58,12 +59,19 @@ def graph_for(folder, precision, dtype, form, bounds):
     return entry / Manifest.read(entry).graphs[dtype]
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_every_node_has_a_cuda_kernel_that_accepts_its_inputs(tmp_path, inspect, model):
-    MODELS[model](tmp_path)
+@pytest.mark.parametrize(
+    ("models", "precisions"),
+    [(MODELS, ["auto", "int8", "int4"]), (gpu_families.MODELS, ["auto"])],
+    ids=["precisions", "families"],
+)
+def test_every_node_has_a_cuda_kernel_that_accepts_its_inputs(
+    tmp_path, inspect, models, precisions
+):
+    for name, make in models.items():
+        make(tmp_path / name)
     cases = {
-        graph_for(tmp_path, precision, dtype, *form): (precision, dtype, *form)
-        for precision, dtype, form in product(["auto", "int8", "int4"], ["fp16", "bf16"], FORMS)
+        graph_for(tmp_path / name, precision, dtype, *form): (name, precision, dtype, *form)
+        for name, precision, dtype, form in product(models, precisions, ["fp16", "bf16"], FORMS)
     }
     for graph, report in inspect(list(cases)).items():
         assert report.keys() == {"copies", "CUDAExecutionProvider"}, (cases[graph], report)

@@ -8,21 +8,22 @@ import copy
 import shutil
 from functools import partial
 
+import gpu_families
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
-from checkpoints import GPU_LLAMA, VOCAB_SIZE, gains_of, tiny_gpt2, tiny_llama
+from checkpoints import GPU_LLAMA, MAX_LENGTH, VOCAB_SIZE, gains_of, tiny, tiny_gpt2, tiny_llama
 from onnx import TensorProto, numpy_helper
 
-from kvdecode.builder import build, matrix, prepare, sources, stored_dtype
+from kvdecode.builder import build, gpu_weights, matrix, prepare, sources, stored_dtype
 from kvdecode.builder.quantise import convert
 from kvdecode.errors import DeviceError, ModelError
 from kvdecode.hub import locate
 from kvdecode.manifest import GpuTarget, Manifest
 
-IDS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(1, 41), dtype=np.int32)
+IDS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(1, 60), dtype=np.int32)
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 MODELS = {
     "llama": partial(tiny_llama, **GPU_LLAMA),
@@ -54,12 +55,12 @@ def widened(model):
         if value.type.tensor_type.elem_type in HALVES:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     for node in graph.node:
-        if node.op_type == "Cast":
+        if node.op_type == "Cast" and node.attribute[0].i in HALVES:
             node.attribute[0].i = TensorProto.FLOAT
     return model
 
 
-def run(model, chunks):
+def run(model, chunks, shift=0):
     """Feed IDS as (start, stop, first result) chunks, and yield each step's outputs by name."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -74,7 +75,7 @@ def run(model, chunks):
     for start, stop, first in chunks:
         step = {
             "input_ids": IDS[:, start:stop],
-            "position_ids": [range(start, stop)],
+            "position_ids": [range(start + shift, stop + shift)],
             "last_positions": [stop - 1],
             "capacity": [64],
             "first_result": [first],
@@ -85,10 +86,10 @@ def run(model, chunks):
         yield outputs
 
 
-def check_logits(model, reference, tolerance):
-    expected = reference.float()(torch.tensor(IDS)).logits.numpy()
-    chunks = [(0, 25, 0), (25, 40, 12), (40, 41, 0)]
-    for (start, stop, first), outputs in zip(chunks, run(model, chunks), strict=True):
+def check_logits(model, reference, tolerance, length=41, shift=0):
+    expected = reference.float()(torch.tensor(IDS[:, :length])).logits.numpy()
+    chunks = [(0, 25, 0), (25, length - 1, 12), (length - 1, length, 0)]
+    for (start, stop, first), outputs in zip(chunks, run(model, chunks, shift), strict=True):
         wanted = expected[:, start + first : stop]
         np.testing.assert_allclose(outputs["logits"], wanted, atol=tolerance, rtol=0)
 
@@ -105,6 +106,20 @@ def check_logits(model, reference, tolerance):
 def test_logits_match_transformers(tmp_path, name, provider, dtype, stored, tolerance):
     reference = MODELS[name](tmp_path, dtype=stored)
     check_logits(widened(load(tmp_path, provider=provider, dtype=dtype)), reference, tolerance)
+
+
+@pytest.mark.parametrize("name", gpu_families.MODELS)
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
+    """No tensor is rounded here, but for Gemma's embedding scale in bf16."""
+    monkeypatch.setattr(gpu_weights, "FLOATS", {dtype: np.dtype(np.float32)})
+    monkeypatch.setattr(gpu_weights, "_narrowed", lambda values, *_: values.astype(np.float32))
+    reference = gpu_families.MODELS[name](tmp_path)
+    model = widened(load(tmp_path, dtype=dtype))
+    tolerance = 0.02 if dtype == "bf16" and name in ("gemma2", "gemma3_text") else 2e-4
+    check_logits(model, reference, tolerance, gpu_families.SHORT_LENGTH)
+    if "longrope" in name:
+        check_logits(model, reference, tolerance, 60, shift=gpu_families.SHORT_LENGTH)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -127,6 +142,17 @@ def test_quantised_weights_have_the_cpus_values(tmp_path, name, precision):
     check_logits(widened(load(tmp_path, precision)), reference, 0.005)
 
 
+@pytest.mark.parametrize("name", ["gemma2", "gpt_neox", "granite"])
+def test_multipliers_reach_quantised_products(tmp_path, name):
+    reference = gpu_families.MODELS[name](tmp_path)
+    for weight in reference.parameters():
+        if weight.ndim == 2:  # Every block gets the same scale, which holds its values exactly.
+            weight.copy_((weight * 256).round().clamp(-127, 127) / 256)
+            weight[:, ::32] = 127 / 256
+    reference.save_pretrained(tmp_path)
+    check_logits(widened(load(tmp_path, "int8")), reference, 0.01)
+
+
 @pytest.mark.parametrize("provider", ["cuda", "webgpu"])
 def test_a_residual_stream_beyond_fp16_does_not_overflow(tmp_path, provider):
     reference = MODELS["llama"](tmp_path)
@@ -136,7 +162,23 @@ def test_a_residual_stream_beyond_fp16_does_not_overflow(tmp_path, provider):
     states = reference(torch.tensor(IDS), output_hidden_states=True).hidden_states
     assert states[1].abs().max() > 4 * 65504
 
-    model = load(tmp_path, provider=provider)
+    check_nothing_overflows(load(tmp_path, provider=provider), reference)
+
+
+@pytest.mark.parametrize("provider", ["cuda", "webgpu"])
+def test_gemmas_large_activations_do_not_overflow(tmp_path, provider):
+    reference, largest = tiny("gemma3_text", tmp_path), []
+    for layer in reference.model.layers:
+        layer.pre_feedforward_layernorm.weight += 150
+        layer.post_feedforward_layernorm.weight += 100_000
+        layer.mlp.down_proj.register_forward_pre_hook(lambda _, x: largest.append(x[0].abs().max()))
+    reference.save_pretrained(tmp_path)
+    states = reference(torch.tensor(IDS[:, :41]), output_hidden_states=True).hidden_states
+    assert min(states[1].abs().max(), *largest) > 2 * 65504
+    check_nothing_overflows(load(tmp_path, provider=provider), reference)
+
+
+def check_nothing_overflows(model, reference):
     # The CPU computes fp16 nodes in float32, and rounds only the values that leave the graph.
     inner = [node.output[0] for node in model.graph.node[:-1]]
     inner += [node.output[3] for node in model.graph.node if len(node.output) == 4]
@@ -146,9 +188,9 @@ def test_a_residual_stream_beyond_fp16_does_not_overflow(tmp_path, provider):
     check_logits(model, reference, 0.05)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | gpu_families.MODELS)
 def test_the_forms_differ_only_in_attention_and_in_choosing_rows(tmp_path, name):
-    MODELS[name](tmp_path)
+    (MODELS | gpu_families.MODELS)[name](tmp_path)
     shared, paged = (load(tmp_path, form=form).graph for form in ("shared", "paged"))
     differences = set()
     for ours, theirs in zip(paged.node, shared.node, strict=True):
@@ -157,6 +199,7 @@ def test_the_forms_differ_only_in_attention_and_in_choosing_rows(tmp_path, name)
             assert (ours.input[0], ours.output) == (theirs.input[0], theirs.output)
         if ours.op_type == "PagedAttention":
             assert (ours.attribute, ours.input[8:]) == (theirs.attribute, theirs.input[7:])
+            assert ours.input[:5] == theirs.input[:5]
     assert differences == {("PagedAttention", "GroupQueryAttention"), ("Gather", "Slice")}
 
 
@@ -202,6 +245,23 @@ def test_a_head_that_is_too_large_is_refused(tmp_path):
     tiny_llama(tmp_path, head_dim=264)
     with pytest.raises(DeviceError, match=r"head size is 264.*device cpu"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["paged", "shared"])
+def test_webgpu_refuses_capped_scores(tmp_path, form):
+    tiny("gemma2", tmp_path)
+    with pytest.raises(DeviceError, match=r"attn_logit_softcapping.*cpu or cuda"):
+        load(tmp_path, provider="webgpu", form=form)
+
+
+@pytest.mark.parametrize(
+    ("provider", "window", "form"),
+    [("webgpu", MAX_LENGTH - 1, "shared"), ("webgpu", MAX_LENGTH, "paged"), ("cuda", 9, "paged")],
+)
+def test_a_window_that_matters_takes_the_shared_form_on_webgpu(tmp_path, provider, window, form):
+    tiny("mistral", tmp_path, sliding_window=window)
+    entry = prepare(locate(tmp_path), "auto", target(provider=provider, form="paged"))
+    assert (Manifest.read(entry).form, Manifest.read(entry).capturable) == (form, form == "paged")
 
 
 @pytest.mark.parametrize("module", ["query", "qkv"])
