@@ -91,7 +91,7 @@ def _text(
     tokenizer = next(filter(None, map(Tokenizer.load, places)), None)
     if tokenizer is None and other is not None:
         raise ModelError(f"{other} has no tokenizer.json. Name a source that has one.")
-    if tokenizer and runner.hidden_size is None and tokenizer.vocab_size > runner.vocab_size:
+    if tokenizer and runner.hidden_size is None and not tokenizer.fits(runner.vocab_size):
         raise ModelError(
             f"The tokenizer.json of {other or source.name} has {tokenizer.vocab_size} tokens, but "
             f"the model's vocabulary has only {runner.vocab_size}. It belongs to another model, or "
