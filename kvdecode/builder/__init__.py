@@ -46,8 +46,8 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
         if precision == "auto":
             remember(_stored_key(source), {"precision": weights.precision})
 
-    kind = precision if target is None else f"{precision} for a GPU"
-    return cached(key, make, model=str(source.folder or source.name), kind=kind)
+    kind = f"calibrated {precision}" if source.made_from else precision
+    return cached(key, make, model=source.owner, kind=f"{kind} for a GPU" if target else kind)
 
 
 def stored_dtype(source: Source, precision: str) -> Literal["fp16", "bf16"]:

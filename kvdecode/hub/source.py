@@ -27,6 +27,14 @@ class Source(ABC):
     cache_only: str | None = None
     """If `files` lists only what is cached: why the hub cannot be asked, and the cure."""
 
+    made_from: "Source | None" = None
+    """Set if `folder` is itself an entry of the cache."""
+
+    @property
+    def owner(self) -> str:
+        """The hub id or absolute path under which the cache lists what is built from this."""
+        return self.made_from.owner if self.made_from else str(self.folder or self.name)
+
     @abstractmethod
     def key(self) -> str:
         """An identity to cache builds under. It is cheap and needs no network."""

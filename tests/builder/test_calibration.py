@@ -26,7 +26,7 @@ from kvdecode.builder.calibration.workers import workers
 from kvdecode.builder.matrix import Rows
 from kvdecode.builder.quantise import convert, expand
 from kvdecode.builder.sources import open_weights
-from kvdecode.hub import locate
+from kvdecode.hub import cache, locate
 
 PROSE = (Path(__file__).parents[1] / "model" / "prose.txt").read_text(encoding="utf-8")
 EXPORT = Path(__file__).parents[1] / "exports" / "data" / "genai-phi3-int4"
@@ -137,12 +137,13 @@ def test_the_statistics_come_from_what_transformers_computes(make, tmp_path, mon
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "gpt_neox", "granite", "phi3"])
 def test_self_calibration_is_nearer_to_the_checkpoint_than_plain_int4(family, tmp_path):
-    """As in a trained model, a few of each norm's outputs are much larger than the rest."""
+    """As in a trained model, a few of the inputs that a norm gives a matrix are much larger."""
     folder = tmp_path / "model"
     model = tiny(family, folder)
+    one = int(family == "gemma3_text")
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1 and name.endswith("weight"):
-            one = int(family == "gemma3_text")
+        feeds_no_matrix = one and any(part in name for part in ("q_norm", "k_norm", "post_"))
+        if parameter.ndim == 1 and name.endswith("weight") and not feeds_no_matrix:
             gains = torch.where(torch.arange(len(parameter)) % 9 == 0, 2.5, 0.3)
             parameter.copy_((parameter + one) * gains - one)
     model.save_pretrained(folder)
@@ -296,6 +297,12 @@ def test_a_context_does_not_pass_between_calibrations(llama, tmp_path):
         context.save(tmp_path / "saved")
     with LLM(llama[0], precision="int4", calibration="self") as llm, pytest.raises(ModelError):
         llm.restore(tmp_path / "saved")
+
+
+def test_the_cache_lists_all_that_calibration_makes_under_the_checkpoint(llama):
+    LLM(llama[0], precision="int4", calibration="self").close()
+    listed = [(entry.model, entry.kind) for entry in cache.entries()]
+    assert listed == [(str(llama[0]), kind) for kind in ("calibrated int4", "calibration", "int8")]
 
 
 def test_the_build_command_gives_what_llm_runs(reader, tmp_path, monkeypatch):

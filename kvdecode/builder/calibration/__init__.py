@@ -47,7 +47,10 @@ def calibrated(source: Source, precision: str, calibration: Calibration) -> Sour
         with workers(calibration.threads) as run:
             built.write(Calibrated(exact, sequences, run), entry, "Calibrating")
 
-    return locate(cached({"source": source.key(), "calibration": [VERSION, calibration.key]}, make))
+    key = {"source": source.key(), "calibration": [VERSION, calibration.key]}
+    result = locate(cached(key, make, model=source.owner, kind="calibration"))
+    result.made_from = source
+    return result
 
 
 def _not_a_checkpoint(source: Source, kind: str) -> RequestError:
