@@ -161,7 +161,7 @@ class _Decoder:
         self._graph.step_bytes += self._graph.initializers[matrix].dims[0]
         bias = ""
         if f"{modules[0]}.bias" in shapes:
-            biases = [self._weights.vector(f"{module}.bias") for module in modules]
+            biases = [self._graph.bias(module) for module in modules]
             bias = self._graph.constant(f"{name}.bias", padded(fuse(biases, gated), TILE))
         norm_vectors = [self._vector(f"{norm}.{kind}") for kind in ("weight", "bias")]
         widths = [shapes[each][0] for each in matrices]

@@ -233,7 +233,7 @@ class _Decoder:
     def _bias(self, modules: Sequence[str]) -> Array | None:
         if f"{modules[0]}.bias" not in self._weights.shapes:
             return None
-        return np.concatenate([self._weights.vector(f"{module}.bias") for module in modules])
+        return np.concatenate([self._graph.bias(module) for module in modules])
 
     def _scaled(self, x: str, factor: float, dtype: str) -> str:
         if factor == 1:

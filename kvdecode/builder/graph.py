@@ -51,6 +51,20 @@ class Graph:
         self._nodes.append(node)
         return outputs[0]
 
+    def bias(self, module: str) -> Array:
+        """A module's bias, without the part of a key's that does not rotate.
+
+        That part adds the same to all of a query's scores, so it changes no result. Pythia's is
+        20 times the rest of the key, and would take most of a narrow cache's precision.
+        """
+        values = self.weights.vector(f"{module}.bias")
+        if module.endswith(".key"):
+            layer = self.weights.spec.layers[int(module.split(".")[1])]
+            if layer.rotary is not None and not layer.qk_norm and layer.score_cap is None:
+                turns = np.arange(len(values)) % layer.head_size < 2 * len(layer.rotary)
+                return values * turns
+        return values
+
     def take_last(self, count: int) -> list[NodeProto]:
         taken, self._nodes = self._nodes[-count:], self._nodes[:-count]
         return taken
