@@ -17,9 +17,11 @@ from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
 
 _ids = itertools.count(1)
 
-
-class _NoTokenError(NumericsError, RequestError):
-    """The model's logits were sound, so it is the request that has to change."""
+NOTHING_TO_DRAW = (
+    "No token can be drawn: logit_bias, min_tokens or the logits processor left a NaN, or ruled "
+    "out every token that could come next."
+)
+"""The one `NumericsError` that is the request's fault, and not the model's."""
 
 
 class Generation(Task):
@@ -130,10 +132,7 @@ class Generation(Task):
             params.logits_processor(self._prompt + self._tokens, edited)
             token = self._sampler.draw(edited)
         if token == runtime.NO_TOKEN:
-            raise _NoTokenError(
-                "No token can be drawn: logit_bias, min_tokens or the logits processor left a NaN, "
-                "or ruled out every token that could come next."
-            )
+            raise NumericsError(NOTHING_TO_DRAW)
         if params.logprobs is not None:
             self._logprobs.append(_logprob(logits[first + count - 1], token, params.logprobs))
         if not self._counted:

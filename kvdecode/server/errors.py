@@ -8,6 +8,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from kvdecode.engine.generation import NOTHING_TO_DRAW
 from kvdecode.errors import ContextOverflowError, KVDecodeError, RequestError
 from kvdecode.server.wire import json_response
 
@@ -52,7 +53,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         message = f"{error.detail}. /openapi.json lists the routes."
         return ApiError(error.status_code, message, headers=error.headers)
-    if isinstance(error, RequestError):
+    if isinstance(error, RequestError) or str(error) == NOTHING_TO_DRAW:
         overflows = isinstance(error, ContextOverflowError)
         return ApiError(400, str(error), code="context_length_exceeded" if overflows else None)
     # Only the kind and the place: an exception's text may quote the prompt.

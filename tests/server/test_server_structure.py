@@ -59,8 +59,8 @@ def says(chatter, tmp_path, request):
             tokens = iter([*llm.tokenize(text), 2])
 
             def step(rows):
-                ((*row, sampler),) = rows
-                (drawn,) = run([(*row, None)])
+                ((fed, position, pages, results, sampler, offset),) = rows
+                (drawn,) = run([(fed, position, pages, results, None, offset)])
                 if sampler is None:
                     return [drawn]
                 logits = llm._loop.runner.logits[0].copy()
