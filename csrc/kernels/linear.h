@@ -13,9 +13,9 @@ namespace kvd {
 enum class Norm : uint8_t { none, rms, layer };
 enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu };
 
-// 32 inputs of one row, for quantised weights. The scale keeps each value, and the sum of each
-// pair of neighbours, within 128. That costs a quarter of a bit, and lets the weights be unsigned:
-// a pair of products (255 x 128) fits 16 bits, and so do eight pairs with nibbles (8 x 15 x 128).
+// 32 inputs of one row, for quantised weights, which are unsigned. Eight pairs of products with
+// nibbles fit 16 bits (8 x 15 x 254). So that one pair with bytes does (255 x 128), the scale for
+// those keeps the sum of each two neighbours within 128 too, which costs a quarter of a bit.
 struct QuantizedBlock {
   std::array<int8_t, kBlock> values;
   float scale;
@@ -42,9 +42,10 @@ struct Linear {
 
   // The size of a row once it is normalised, padded and, if the weights are, quantised.
   [[nodiscard]] Index prepared_bytes() const {
-    return weights.blocks() * static_cast<Index>(is_quantized(weights.format)
-                                                     ? sizeof(QuantizedBlock)
-                                                     : kBlock * sizeof(float));
+    const Format format = weights.format;
+    const size_t block = is_quantized(format) ? block_parts(format) * sizeof(QuantizedBlock)
+                                              : kBlock * sizeof(float);
+    return weights.passes * weights.blocks() * static_cast<Index>(block);
   }
 
   void run(const Workers& workers, Reservation& scratch) const;

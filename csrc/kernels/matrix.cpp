@@ -14,13 +14,16 @@ float weight(Format format, const std::byte* block, Index lane, Index input) {
   if (format == Format::bf16) {
     return widen_bfloat(element<uint16_t>(block, (input / 2 * kTile + lane) * 2 + input % 2));
   }
-  const float scale = widen(element<Half>(block, lane));
-  const auto offset = [lane](Index i) { return kScaleBytes + (i / 4 * kTile + lane) * 4 + i % 4; };
-  if (format == Format::int8) {
-    return scale * static_cast<float>(element<uint8_t>(block, offset(input)) - 128);
-  }
-  const auto pair = element<uint8_t>(block, offset(input % 16));
-  return scale * static_cast<float>((input < 16 ? pair & 15 : pair >> 4) - 8);
+  const auto byte = [&](Index i) {
+    return element<uint8_t>(block + values_start(format), (i / 4 * kTile + lane) * 4 + i % 4);
+  };
+  int32_t value = has_nibbles(format) ? byte(input % 16) >> (input / 16 * 4) & 15 : byte(input);
+  value -= stored_offset(format);
+  const std::byte* header = block + input * block_parts(format) / kBlock * header_bytes(format);
+  if (has_zero_points(format)) value -= element<int8_t>(header + scale_bytes(format), lane);
+  const float scale =
+      has_wide_scales(format) ? element<float>(header, lane) : widen(element<Half>(header, lane));
+  return scale * static_cast<float>(value);
 }
 
 }  // namespace

@@ -35,20 +35,16 @@ class Attributes {
   // The enumerator whose place in `names` holds the attribute's text.
   template <class Enum>
   [[nodiscard]] Enum choice(const char* name, std::initializer_list<std::string_view> names) const {
-    const std::string value = text(name);
-    const auto* found = std::ranges::find(names, value);
-    require(found != names.end(), Fault::model, "unknown ", name, " '", value, "'");
-    return static_cast<Enum>(found - names.begin());
+    return static_cast<Enum>(place(name, text(name), names));
   }
 
   // A matrix without its data, with this many outputs in a tile.
-  [[nodiscard]] Matrix matrix(Index outputs_per_tile) const {
-    return {choice<Format>("format", {"fp32", "fp16", "bf16", "int8", "int4"}), size("inputs"),
-            ceil_div(size("outputs"), outputs_per_tile), nullptr};
-  }
+  [[nodiscard]] Matrix matrix(Index outputs_per_tile) const;
 
  private:
   [[nodiscard]] std::string text(const char* name) const;
+  static Index place(const char* name, std::string_view value,
+                     std::initializer_list<std::string_view> names);
 
   const OrtKernelInfo* info_;
   std::string prefix_;

@@ -1,6 +1,6 @@
 """Rows of a matrix as plain values: the form that every device's packing starts from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,14 +26,29 @@ SLAB_VALUES = 1 << 19
 
 @dataclass(frozen=True)
 class Rows:
-    """Floats [rows, inputs], or int8 [rows, inputs] times float16 `scales` [rows, blocks]."""
+    """Floats [rows, inputs], or int8 [rows, inputs] times `scales` [rows, blocks].
+
+    kvdecode's own scales are float16. packing.py describes those of weights quantised elsewhere.
+    """
 
     values: Array
     scales: Array | None = None
+    zeros: Array | None = None
+    """int8 [rows, blocks], taken from the values before they are scaled."""
 
     def part(self, start: int, stop: int) -> "Rows":
-        scales = None if self.scales is None else self.scales[start:stop]
-        return Rows(self.values[start:stop], scales)
+        return combined([self], lambda arrays: arrays[0][start:stop])
+
+
+def combined(parts: Sequence[Rows], combine: Callable[[list[Array]], Array]) -> Rows:
+    """Do the same to the values, the scales and the zeros of parts in one format."""
+    scales = [part.scales for part in parts if part.scales is not None]
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    return Rows(
+        combine([part.values for part in parts]),
+        combine(scales) if scales else None,
+        combine(zeros) if zeros else None,
+    )
 
 
 def slabs(rows: int, inputs: int, multiple: int = 1) -> Iterator[tuple[int, int]]:

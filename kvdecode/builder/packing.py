@@ -9,13 +9,24 @@ Outputs are zero-padded to tiles of 16 columns, and inputs to blocks of 32:
 
 In a block, [g][c][j] is input 4g + j of column c. An int8 byte holds that value plus 128. An int4
 byte holds it plus 8 in its low nibble, and input 16 + 4g + j in its high one.
+
+Weights that were quantised elsewhere keep their values in formats such as int4_wide, whose blocks
+have another header in place of the fp16 scales:
+
+    wide         16 fp32 scales
+    shifted      16 fp32 scales, 16 int8 zeros
+    split        two such headers, each for 16 inputs
+
+An integer format's name may end in _fine. Its bytes are the same, but the kernels round their
+inputs to 15 bits and not to 8, in two passes.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from kvdecode.builder.matrix import BLOCK, FLOATS, Array, Rows, padded, slabs
+from kvdecode.builder.matrix import BLOCK, FLOATS, Array, Rows, combined, padded, slabs
 from kvdecode.builder.weights import Weights
 from kvdecode.errors import ModelError
 
@@ -31,14 +42,17 @@ def pack(rows: Rows, format: str) -> Array:
         lanes = values.view(np.uint16 if format == "fp16" else np.uint32)
         return _by_column(lanes, tiles).reshape(-1)
 
-    if format == "int4":
+    if format.startswith("int4"):
         halves = (values + 8).view(np.uint8).reshape(len(values), -1, 2, BLOCK // 2)
         values = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(values), -1)
     else:
         values = values.view(np.uint8) ^ 0x80
-    scales = _by_column(padded(rows.scales, TILE), tiles)
+    fields = [field for field in (rows.scales, rows.zeros) if field is not None]
+    parts = 2 if "_split" in format else 1
+    headers = np.concatenate([_by_column(padded(f, TILE, parts), tiles) for f in fields], axis=2)
+    headers = headers.reshape(tiles, headers.shape[1] // parts, -1)
     lanes = _by_column(np.ascontiguousarray(values).view(np.uint32), tiles)
-    return np.concatenate([scales, lanes.reshape(*scales.shape[:2], -1)], axis=2).reshape(-1)
+    return np.concatenate([headers, lanes.reshape(*headers.shape[:2], -1)], axis=2).reshape(-1)
 
 
 def _by_column(lanes: Array, tiles: int) -> Array:
@@ -71,9 +85,8 @@ def packed_slabs(
     format = fused_format(weights, names)
     for parts in _gated_slabs(weights, names) if gated else _stacked_slabs(weights, names):
         dtype = FLOATS.get(format, np.dtype(np.int8))
-        values = fuse([part.values.astype(dtype, copy=False) for part in parts], gated)
-        scales = [part.scales for part in parts if part.scales is not None]
-        rows = Rows(values, fuse(scales, gated) if scales else None)
+        alike = [replace(part, values=part.values.astype(dtype, copy=False)) for part in parts]
+        rows = combined(alike, lambda arrays: fuse(arrays, gated))
         yield pack(rows, format), sum(part.values.size for part in parts)
 
 

@@ -19,7 +19,7 @@ class Weights(Protocol):
     def fingerprint(self) -> str: ...
 
     def format(self, name: str) -> str:
-        """How a matrix is stored: fp32, fp16, bf16, int8 or int4."""
+        """How a matrix is stored: fp32, fp16, bf16, int8, int4, or another of packing.py."""
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
         """Part of a matrix, in its format."""

@@ -79,9 +79,9 @@ std::vector<Kernels> faulty_sets() {
     return extremes;
   };
   sets[1].name = "a batch changes a last bit";
-  sets[1].multiply = [](const Linear& linear, const std::byte* prepared, Range rows, Range tiles) {
+  sets[1].multiply = [](const Linear& linear, const std::byte* prepared, Range rows, Tiles tiles) {
     reference().multiply(linear, prepared, rows, tiles);
-    if (rows.end - rows.begin != 7 || tiles.begin > 0 || tiles.end == 0) return;
+    if (rows.end - rows.begin != 7 || tiles.first > 0 || tiles.count == 0) return;
     float& first = linear.output[rows.begin * linear.outputs];
     first = std::nextafter(first, 0.0F);
   };

@@ -22,6 +22,7 @@ constexpr std::array<Shape, 7> kShapes{
 std::vector<std::byte> random_weights(const Matrix& matrix, Random& random) {
   std::vector<std::byte> bytes(matrix.bytes());
   const float reach = 1 / std::sqrt(static_cast<float>(matrix.inputs));
+  const Index offset = stored_offset(matrix.format);
   for (Index at = 0; at < matrix.bytes();) {
     const auto put = [&](auto value) {
       std::memcpy(&bytes[at], &value, sizeof value);
@@ -33,10 +34,15 @@ std::vector<std::byte> random_weights(const Matrix& matrix, Random& random) {
       put(narrow(random.real(reach)));
     } else if (matrix.format == Format::bf16) {
       put(narrow_bfloat(random.real(reach)));
-    } else if (at % block_bytes(matrix.format) < kScaleBytes) {
-      put(narrow(random.real(reach / (matrix.format == Format::int8 ? 64 : 4))));
-    } else {
+    } else if (const Index place = at % block_bytes(matrix.format);
+               place >= values_start(matrix.format)) {
       put(static_cast<uint8_t>(at % 64 < 4 ? 255 : random.below(256)));
+    } else if (place % header_bytes(matrix.format) >= scale_bytes(matrix.format)) {
+      put(static_cast<int8_t>(random.below(2 * offset) - offset));
+    } else if (has_wide_scales(matrix.format)) {
+      put(random.real(reach / static_cast<float>(offset)));
+    } else {
+      put(narrow(random.real(2 * reach / static_cast<float>(offset))));
     }
   }
   return bytes;
@@ -72,6 +78,7 @@ class Layer {
         shape_(shape) {
     const Index tiles = ceil_div(shape.outputs, gated ? kTile / 2 : kTile);
     linear_.weights = {format, shape.inputs, tiles, nullptr};
+    if (is_quantized(format)) linear_.weights.passes += random.below(2);
     weights_ = random_weights(linear_.weights, random);
     linear_.weights.data = weights_.data();
     linear_.outputs = shape.outputs;
@@ -175,10 +182,9 @@ void check_tiles(const Kernels& tested, Format format, Random& random) {
 
 void check_linear(const Kernels& tested) {
   Random random;
-  for (const Format format :
-       {Format::fp32, Format::fp16, Format::bf16, Format::int8, Format::int4}) {
-    check_options(tested, format, random);
-    check_tiles(tested, format, random);
+  for (int format = 0; format < kFormats; ++format) {
+    check_options(tested, static_cast<Format>(format), random);
+    check_tiles(tested, static_cast<Format>(format), random);
   }
 }
 

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from scipy.special import expit, ndtr
 from small_graphs import load, lookup, node, run
 
-from kvdecode.builder.matrix import Rows, padded
+from kvdecode.builder.matrix import Rows, combined, padded
 from kvdecode.builder.packing import fuse, pack
 from kvdecode.builder.quantise import convert
 
 FORMATS = ["fp32", "fp16", "bf16", "int8", "int4"]
+FORMATS += [f"int{bits}_{header}" for bits in (8, 4) for header in ("wide", "shifted", "split")]
 ACTIVATIONS = {
     "none": lambda x: x,
     "silu": lambda x: x * expit(x),
@@ -22,17 +23,37 @@ ACTIVATIONS = {
 EPSILON = 1e-2
 
 
-def widened(rows):
+def block_of(format):
+    return 16 if format.endswith("split") else 32
+
+
+def stored(values, format):
+    """Rows of about these values' size. Foreign formats take every integer and zero point."""
+    bits, _, header = format.partition("_")
+    if not header:
+        return convert(values, format)
+    rng, half = np.random.default_rng(values.view("u4")[0]), 2 ** int(bits[3:]) // 2
+    blocks = len(values), -(-values.shape[1] // block_of(format))
+    return Rows(
+        rng.integers(-half, half, values.shape, np.int8),
+        normal(rng, *blocks) * abs(values).mean() / half,
+        None if header == "wide" else rng.integers(-half, half, blocks, np.int8),
+    )
+
+
+def widened(rows, format):
     values = rows.values.astype(np.float64)
     if rows.scales is None:
         return values
-    return values * np.repeat(rows.scales.astype(np.float64), 32, axis=1)[:, : values.shape[1]]
+    block = np.arange(values.shape[1]) // block_of(format)
+    return (values - (0 if rows.zeros is None else rows.zeros[:, block])) * rows.scales[:, block]
 
 
-def as_int8_blocks(x):
+def as_int8_blocks(x, format):
     """What quantised kernels see of their input. csrc/kernels/linear.h gives the rule."""
-    blocks = padded(x, 1, 32).reshape(len(x), -1, 32)
-    sizes = abs(np.concatenate([blocks, blocks[..., 0::2] + blocks[..., 1::2]], axis=2))
+    blocks = padded(x, 1, block_of(format)).reshape(len(x), -1, block_of(format))
+    pairs = [blocks[..., 0::2] + blocks[..., 1::2]] if format.startswith("int8") else []
+    sizes = abs(np.concatenate([blocks, *pairs], axis=2))
     peaks = np.maximum(sizes.max(axis=2, keepdims=True), np.float32(1e-30))
     levels = np.rint(blocks * (np.float32(127) / peaks))
     return (levels * peaks.astype(np.float64) / 127).reshape(len(x), -1)[:, : x.shape[1]]
@@ -41,8 +62,7 @@ def as_int8_blocks(x):
 def linear(path, x, parts, format, *, threads=1, residual=None, vectors=None, **attributes):
     """A runner that applies one Linear to the rows of `x`. Two `parts` are a gate and an up."""
     gated, (outputs, inputs) = len(parts) == 2, parts[0].values.shape
-    scales = None if parts[0].scales is None else fuse([part.scales for part in parts], gated)
-    weights = pack(Rows(fuse([part.values for part in parts], gated), scales), format)
+    weights = pack(combined(parts, lambda arrays: fuse(arrays, gated)), format)
     embed, constants = lookup("x", x)
     nodes, constants = [embed], constants | {"weights": weights} | (vectors or {})
     names = [name if name in constants else "" for name in ("bias", "gain", "shift")]
@@ -60,7 +80,7 @@ def normal(rng, *shape):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sizes=st.tuples(st.integers(1, 30), st.integers(1, 130), st.integers(1, 200)),
     activation=st.sampled_from(list(ACTIVATIONS)),
@@ -73,12 +93,12 @@ def test_linear_matches_numpy_and_rows_ignore_their_neighbours(
     (count, inputs, outputs), (gated, biased, adds) = sizes, flags
     rng = np.random.default_rng(sizes)
     x = normal(rng, count, inputs)
-    parts = [convert(normal(rng, outputs, inputs) / inputs**0.5, format) for _ in range(1 + gated)]
+    parts = [stored(normal(rng, outputs, inputs) / inputs**0.5, format) for _ in range(1 + gated)]
     biases = [normal(rng, outputs) * biased for _ in parts]
     residual = normal(rng, count, outputs) if adds else None
 
-    seen = as_int8_blocks(x) if format.startswith("int") else x
-    sums = [seen @ widened(part).T + bias for part, bias in zip(parts, biases, strict=True)]
+    seen = as_int8_blocks(x, format) if format.startswith("int") else x
+    sums = [seen @ widened(part, format).T + b for part, b in zip(parts, biases, strict=True)]
     expected = ACTIVATIONS[activation](sums[0]) * (sums[1] if gated else 1)
     expected += residual if adds else 0
 
@@ -122,16 +142,27 @@ def test_the_largest_integers_do_not_saturate(tmp_path, isa, format, ends):
     x = np.tile(np.array(pairs, np.float32), 32)
     values = np.array([[ends[0]] * 64, [ends[1]] * 64, ends * 32], np.int8)
     runner = linear(tmp_path, x, [Rows(values, np.ones((3, 2), np.float16))], format)
-    np.testing.assert_allclose(run(runner, range(5)), as_int8_blocks(x) @ values.T, rtol=1e-6)
+    expected = as_int8_blocks(x, format) @ values.T
+    np.testing.assert_allclose(run(runner, range(5)), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FORMATS[3:])
+def test_a_fine_format_all_but_keeps_its_inputs(tmp_path, isa, format):
+    rng = np.random.default_rng(0)
+    x, rows = normal(rng, 15, 83), stored(normal(rng, 50, 83) / 9, format)
+    runner = linear(tmp_path, x, [rows], f"{format}_fine")
+    result = run(runner, range(15))
+    np.testing.assert_allclose(result, x @ widened(rows, format).T, atol=2e-4)
+    np.testing.assert_array_equal(run(runner, [3]), result[3:4])
+
+
+@pytest.mark.parametrize("format", [*FORMATS[:5], "int4_split"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_nan_reaches_its_own_row_and_no_other(tmp_path, isa, format, activation):
     rng = np.random.default_rng(0)
     x = normal(rng, 40, 40)
     np.fill_diagonal(x[1:], np.nan)
-    parts = [convert(normal(rng, 20, 40), format)]
+    parts = [stored(normal(rng, 20, 40), format)]
     result = run(linear(tmp_path, x, parts, format, activation=activation), range(40))
     assert np.isfinite(result[0]).all()
     assert np.isnan(result[1:]).all()
@@ -139,7 +170,7 @@ def test_a_nan_reaches_its_own_row_and_no_other(tmp_path, isa, format, activatio
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_embed_gives_the_stored_rows(tmp_path, format):
-    rows = convert(normal(np.random.default_rng(0), 37, 70), format)
+    rows = stored(normal(np.random.default_rng(0), 37, 70), format)
     embed = node("Embed", ["input_ids", "table"], ["logits"], format=format, inputs=70, outputs=37)
     runner = load(tmp_path / "embed.onnx", [embed], {"table": pack(rows, format)}, 70, 37, 2)
-    np.testing.assert_array_equal(run(runner, range(37)), widened(rows))
+    np.testing.assert_array_equal(run(runner, range(37)), widened(rows, format).astype("f4"))

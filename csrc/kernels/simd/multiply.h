@@ -20,6 +20,7 @@ struct Operands {
   Index blocks;
   const std::byte* ahead;  // what to prefetch during the first block
   Index pace;              // how far that moves with each block
+  Index passes;
 };
 
 template <Format F, int Rows, int Width>
@@ -48,36 +49,64 @@ void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
   }
 }
 
+template <Format F>
+using DotOf = std::conditional_t<has_nibbles(F), NibbleDot, ByteDot>;
+
+// Calls add(weights, group) for each group of four inputs in one part of a block.
+template <Format F, class Add>
+void for_each_group(const std::byte* values, const std::byte* ahead, int part, Add add) {
+  using Dot = DotOf<F>;
+  constexpr int lines = has_nibbles(F) ? 4 : 8 / block_parts(F);
+  unroll<lines>([&](Index line) {
+    const Index offset = 64 * (has_nibbles(F) ? line : Index{part} * lines + line);
+    const std::byte* at = values + offset;
+    if (!has_nibbles(F) || part == 0) __builtin_prefetch(ahead + offset);
+    if constexpr (!has_nibbles(F)) {
+      add(Dot::load(at), line);
+    } else if constexpr (block_parts(F) == 2) {
+      add(part == 0 ? Dot::low(at) : Dot::high(at), line);
+    } else {
+      add(Dot::low(at), line);
+      add(Dot::high(at), line + 4);
+    }
+  });
+}
+
 template <Format F, int Rows, int Width>
 void add_quantized(const Operands& in, Sums<Rows, Width>& sums) {
-  using Dot = std::conditional_t<F == Format::int8, ByteDot, NibbleDot>;
-  constexpr int lines = (block_bytes(F) - kScaleBytes) / 64;
+  using Dot = DotOf<F>;
+  using Scale = std::conditional_t<has_wide_scales(F), float, Half>;
+  constexpr int parts = block_parts(F);
   for (Index index = 0; index < in.blocks; ++index) {
-    const auto input = [&](int row) -> const QuantizedBlock& {
-      return reinterpret_cast<const QuantizedBlock*>(in.rows + row * in.row_bytes)[index];
-    };
-    unroll<Width>([&](int i) {
+    unroll<Width * parts>([&](int step) {
+      const int i = step / parts;
+      const int part = step % parts;
+      const auto input = [&](int row) -> const QuantizedBlock& {
+        const auto* blocks = reinterpret_cast<const QuantizedBlock*>(in.rows + row * in.row_bytes);
+        return blocks[index * parts + part];
+      };
       const std::byte* block = in.weights + i * in.stride + index * block_bytes(F);
       const std::byte* ahead = in.ahead + i * in.stride + index * in.pace;
       std::array<Dot, Rows> dots;
       unroll<Rows>([&](int row) { dots[row] = Dot(input(row).correction); });
-      const auto add = [&](const typename Dot::Weights& weights, Index group) {
-        unroll<Rows>([&](int row) { dots[row].add(weights, &input(row).values[4 * group]); });
-      };
-      unroll<lines>([&](Index line) {
-        const std::byte* at = block + kScaleBytes + 64 * line;
-        __builtin_prefetch(ahead + 64 * line);
-        if constexpr (F == Format::int8) {
-          add(Dot::load(at), line);
-        } else {
-          add(Dot::low(at), line);
-          add(Dot::high(at), line + 4);
-        }
+      for_each_group<F>(
+          block + values_start(F), ahead, part, [&](const auto& weights, Index group) {
+            unroll<Rows>([&](int row) { dots[row].add(weights, &input(row).values[4 * group]); });
+          });
+      unroll<(header_bytes(F) + 63) / 64>([&](Index line) {
+        __builtin_prefetch(ahead + block_bytes(F) - (parts - part) * header_bytes(F) + 64 * line);
       });
-      __builtin_prefetch(ahead + Index{64} * lines);
-      const Floats scales = load(reinterpret_cast<const Half*>(block));
+      const std::byte* header = block + part * header_bytes(F);
+      const Floats scales = load(reinterpret_cast<const Scale*>(header));
       unroll<Rows>([&](int row) {
-        sums[row][i] = fma(dots[row].total(), scales * splat(input(row).scale), sums[row][i]);
+        Floats total = dots[row].total();
+        if constexpr (has_zero_points(F)) {
+          // The correction is the inputs' sum times a power of two, so this is exact.
+          const Floats zeros = load(reinterpret_cast<const int8_t*>(header + scale_bytes(F)));
+          total = fma(zeros * splat(1.0F / stored_offset(F)),
+                      splat(static_cast<float>(input(row).correction)), total);
+        }
+        sums[row][i] = fma(total, scales * splat(input(row).scale), sums[row][i]);
       });
       keep_order();
     });
@@ -89,7 +118,11 @@ template <Format F, int Rows, int Width>
 [[gnu::flatten, gnu::noinline]] void sum_tile(const Operands in, float* results) {
   Sums<Rows, Width> sums{};
   if constexpr (is_quantized(F)) {
-    add_quantized<F, Rows, Width>(in, sums);
+    Operands pass = in;
+    for (Index i = 0; i < in.passes; ++i) {
+      add_quantized<F, Rows, Width>(pass, sums);
+      pass.rows += in.blocks * block_parts(F) * sizeof(QuantizedBlock);
+    }
   } else {
     add_floats<F, Rows, Width>(in, sums);
   }
@@ -175,9 +208,10 @@ class Product {
       keep_order();
     });
     alignas(64) std::array<float, kTile * Rows * Width> sums;
-    sum_tile<F, Rows, Width>({prepared_ + row * row_bytes, row_bytes, weights.tile(tile),
-                              step * weights.tile_bytes(), weights.blocks(), ahead, pace},
-                             sums.data());
+    sum_tile<F, Rows, Width>(
+        {prepared_ + row * row_bytes, row_bytes, weights.tile(tile), step * weights.tile_bytes(),
+         weights.blocks(), ahead, pace, weights.passes},
+        sums.data());
     for (Index i = 0; i < Width; ++i) {
       finish_tile(linear_, &sums[i * Rows * kTile], {row, row + Rows}, tile + i * step);
     }
@@ -188,9 +222,9 @@ class Product {
 };
 
 inline void multiply(const Linear& linear, const std::byte* prepared, Range rows, Tiles tiles) {
-  constexpr std::array by_format{Product<Format::fp32>::run, Product<Format::fp16>::run,
-                                 Product<Format::bf16>::run, Product<Format::int8>::run,
-                                 Product<Format::int4>::run};
+  static constexpr auto by_format = []<int... F>(std::integer_sequence<int, F...>) {
+    return std::array{Product<static_cast<Format>(F)>::run...};
+  }(std::make_integer_sequence<int, kFormats>{});
   by_format[static_cast<size_t>(linear.weights.format)](linear, prepared, rows, tiles);
 }
 

@@ -46,8 +46,10 @@ class NormalizedRow {
   float factor_ = 1;
 };
 
-inline void quantize(Floats low, Floats high, int32_t offset, QuantizedBlock& block) {
-  const auto reach = [](Floats x) { return max(abs(x), abs(x + swap_pairs(x))); };
+inline void quantize(Floats low, Floats high, Format format, QuantizedBlock& block) {
+  const auto reach = [format](Floats x) {
+    return has_nibbles(format) ? abs(x) : max(abs(x), abs(x + swap_pairs(x)));
+  };
   const float largest = max_of(max(reach(low), reach(high)));
   const Floats factor = splat(largest > 1e-30F ? 127 / largest : 0);
   low = round(low * factor);
@@ -56,7 +58,21 @@ inline void quantize(Floats low, Floats high, int32_t offset, QuantizedBlock& bl
   // Integers would hide a NaN or an infinity, so the scale carries it on.
   const float sum = sum_of(low + high);
   block.scale = std::isnan(sum) ? sum : largest * (1.0F / 127);
-  block.correction = std::isnan(sum) ? 0 : -offset * static_cast<int32_t>(sum);
+  block.correction = std::isnan(sum) ? 0 : -stored_offset(format) * static_cast<int32_t>(sum);
+}
+
+// Writes a block for each part of the weights' blocks, and as many again for a second pass.
+inline void quantize_row(const NormalizedRow& input, const Matrix& weights, QuantizedBlock* to) {
+  const Index parts = block_parts(weights.format);
+  const Index count = weights.blocks() * parts;
+  for (Index i = 0; i < count; ++i) {
+    const Floats low = input.at(i * (kBlock / parts));
+    const Floats high = parts == 1 ? input.at(i * kBlock + kLanes) : splat(0);
+    quantize(low, high, weights.format, to[i]);
+    if (weights.passes == 1) continue;
+    const auto kept = [&](Index at) { return load(&to[i].values[at]) * splat(to[i].scale); };
+    quantize(low - kept(0), high - kept(kLanes), weights.format, to[count + i]);
+  }
 }
 
 [[gnu::flatten]] inline void prepare(const Linear& linear, Range rows, std::byte* prepared) {
@@ -65,11 +81,7 @@ inline void quantize(Floats low, Floats high, int32_t offset, QuantizedBlock& bl
     const NormalizedRow input(linear, row);
     std::byte* to = prepared + row * linear.prepared_bytes();
     if (is_quantized(linear.weights.format)) {
-      for (Index i = 0; i < blocks; ++i) {
-        quantize(input.at(i * kBlock), input.at(i * kBlock + kLanes),
-                 linear.weights.format == Format::int8 ? 128 : 8,
-                 reinterpret_cast<QuantizedBlock*>(to)[i]);
-      }
+      quantize_row(input, linear.weights, reinterpret_cast<QuantizedBlock*>(to));
     } else {
       for (Index i = 0; i < blocks * kBlock; i += kLanes) {
         store(reinterpret_cast<float*>(to) + i, input.at(i));
