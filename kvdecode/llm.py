@@ -77,6 +77,7 @@ class LLM:
             options,
             precision=precision,
             calibration=calibration_for(model, calibration, threads, revision, tokenizer),
+            rewrite=rewrite,
             revision=revision,
             variant=variant,
             tokenizer=tokenizer,
@@ -98,7 +99,7 @@ class LLM:
         speculator = None
         if speculate is not None:
             beside = replace(options, device=runner.device, max_length=None, kv_dtype="auto")
-            load_draft = partial(load, options=beside, precision=precision)
+            load_draft = partial(load, options=beside, precision=precision, rewrite=rewrite)
             speculator = open_speculator(speculate, loaded, load_draft, prefix_cache)
         self._loop = Loop(runner, prefix_cache and runner.hidden_size is None, speculator)
         self.engine = Engine(self._loop, self._prompts)

@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvdecode import builder, exports, hub, runtime
+from kvdecode import builder, exports, hub, rewriting, runtime
 from kvdecode.contract import Contract
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.exports.finding import exports_beside, find_export
+from kvdecode.exports.identity import stored_precision
 from kvdecode.manifest import GpuTarget
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
 
@@ -21,7 +22,7 @@ class Loaded:
     config: GenerationConfig
     files: Sequence[Path]
     contract: Contract | None = None
-    """None for a graph that kvdecode built."""
+    """None for a graph that kvdecode built, be it from an export."""
     repairs: Sequence[str] = ()
     notes: Sequence[str] = ()
 
@@ -32,6 +33,7 @@ def load(
     *,
     precision: str = "auto",
     calibration: builder.Calibration | None = None,
+    rewrite: bool = True,
     revision: str | None = None,
     variant: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
@@ -44,7 +46,7 @@ def load(
             "Leave one of them out."
         )
     weights = builder.calibrated(source, precision, calibration) if calibration else source
-    export = find_export(weights, precision, device.name, variant)
+    export = find_export(weights, precision, device.name, variant, converts=rewrite)
     if export is None:
         if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
             device = runtime.Device()  # The GPU graphs are 16-bit.
@@ -55,15 +57,32 @@ def load(
         # Those were the cache's copies. The error must name the files that the user can correct.
         return Loaded(runner, *_text(source, runner, [source.text_folder()], tokenizer), [folder])
 
+    files = [path for path in (export.graph, export.start_graph) if path is not None]
+    rewritten, notes = _rewrite(export, precision, options, device) if rewrite else (None, [])
+    if rewritten is not None:
+        runner = runtime.open_built(rewritten.folder, options, device, rewritten.target)
+        text = _text(source, runner, export.text_folders, tokenizer)
+        return Loaded(runner, *text, [*files, rewritten.folder], notes=notes)
+
     opened = exports.open_export(export, options, device)
-    return Loaded(
-        opened.runner,
-        *_text(source, opened.runner, export.text_folders, tokenizer),
-        [path for path in (export.graph, export.start_graph) if path is not None],
-        opened.contract,
-        opened.repairs,
-        opened.notes,
-    )
+    text = _text(source, opened.runner, export.text_folders, tokenizer)
+    notes += opened.notes
+    return Loaded(opened.runner, *text, files, opened.contract, opened.repairs, notes)
+
+
+def _rewrite(
+    export: exports.Export, precision: str, options: runtime.Options, device: runtime.Device
+) -> tuple[rewriting.Rewritten | None, list[str]]:
+    try:
+        rewritten = rewriting.rewrite(export, precision, options, device)
+    except rewriting.RefusalError as refusal:
+        if precision not in ("auto", stored := stored_precision(export.graph)):
+            raise ModelError(
+                f"{export.graph} has {stored} weights, not {precision}, and cannot be rewritten: "
+                f"{refusal}. Leave precision out, or give the model's safetensors checkpoint."
+            ) from refusal
+        return None, [f"Not rewritten: {refusal}."]
+    return rewritten, [rewritten.note]
 
 
 def _prepare(

@@ -9,22 +9,16 @@ from typing import Any
 import numpy as np
 
 from kvdecode.architectures import Architecture
-from kvdecode.architectures.spec import EMBEDDING, HEAD, POSITIONS, Shape
+from kvdecode.architectures.spec import EMBEDDING, HEAD, Shape
+from kvdecode.builder.conversion import Conversion
 from kvdecode.builder.fingerprint import fingerprint
-from kvdecode.builder.matrix import FLOAT_FORMATS, FLOATS, Array, Rows, slabs
-from kvdecode.builder.quantise import convert
+from kvdecode.builder.matrix import FLOAT_FORMATS, Array, slabs
 from kvdecode.builder.tensors import DTYPES, FLOAT_CODES, Tensor, open_checkpoint
 from kvdecode.builder.weights import finite
 from kvdecode.errors import ModelError
 
-_NORMS = {
-    **dict.fromkeys(("query", "key", "value"), "attention_norm"),
-    **dict.fromkeys(("gate", "up"), "mlp_norm"),
-    "head": "final_norm",
-}
 
-
-class Checkpoint:
+class Checkpoint(Conversion):
     """Implements `Weights`. Every name, shape and type is checked before any work starts."""
 
     def __init__(
@@ -37,49 +31,22 @@ class Checkpoint:
         self._tensors = self._find_tensors(folder)
         self._requested = precision
 
-        shapes = self.spec.shapes()
         self._tied = self.spec.tied and self._head_is_embedding()
-        self.precision = self._commonest_format(shapes) if precision == "auto" else precision
-        # An int4 head is tolerable, but its errors should not also enter as the model's input.
-        if self._tied and self.format(HEAD) == self.format(EMBEDDING):
-            del shapes[HEAD]
-        self.shapes: Mapping[str, Shape] = shapes
+        self.precision = self._commonest_format() if precision == "auto" else precision
+        self.shapes: Mapping[str, Shape] = self._held_shapes()
 
     def fingerprint(self) -> str:
         return fingerprint(self._config, self._stored)
-
-    def format(self, name: str) -> str:
-        stored = FLOAT_FORMATS[DTYPES[self._tensors[name].dtype]]
-        if self._requested in FLOATS:
-            return self._requested
-        if self._requested == "auto" or name == POSITIONS:
-            return stored
-        if self.spec.sensitive_head and (name == HEAD or (name == EMBEDDING and self._tied)):
-            return "bf16" if stored == "bf16" else "fp16"
-        return "int8" if name == EMBEDDING else self._requested
-
-    def rows(self, name: str, start: int, stop: int) -> Rows:
-        try:
-            return convert(self._read(name, start, stop), self.format(name), self._gains(name))
-        except OverflowError:
-            raise ModelError(
-                f"{self._tensors[name]} holds values too large for {self.format(name)}. "
-                "Use precision auto."
-            ) from None
 
     def vector(self, name: str) -> Array:
         values = self._read(name, 0, self.shapes[name][0]).astype(np.float32)
         return values + 1 if self._locations[name].less_one else values
 
-    def _gains(self, name: str) -> Array | None:
-        """The weight of the norm before a matrix: with no text, the best guess at its inputs.
+    def _stored_format(self, name: str) -> str:
+        return FLOAT_FORMATS[DTYPES[self._tensors[name].dtype]]
 
-        GPT-2's layer norms are no guide: weighting by them makes its int4 worse.
-        """
-        *layer, module, _ = name.split(".")
-        if module not in _NORMS or self.spec.norm != "rms" or self.format(name) != "int4":
-            return None
-        return self.vector(".".join([*layer, _NORMS[module], "weight"]))
+    def _origin(self, name: str) -> str:
+        return str(self._tensors[name])
 
     def _read(self, name: str, start: int, stop: int) -> Array:
         tensor, at = self._tensors[name], self._locations[name]
@@ -110,8 +77,8 @@ class Checkpoint:
             for rows in slabs(self.spec.vocab_size, self.spec.width)
         )
 
-    def _commonest_format(self, shapes: Mapping[str, Shape]) -> str:
+    def _commonest_format(self) -> str:
         values: Counter[str] = Counter()
-        for name, shape in shapes.items():
+        for name, shape in self.spec.shapes().items():
             values[self.format(name)] += math.prod(shape)
         return values.most_common(1)[0][0]

@@ -39,7 +39,7 @@ class ModelOptions:
     threads: Threads = None
     prefix_cache: Annotated[bool, Option(help="Reuse the work on a repeated prefix.")] = True
     speculate: Annotated[str | None, Option(help="Draft tokens: ngram, or a small model.")] = None
-    rewrite: Annotated[bool, Option(help="No effect yet: exports run as they are.")] = True
+    rewrite: Annotated[bool, Option(help="Move an ONNX export onto the fast path.")] = True
     revision: Revision = None
     variant: Annotated[str | None, Option(help="Which ONNX file or subfolder to run.")] = None
     tokenizer: Annotated[str | None, Option(help="Another source for the tokenizer.")] = None

@@ -16,6 +16,7 @@ def load_runner(model: str, options: ModelOptions) -> loading.Loaded:
         calibration=calibration_for(
             model, options.calibration, options.threads, options.revision, options.tokenizer
         ),
+        rewrite=options.rewrite,
         revision=options.revision,
         variant=options.variant,
         tokenizer=options.tokenizer,

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+CONVERTIBLE = ("fp32", "fp16", "bf16")
+"""The precisions from which rewriting can make any other."""
+
 
 @dataclass(frozen=True)
 class Export:
@@ -11,3 +14,5 @@ class Export:
     """For a two-file decoder, the one without a past."""
     text_folders: tuple[Path, ...]
     """Where its configs and tokenizer may be, the nearest first."""
+    model: str
+    """Its hub id or its path, by which the user knows its entries in the cache."""

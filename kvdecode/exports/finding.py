@@ -6,17 +6,19 @@ from kvdecode import hub
 from kvdecode.builder.record import RECORD_FILE
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.exports import variants
-from kvdecode.exports.export import Export
+from kvdecode.exports.export import CONVERTIBLE, Export
+from kvdecode.exports.identity import stored_precision
 
 _PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
 _GENAI_CONFIG = "genai_config.json"
 
 
 def find_export(
-    source: hub.Source, precision: str, device: str, variant: str | None
+    source: hub.Source, precision: str, device: str, variant: str | None, *, converts: bool = False
 ) -> Export | None:
     """The export to run, or None where the source is a checkpoint or a built model.
 
+    If the caller `converts`, an export of floats will do where none has the precision.
     A choice on the hub is remembered, so that the next load needs no network.
     """
     if precision not in _PRECISIONS:
@@ -27,7 +29,7 @@ def find_export(
         raise RequestError(f"{source.name} is one file, so it has no variants. Leave that out.")
     device = device.partition(":")[0].replace("auto", "cpu")
     export = _find_on_hub if source.folder is None else _find_in_folder
-    return export(source, precision, device, variant)
+    return export(source, [precision, *CONVERTIBLE * converts], device, variant)
 
 
 def exports_beside(source: hub.Source) -> list[str]:
@@ -36,48 +38,50 @@ def exports_beside(source: hub.Source) -> list[str]:
 
 
 def _find_in_folder(
-    source: hub.Source, precision: str, device: str, variant: str | None
+    source: hub.Source, precisions: list[str], device: str, variant: str | None
 ) -> Export | None:
     folder = source.fetch([])
     if source.graph is None:
         files = source.files()
-        chosen = _choose(source, precision, device, variant)
+        chosen = _choose(source, precisions, device, variant)
     else:
         files = [path.name for path in folder.glob("*")] or [source.graph]
         chosen = variants.pair(source.graph, files)[0]
     if chosen is None:
         return None
     _refuse_encoder_decoder(source, chosen, files)
-    _check_precision(source, folder / chosen, precision)
-    return _export(folder, chosen, variants.pair(chosen, files)[1])
+    _check_precision(source, folder / chosen, precisions)
+    return _export(source, folder, chosen, variants.pair(chosen, files)[1])
 
 
 def _find_on_hub(
-    source: hub.Source, precision: str, device: str, variant: str | None
+    source: hub.Source, precisions: list[str], device: str, variant: str | None
 ) -> Export | None:
     checkpoint_key = {"checkpoint": source.key()}
     if variant is None and hub.recall(checkpoint_key) is not None:
         return None
-    key = {"export": source.key(), "precision": precision, "device": device, "variant": variant}
+    key = {"export": source.key(), "precision": precisions, "device": device, "variant": variant}
     match hub.recall(key):
         case {"root": str(root), "graph": str(graph), "start": start, "files": [*files]}:
             if all(Path(root, name).exists() for name in files):
-                return _export(Path(root), graph, start)
+                return _export(source, Path(root), graph, start)
 
-    chosen = _choose(source, precision, device, variant)
+    chosen = _choose(source, precisions, device, variant)
     if chosen is None:
         if _has_weights(source):
             hub.remember(checkpoint_key, {})
         return None
     _refuse_encoder_decoder(source, chosen, source.files())
     start = variants.pair(chosen, source.files())[1]
-    folder, files = _download(source, [chosen, start] if start else [chosen], precision)
+    folder, files = _download(source, [chosen, start] if start else [chosen], precisions)
     if source.cache_only is None:  # else a better variant, or a tokenizer, may be out of sight
         hub.remember(key, {"root": str(folder), "graph": chosen, "start": start, "files": files})
-    return _export(folder, chosen, start)
+    return _export(source, folder, chosen, start)
 
 
-def _choose(source: hub.Source, precision: str, device: str, variant: str | None) -> str | None:
+def _choose(
+    source: hub.Source, precisions: list[str], device: str, variant: str | None
+) -> str | None:
     if variant is None and _has_weights(source):
         return None
     graphs = _graphs(source)
@@ -87,9 +91,10 @@ def _choose(source: hub.Source, precision: str, device: str, variant: str | None
     if not names:
         raise _no_choice(source, f"has no variant {variant!r}")
     if len(names) > 1 or source.folder is None:
-        names = variants.suitable(variants.choices(names), precision, device)
+        suitable = (variants.suitable(variants.choices(names), p, device) for p in precisions)
+        names = next(filter(None, suitable), [])
     if not names:
-        wanted = f"{precision} export for {device}" + (f" in {variant}" if variant else "")
+        wanted = f"{precisions[0]} export for {device}" + (f" in {variant}" if variant else "")
         raise _no_choice(source, f"has no {wanted}")
     names = variants.best(_configured(source, names), device)
     if len(names) > 1:
@@ -142,27 +147,23 @@ def _refuse_encoder_decoder(source: hub.Source, chosen: str, files: list[str]) -
         )
 
 
-def _check_precision(source: hub.Source, graph: Path, precision: str) -> None:
-    """Names can lie, so the graph has the last word. It is read once for each version."""
-    if precision == "auto":
+def _check_precision(source: hub.Source, graph: Path, precisions: list[str]) -> None:
+    """Names can lie, so the graph has the last word."""
+    precision = precisions[0]
+    if precision == "auto" or (found := stored_precision(graph)) in precisions:
         return
-    hub.refuse_lfs_pointer(graph)
-    status = graph.stat()
-    key = {"weights": str(graph), "size": status.st_size, "time": status.st_mtime_ns}
-    if (known := hub.recall(key)) is None:
-        from kvdecode.exports.graph_file import weight_precision
-
-        hub.remember(key, known := {"precision": weight_precision(graph)})
-    if (found := known.get("precision")) != precision:
-        problem = f"has {found} weights, not {precision}, and an export is run as it is"
-        if source.graph is None and len(_graphs(source)) > 1:
-            raise _no_choice(source, f"has {found} weights in {graph.name}, not {precision}")
-        raise ModelError(
-            f"{graph} {problem}. Leave precision out, or give the model's safetensors checkpoint."
-        )
+    if source.graph is None and len(_graphs(source)) > 1:
+        raise _no_choice(source, f"has {found} weights in {graph.name}, not {precision}")
+    cure = "allow it to be rewritten, " * (found in CONVERTIBLE)
+    raise ModelError(
+        f"{graph} has {found} weights, not {precision}. "
+        f"Leave precision out, {cure}or give the model's safetensors checkpoint."
+    )
 
 
-def _download(source: hub.Source, graphs: list[str], precision: str) -> tuple[Path, list[str]]:
+def _download(
+    source: hub.Source, graphs: list[str], precisions: list[str]
+) -> tuple[Path, list[str]]:
     """Fetch the graphs, their data and the text files on the way up to the repository's top."""
     from kvdecode.exports.graph_file import data_files
 
@@ -170,14 +171,15 @@ def _download(source: hub.Source, graphs: list[str], precision: str) -> tuple[Pa
     text = (str(f / name) for f in PurePosixPath(graphs[0]).parents for name in hub.TEXT_FILES)
     names = [*graphs, *(name for name in text if name in listed)]
     folder = source.fetch(names)
-    _check_precision(source, folder / graphs[0], precision)
+    _check_precision(source, folder / graphs[0], precisions)
     paths = {path for graph in graphs for path in data_files(folder / graph)}
     data = sorted(path.relative_to(folder).as_posix() for path in paths)
     return source.fetch(data), names + data
 
 
-def _export(root: Path, graph: str, start: str | None) -> Export:
+def _export(source: hub.Source, root: Path, graph: str, start: str | None) -> Export:
     folders = [root / folder for folder in PurePosixPath(graph).parents]
     if root.name == "onnx":  # given directly, though the tokenizer is by custom one level up
         folders.append(root.parent)
-    return Export(root / graph, root / start if start else None, tuple(folders))
+    model = source.name if source.folder is None else str(root.resolve() / graph)
+    return Export(root / graph, root / start if start else None, tuple(folders), model)

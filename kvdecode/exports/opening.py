@@ -13,14 +13,14 @@ from kvdecode.contract import Cache, Call, Contract, Input
 from kvdecode.errors import ModelError
 from kvdecode.exports.export import Export
 from kvdecode.exports.graph import Graph
-from kvdecode.exports.graph_file import data_files, read_graph, weight_precision
-from kvdecode.exports.settings import config_files, read_settings
+from kvdecode.exports.graph_file import read_graph, weight_precision
+from kvdecode.exports.identity import identity, weight_files
+from kvdecode.exports.settings import read_settings
 from kvdecode.exports.study import study
 from kvdecode.exports.workpiece import Workpiece, load_session
 from kvdecode.progress import progress
-from kvdecode.runtime import library
 
-_FORMAT = 1
+_FORMAT = 2
 """Raise it when the probes or the repairs change, so that older findings are not used."""
 _RECORD = "record.json"
 _CHUNK = 1 << 22
@@ -36,7 +36,7 @@ class Opened:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Record:
+class Record:
     contract: Contract
     repairs: list[str]
     notes: list[str]
@@ -45,8 +45,15 @@ class _Record:
     fingerprint: str
 
 
+def findings(export: Export, threads: int) -> Record:
+    """What probing the export shows. It is probed only if the cache does not know it."""
+    return _Opening(export, threads).recall()
+
+
 def open_export(export: Export, options: runtime.Options, device: runtime.Device) -> Opened:
-    record, sessions = _Opening(export, options, device).recall()
+    opening = _Opening(export, options.thread_count())
+    record = opening.recall()
+    sessions = opening.sessions(device, options.spins)
     if device.gpu is not None:
         _warn_of_cpu_attention(export, sessions[0])
     contract = record.contract
@@ -64,48 +71,50 @@ def open_export(export: Export, options: runtime.Options, device: runtime.Device
 
 
 class _Opening:
-    def __init__(self, export: Export, options: runtime.Options, device: runtime.Device) -> None:
-        self._export, self._device = export, device
-        self._threads, self._spins = options.thread_count(), options.spins
+    def __init__(self, export: Export, threads: int) -> None:
+        self._export, self._threads = export, threads
         self._paths = [path for path in (export.graph, export.start_graph) if path]
         self._models = [read_graph(path) for path in self._paths]
-        self._files = [file for path in self._paths for file in _files_of(path)]
-        self._fresh: tuple[_Record, list[Workpiece]] | None = None
+        self._fresh: tuple[Record, list[Workpiece]] | None = None
+        self._graphs: list[bytes] = []
 
-    def recall(self) -> tuple[_Record, list[runtime.Session]]:
-        stats = [(file, file.stat()) for file in (*self._files, *config_files(self._export))]
-        key = {
-            "export": [[str(f.resolve()), stat.st_size, stat.st_mtime_ns] for f, stat in stats],
-            "onnxruntime": library.start(),
-            "format": _FORMAT,
-        }
+    def recall(self) -> Record:
         try:
-            folder = hub.cached(key, self._write)
+            key = identity(self._export) | {"format": _FORMAT}
+            folder = hub.cached(key, self._write, model=self._export.model, kind="findings")
             if self._fresh is None:
                 return self._read(folder)
         except ModelError as error:
             if not isinstance(error.__cause__, OSError):  # a bad cache costs only time
                 raise
-        record, pieces = self._fresh or self._study()
-        # The probes always run on the CPU, whose results can be trusted.
-        if self._device.gpu is None and self._spins:
-            return record, [piece.session() for piece in pieces]
-        return record, self._load([piece.bytes for piece in pieces])
+        record, pieces = self._fresh = self._fresh or self._study()
+        self._graphs = [piece.bytes for piece in pieces]
+        return record
 
-    def _study(self) -> tuple[_Record, list[Workpiece]]:
+    def sessions(self, device: runtime.Device, spins: bool) -> list[runtime.Session]:
+        """Call `recall` first."""
+        # The probes always run on the CPU, whose results can be trusted.
+        if self._fresh and device.gpu is None and spins:
+            return [piece.session() for piece in self._fresh[1]]
+        return [
+            load_session(path, graph, data, self._threads, device, spins=spins)
+            for graph, path, (_, data) in zip(self._graphs, self._paths, self._models, strict=False)
+        ]
+
+    def _study(self) -> tuple[Record, list[Workpiece]]:
         graphs = [
             Graph(model, path, data_folder)
             for path, (model, data_folder) in zip(self._paths, self._models, strict=True)
         ]
         with progress("Probing the export", None):
             found = study(graphs, read_settings(self._export), self._threads)
-        record = _Record(
+        record = Record(
             contract=found.contract,
             repairs=list(dict.fromkeys(text for piece in found.pieces for text in piece.repairs)),
             notes=found.notes,
             length_is_known=found.length_is_known,
             precision=weight_precision(self._export.graph),
-            fingerprint=_fingerprint(self._files),
+            fingerprint=_fingerprint(weight_files(self._export)),
         )
         return record, found.pieces
 
@@ -115,16 +124,11 @@ class _Opening:
         for number, piece in enumerate(pieces):
             (folder / f"{number}.onnx").write_bytes(piece.bytes)
 
-    def _read(self, folder: Path) -> tuple[_Record, list[runtime.Session]]:
+    def _read(self, folder: Path) -> Record:
         record = _record(hub.read_json(folder / _RECORD))
         count = 2 if record.contract.start else 1
-        return record, self._load([(folder / f"{i}.onnx").read_bytes() for i in range(count)])
-
-    def _load(self, graphs: list[bytes]) -> list[runtime.Session]:
-        return [
-            load_session(path, graph, data, self._threads, self._device, spins=self._spins)
-            for graph, path, (_, data) in zip(graphs, self._paths, self._models, strict=False)
-        ]
+        self._graphs = [(folder / f"{i}.onnx").read_bytes() for i in range(count)]
+        return record
 
 
 def _warn_of_cpu_attention(export: Export, session: runtime.Session) -> None:
@@ -140,18 +144,6 @@ def _warn_of_cpu_attention(export: Export, session: runtime.Session) -> None:
         )
 
 
-def _files_of(graph: Path) -> list[Path]:
-    """The graph and its data, which lies beside it or beside the file that it links to."""
-    beside_target = graph.resolve().parent
-    return [
-        graph,
-        *(
-            file if file.exists() else beside_target / file.relative_to(graph.parent)
-            for file in data_files(graph)
-        ),
-    ]
-
-
 def _fingerprint(files: list[Path]) -> str:
     """Saved contexts record it, so the definition can never change."""
     digest = hashlib.sha256()
@@ -165,7 +157,7 @@ def _fingerprint(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _record(values: dict[str, Any]) -> _Record:
+def _record(values: dict[str, Any]) -> Record:
     """The reverse of `asdict`, after JSON."""
     contract = values["contract"]
     for name in ("call", "start"):
@@ -174,7 +166,7 @@ def _record(values: dict[str, Any]) -> _Record:
             contract[name] = Call(**call)
     contract["caches"] = tuple(Cache(**_with_tuples(each)) for each in contract["caches"])
     values["contract"] = Contract(**contract)
-    return _Record(**values)
+    return Record(**values)
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

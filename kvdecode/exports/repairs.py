@@ -48,6 +48,15 @@ def declare_honestly(model: onnx.ModelProto, graph: Graph, free_sizes: bool) -> 
     return done
 
 
+def keep_whole_caches(model: onnx.ModelProto) -> list[str]:
+    """Stop GroupQueryAttention from evicting what has left its window. The logits are the same."""
+    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
+    evicting = [each for each in attributes if each.name == "sliding_window_cache" and each.i]
+    for attribute in evicting:
+        attribute.i = 0
+    return ["Layers with a window keep all of their cache, for rewinds and reuse."] * bool(evicting)
+
+
 def slice_before_head(model: onnx.ModelProto, graph: Graph, axis: int) -> list[str]:
     """Compute the output only from `FIRST_RESULT` on, if it ends in a product with weights."""
     varying = graph.reached([port.name for port in graph.inputs], through_shapes=True)

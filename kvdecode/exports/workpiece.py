@@ -105,6 +105,7 @@ class Workpiece:
     def _rebuild(self, head_axis: int | None) -> None:
         model = copy.deepcopy(self.graph.model)
         done = repairs.declare_honestly(model, self.graph, self._free_sizes)
+        done += repairs.keep_whole_caches(model)
         sliced = (
             repairs.slice_before_head(model, self.graph, head_axis) if head_axis is not None else []
         )

@@ -58,9 +58,11 @@ def test_a_table_and_a_plot(llama, tmp_path):
 
 def test_an_export_as_json():
     folder = EXPORTS / "genai-phi3-int4"
-    done = bench(folder, "--batch", 2, "--context", 4, "--tokens", 2, "--device", "cpu", "--json")
-    facts = json.loads(done.stdout, parse_constant=pytest.fail)
+    options = "--batch", 2, "--context", 4, "--tokens", 2, "--device", "cpu", "--json"
+    facts = json.loads(bench(folder, *options, "--no-rewrite").stdout, parse_constant=pytest.fail)
     assert facts["weight_bytes"] == sum(f.stat().st_size for f in folder.glob("model.onnx*"))
+    rewritten = json.loads(bench(folder, *options).stdout)
+    assert rewritten["weight_bytes"] < facts["weight_bytes"] / 2, "a step reads no embedding table"
     (row,) = facts["rows"]
     share = row["decode_gb_per_second"] / facts["bandwidth_gb_per_second"]
     assert row["bandwidth_share"] == pytest.approx(share)

@@ -35,11 +35,19 @@ def test_a_variant_of_an_export():
     layers, heads, head = (
         config["decoder"][key] for key in ("num_hidden_layers", "num_key_value_heads", "head_size")
     )
-    found = facts(EXPORTS, "--variant", "genai-phi3-int4")
+    found = facts(EXPORTS, "--variant", "genai-phi3-int4", "--no-rewrite")
     assert (found["runner"], found["precision"]) == ("shared", "int4")
     assert found["kv_bytes_per_token"] == 2 * layers * heads * head * 4
     assert len(found["contract"]["caches"]) == 2 * layers
     assert found["eos_ids"] == [config["eos_token_id"]]
+
+
+def test_whether_an_export_is_rewritten_and_why():
+    found = facts(EXPORTS / "genai-phi3-int4", "--device", "cpu")
+    assert (found["runner"], found["contract"], len(found["files"])) == ("paged", None, 2)
+    assert found["notes"][0].startswith("Rewritten. In int4, a probe showed a KL divergence of")
+    text = inspect(EXPORTS / "static-cache", "--device", "cpu").stdout
+    assert "Not rewritten: it has no cache that grows." in text
 
 
 def test_repairs_are_listed_in_both_forms():

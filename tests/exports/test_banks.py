@@ -16,10 +16,10 @@ SAMPLED = {"ignore_eos": True, "temperature": 2.0, "logprobs": 0}
 
 def cramped(path, length, sequences):
     """A model with KV memory for so many sequences of this length, their banks included."""
-    runner = load(path, runtime.Options(max_length=length, threads=1)).runner
+    runner = load(path, runtime.Options(max_length=length, threads=1), rewrite=False).runner
     copies = 2 if runner.name == "shared" else 3
     memory = int(sequences * copies * (length + 16) * runner.token_bytes)
-    return LLM(path, max_length=length, kv_memory=memory, max_batch=3, threads=1)
+    return LLM(path, rewrite=False, max_length=length, kv_memory=memory, max_batch=3, threads=1)
 
 
 class Use:
@@ -101,7 +101,10 @@ class Use:
 
 def play(path, length, tolerance, sequences, file, seed, count):
     moves = [name for name in vars(Use) if not name.startswith("_")]
-    with cramped(path, length, sequences) as llm, LLM(path, prefix_cache=False, threads=1) as cold:
+    with (
+        cramped(path, length, sequences) as llm,
+        LLM(path, rewrite=False, prefix_cache=False, threads=1) as cold,
+    ):
         use, allocations = Use(llm, cold, length, tolerance, file, seed), llm.stats().kv_allocations
         for move in use.random.choices(moves, k=count):
             getattr(use, move)()
@@ -157,7 +160,7 @@ def test_embeddings_survive_forks_rewinds_files_and_the_loss_of_their_pages(take
         extend(llm.context(), rows(0, 0), rows(POSITIONS, 4))  # takes the others' pages
         extend(context, held, rows(2, 5))
         fork.save(tmp_path / "saved")
-    with LLM(path, threads=1) as llm:
+    with LLM(path, rewrite=False, threads=1) as llm:
         restored = llm.restore(tmp_path / "saved")
         extend(restored, forked, rows(3, 6))
         restored.rewind(10)
@@ -179,7 +182,7 @@ def test_embeddings_survive_forks_rewinds_files_and_the_loss_of_their_pages(take
 def test_bad_embeddings_leave_the_context_as_it_was(takes_hidden, bad, error):
     path, model = takes_hidden
     good = rows(5, 0)
-    with LLM(path, threads=1) as llm, llm.context() as context:
+    with LLM(path, rewrite=False, threads=1) as llm, llm.context() as context:
         context.append_embeddings(good[:3])
         with pytest.raises(error):
             context.append_embeddings(bad)

@@ -40,7 +40,7 @@ def name(request):
 
 @pytest.fixture
 def llm(name):
-    with LLM(FOLDERS[name]) as loaded:
+    with LLM(FOLDERS[name], rewrite=False) as loaded:
         allocations = loaded.stats().kv_allocations
         yield loaded
         assert loaded.stats().kv_allocations == allocations
@@ -106,13 +106,13 @@ def test_context(name, llm, cases, tmp_path):
             assert_logits(name, context.logits(), case)
             assert fork.generate(max_tokens=16, **GREEDY).token_ids == greedy[8:]
         assert context.generate(max_tokens=4, **GREEDY).token_ids == greedy[:4]
-    with LLM(FOLDERS[name]) as other, other.restore(tmp_path / "saved") as restored:
+    with LLM(FOLDERS[name], rewrite=False) as other, other.restore(tmp_path / "saved") as restored:
         assert restored.generate(max_tokens=16, **GREEDY).token_ids == greedy[8:]
 
 
 @pytest.mark.parametrize("name", FASTEST)
 def test_the_fastest_right_way_is_found(name):
-    found = load(FOLDERS[name], runtime.Options()).contract
+    found = load(FOLDERS[name], runtime.Options(), rewrite=False).contract
     assert (found.runner, found.continues_with_many, found.batches) == FASTEST[name]
 
 
@@ -121,9 +121,9 @@ def test_others_of_the_larger_set():
         pytest.skip("the larger set of exports is not here")
     for name in REFUSED:
         with pytest.raises(ModelError, match="classifier"):
-            LLM(FOLDERS[name])
+            LLM(FOLDERS[name], rewrite=False)
     for name in HIDDEN:
-        with LLM(FOLDERS[name]) as llm:
+        with LLM(FOLDERS[name], rewrite=False) as llm:
             for case in EXPECTED[name]["cases"]:
                 rows = np.array(case["input"], np.float32)
                 parts = np.split(rows, range(case["prompt_length"], len(rows)))

@@ -80,10 +80,10 @@ def path(tmp_path):
 def test_layout_gives_the_models_results(name, opaque, path):
     interface, runner, batches = LAYOUTS[name]
     model = export(replace(interface, opaque=opaque), path)
-    contract = load(path, runtime.Options()).contract
+    contract = load(path, runtime.Options(), rewrite=False).contract
     assert (contract.runner, contract.batches) == (runner, batches)
 
-    with LLM(path) as llm:
+    with LLM(path, rewrite=False) as llm:
         prompts = [ids(count, seed=count) for count in (9, 1, 35)]
         completions = llm.generate_batch(prompts, max_tokens=6)
         for prompt, completion in zip(prompts, completions, strict=True):
@@ -110,7 +110,7 @@ def test_layout_gives_the_models_results(name, opaque, path):
 def test_hidden_states_in(interface, opaque, path):
     model = export(replace(interface, opaque=opaque), path)
     rows = np.random.default_rng(0).standard_normal((20, HIDDEN), np.float32)
-    with LLM(path) as llm, llm.context() as context:
+    with LLM(path, rewrite=False) as llm, llm.context() as context:
         got = [context.append_embeddings(part) for part in np.split(rows, [8, 9, 10])]
     assert_close(np.concatenate(got), model.reference(rows))
 
@@ -136,9 +136,9 @@ def export_two_files(interface, folder):
 def test_two_files_with_a_fixed_cache_are_refused_and_the_cure_works(present, tmp_path):
     model = export_two_files(Interface(static=True, present=present), tmp_path)
     with pytest.raises(ModelError, match=r"past_model\.onnx .* fixed size.*Move decoder_model"):
-        LLM(tmp_path, threads=1)
+        LLM(tmp_path, rewrite=False, threads=1)
     (tmp_path / "decoder_model.onnx").unlink()
-    with LLM(tmp_path) as llm:
+    with LLM(tmp_path, rewrite=False) as llm:
         assert_close(llm.logits(ids(9)), model.reference(ids(9)))
 
 
@@ -146,12 +146,12 @@ def test_a_first_file_without_presents_is_named(tmp_path):
     export(Interface(), tmp_path / "decoder_with_past_model.onnx")
     export(Interface(cache=None), tmp_path / "decoder_model.onnx")
     with pytest.raises(ModelError, match=r"outputs of decoder_model\.onnx do not begin"):
-        LLM(tmp_path, threads=1)
+        LLM(tmp_path, rewrite=False, threads=1)
 
 
 def test_two_files_with_unrelated_names(tmp_path):
     model = export_two_files(Interface(present="new"), tmp_path)
-    with LLM(tmp_path) as llm, llm.context() as context:
+    with LLM(tmp_path, rewrite=False) as llm, llm.context() as context:
         for turn in (ids(7), ids(1), ids(5)):
             context.append(turn)
             assert_close(context.logits(), model.reference(context.token_ids)[-1])
@@ -168,7 +168,7 @@ def test_two_files_with_unrelated_names(tmp_path):
 def test_a_sliding_window_that_all_layers_have_goes_into_the_mask(more, window, path):
     model = export(Interface(mask="additive4"), path)
     path.with_name("config.json").write_text(json.dumps({"sliding_window": 6} | more))
-    with LLM(path) as llm:
+    with LLM(path, rewrite=False) as llm:
         assert_close(llm.logits(ids(20)), model.reference(ids(20), sliding_window=window))
 
 
@@ -186,15 +186,17 @@ def test_a_sliding_window_that_all_layers_have_goes_into_the_mask(more, window, 
 def test_max_length(interface, configured, expected, path):
     export(interface, path)
     path.with_name("config.json").write_text(json.dumps({"max_position_embeddings": configured}))
-    assert load(path, runtime.Options()).contract.max_length == expected
+    assert load(path, runtime.Options(), rewrite=False).contract.max_length == expected
 
 
 def test_only_a_default_length_can_be_raised(path):
     export(Interface(rotary=True), path)
-    assert load(path, runtime.Options(max_length=5000)).runner.limits.max_length == 5000
+    assert (
+        load(path, runtime.Options(max_length=5000), rewrite=False).runner.limits.max_length == 5000
+    )
     export(Interface(), path)
     with pytest.raises(ValueError, match=f"only {POSITIONS} positions"):
-        LLM(path, max_length=5000)
+        LLM(path, rewrite=False, max_length=5000)
 
 
 @pytest.mark.parametrize("interface", [Interface(), Interface(cache=None)], ids=["cache", "none"])
@@ -203,14 +205,14 @@ def test_dynamic_int8_is_not_taken_for_a_fault(interface, path):
 
     model = export(interface, path)
     quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], reduce_range=True)
-    loaded = load(path, runtime.Options())
+    loaded = load(path, runtime.Options(), rewrite=False)
     assert (loaded.runner.precision, loaded.contract.batches) == ("int8", False)
     assert "first_result" in [given.role for given in loaded.contract.call.inputs]
-    with LLM(path) as llm:
+    with LLM(path, rewrite=False) as llm:
         expected = model.reference(ids(20))
         assert np.std(llm.logits(ids(20)) - expected) < 0.1 * np.std(expected)
     with pytest.warns(UserWarning, match="speculate is ignored"):
-        LLM(path, speculate="ngram")
+        LLM(path, rewrite=False, speculate="ngram")
 
 
 @pytest.mark.parametrize("rotary", [False, True], ids=["learned", "rotary"])
@@ -220,7 +222,7 @@ def test_a_fault_is_not_taken_for_dynamic_int8(rotary, path):
     export(Interface(positions=None, forgets_past_length=True, rotary=rotary), path)
     quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], reduce_range=True)
     with pytest.raises(ModelError, match="with the cache differ"):
-        LLM(path, threads=1)
+        LLM(path, rewrite=False, threads=1)
 
 
 @pytest.mark.parametrize("opaque", [False, True], ids=["named", "opaque"])
@@ -238,7 +240,7 @@ def test_a_fault_is_not_taken_for_dynamic_int8(rotary, path):
 def test_refusals(interface, message, opaque, path):
     export(replace(interface, opaque=opaque), path)
     with pytest.raises(ModelError, match=message) as raised:
-        LLM(path)
+        LLM(path, rewrite=False)
     assert str(path) in str(raised.value)
 
 
@@ -254,7 +256,7 @@ def test_an_input_that_cannot_be_filled_is_named(name, message, path):
     export(Interface(), path)
     edit(path, add_input)
     with pytest.raises(ModelError, match=f"{message}.*{name}"):
-        LLM(path)
+        LLM(path, rewrite=False)
 
 
 @pytest.mark.parametrize(
@@ -276,4 +278,4 @@ def test_a_fixed_batch_size_is_named(interface, path):
     export(interface, path)
     edit(path, fix_batch)
     with pytest.raises(ModelError, match=r"model\.onnx has a fixed batch size of 2.*Export"):
-        LLM(path, threads=1)
+        LLM(path, rewrite=False, threads=1)

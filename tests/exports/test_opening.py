@@ -39,17 +39,17 @@ def counts(monkeypatch):
 
 
 def assert_works(path, model):
-    with LLM(path) as llm:
+    with LLM(path, rewrite=False) as llm:
         np.testing.assert_allclose(llm.logits(PROMPT), model.reference(PROMPT), atol=2e-4)
 
 
 def test_probes_once_and_leaves_the_files_alone(made, counts):
     path, model = made
     before = path.read_bytes()
-    first = load(path, runtime.Options())
+    first = load(path, runtime.Options(), rewrite=False)
     runs = counts["runs"]
     assert counts["loads"] == 1 and runs > 0
-    second = load(path, runtime.Options())
+    second = load(path, runtime.Options(), rewrite=False)
     assert counts == {"loads": 2, "runs": runs}
     assert (second.contract, second.notes) == (first.contract, first.notes)
     assert_works(path, model)
@@ -70,7 +70,7 @@ def test_an_unwritable_cache_means_probing_again(made, tmp_path, monkeypatch):
 
 def test_fingerprint_follows_content_not_path(made, tmp_path):
     def fingerprint(path):
-        return load(path, runtime.Options()).runner.fingerprint
+        return load(path, runtime.Options(), rewrite=False).runner.fingerprint
 
     copied = shutil.copy(made[0], tmp_path / "other.onnx")
     assert fingerprint(copied) == fingerprint(made[0])
@@ -81,7 +81,9 @@ def test_fingerprint_follows_content_not_path(made, tmp_path):
 @pytest.mark.parametrize(("tokens", "cache"), [("bs", "bhtd"), ("sb", "tbhd"), ("s", "htd")])
 def test_head_is_sliced(tokens, cache, made):
     export(Interface(tokens=tokens, cache=cache, mask=None), made[0])
-    roles = [given.role for given in load(made[0], runtime.Options()).contract.call.inputs]
+    roles = [
+        given.role for given in load(made[0], runtime.Options(), rewrite=False).contract.call.inputs
+    ]
     assert "first_result" in roles
 
 
@@ -114,4 +116,4 @@ def test_a_conflict_among_weights_names_the_node(made):
 
     edit(made[0], damage)
     with pytest.raises(ModelError, match=r"model\.onnx.*qkv\.0/MatMul.*download"):
-        LLM(made[0])
+        LLM(made[0], rewrite=False)

@@ -35,9 +35,10 @@ class Footprint:
         """This loads the model, with any download or build, and frees it again."""
         loaded = load_runner(model, options)
         with closing(loaded.runner) as runner:
-            if (path := loaded.files[0]).is_dir():
+            if (path := loaded.files[-1]).is_dir():
                 weights = Manifest.read(path).weight_bytes
             else:
+                path = loaded.files[0]
                 weights = sum(file.stat().st_size for file in (path, *data_files(path)))
             sizes = runner.token_bytes, runner.vocab_size, runner.hidden_size
             return cls(weights, *sizes, runner.limits)

@@ -1,0 +1,102 @@
+"""Fill the cache's entries: recover a model, build it, and keep it only if the probe agrees."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from kvdecode.builder import cpu_graph, gpu_graph
+from kvdecode.errors import DeviceError, ModelError
+from kvdecode.exports import Export
+from kvdecode.exports.graph import Graph
+from kvdecode.exports.graph_file import read_graph
+from kvdecode.exports.opening import findings
+from kvdecode.manifest import GpuTarget, Manifest
+from kvdecode.progress import progress
+from kvdecode.rewriting.decoder import Decoder, recover
+from kvdecode.rewriting.probe import Probe
+from kvdecode.rewriting.refusal import FAULTS, RefusalError, require
+from kvdecode.rewriting.trace import Program
+from kvdecode.rewriting.verdict import Verdict
+from kvdecode.rewriting.weights import ExportWeights
+
+
+class Maker:
+    def __init__(self, export: Export, threads: int) -> None:
+        self._export, self._threads = export, threads
+        self._record = findings(export, threads)
+
+    def write_exact(self, folder: Path) -> None:
+        """Write the verdict and, unless it refuses, the model with the export's own values."""
+        try:
+            accepted, note = True, self._build_and_probe(folder)
+        except RefusalError as refusal:
+            accepted, note = False, str(refusal)
+            for file in folder.iterdir():
+                file.unlink()
+        record = self._record
+        longest = None if record.length_is_known else record.contract.max_length
+        Verdict(accepted, note, longest).write(folder)
+
+    def write_as(self, folder: Path, precision: str, target: GpuTarget | None) -> None:
+        """Write the model in another precision or for a GPU, once the verdict has accepted it."""
+        weights = self._weights(requested=precision)
+        with _refusing("it cannot be built"):
+            if target is None:
+                cpu_graph.write(weights, folder)
+            else:
+                gpu_graph.write(weights, target, folder)
+
+    @cached_property
+    def _recovered(self) -> tuple[Program, Decoder]:
+        contract, path = self._record.contract, self._export.graph
+        require(contract.start is None, "it is a decoder in two files")
+        require(contract.hidden_size is None, "it takes hidden states, not tokens")
+        require(contract.layout in ("shared", "growing"), "it has no cache that grows")
+        require(contract.starts_with_many and not contract.least_past, "it cannot take a prompt")
+        model, data_folder = read_graph(path)
+        with progress("Reading the export's graph", None), _refusing("it is not understood"):
+            program = Program(Graph(model, path, data_folder), contract)
+            return program, recover(program)
+
+    def _weights(self, *, requested: str = "auto", fine: bool = False) -> ExportWeights:
+        (program, decoder), record = self._recovered, self._record
+        return ExportWeights(
+            decoder,
+            program.constants,
+            record.fingerprint,
+            stored=record.precision,
+            requested=requested,
+            fine=fine,
+        )
+
+    def _build_and_probe(self, folder: Path) -> str:
+        program, decoder = self._recovered
+        with progress("Running the export on a probe", None), _refusing("it fails on the probe"):
+            probe = Probe(program, decoder, self._threads)
+        for fine in (False, True):
+            with _refusing("it cannot be built"):
+                weights = self._weights(fine=fine)
+                cpu_graph.write(weights, folder)
+                if not weights.rounds_inputs:  # then a narrower cache would be the largest error
+                    _prefer_kv_dtype(folder, program.contract.caches[0].dtype)
+                agrees, figures = probe.compare(folder)
+            if agrees or not weights.rounds_inputs:
+                break
+        require(agrees, f"the probe showed {figures}, which is too much")
+        return figures
+
+
+@contextmanager
+def _refusing(reason: str) -> Iterator[None]:
+    """An export that runs as it is must not be lost to a fault in rewriting it."""
+    try:
+        yield
+    except (DeviceError, ModelError, *FAULTS) as error:
+        raise RefusalError(f"{reason} ({str(error).rstrip('.') or repr(error)})") from error
+
+
+def _prefer_kv_dtype(folder: Path, dtype: str) -> None:
+    manifest, first = Manifest.read(folder), "fp16" if dtype == "float16" else "fp32"
+    replace(manifest, graphs={first: manifest.graphs[first]} | manifest.graphs).write(folder)

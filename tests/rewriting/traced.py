@@ -1,0 +1,52 @@
+"""Export a transformers model as optimum does: traced by PyTorch, with a flat list of caches."""
+
+import warnings
+
+import torch
+import transformers
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask, positions, *past):
+        cache = transformers.DynamicCache()
+        for index in range(len(past) // 2):
+            cache.layers.append(layer := transformers.cache_utils.DynamicLayer())
+            layer.lazy_initialization(past[2 * index], past[2 * index + 1])
+            layer.keys, layer.values = past[2 * index : 2 * index + 2]
+        logits = self.model(
+            ids, attention_mask=mask, position_ids=positions, past_key_values=cache
+        ).logits
+        return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
+
+
+def export(model, folder, *, opset=18, attention="sdpa"):
+    """Write model.onnx and config.json to a new folder, and return it."""
+    model.set_attn_implementation(attention)
+    model.config.save_pretrained(folder)
+    layers = model(torch.zeros(2, 3, dtype=torch.long)).past_key_values.layers
+    past = [each for layer in layers for each in (layer.keys, layer.values)]
+    names = [f"{index}.{kind}" for index in range(len(layers)) for kind in ("key", "value")]
+    pasts, presents = (
+        [f"{way}.{name}" for name in names] for way in ("past_key_values", "present")
+    )
+    steps = {"input_ids": "new", "attention_mask": "total", "position_ids": "new"}
+    axes = {name: {0: "batch", 1: length} for name, length in (steps | {"logits": "new"}).items()}
+    axes |= {name: {0: "batch", 2: "past"} for name in pasts}
+    axes |= {name: {0: "batch", 2: "total"} for name in presents}
+    ids, mask = torch.ones(2, 4, dtype=torch.long), torch.ones(2, 7, dtype=torch.long)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            _Flat(model).eval(),
+            (ids, mask, torch.arange(3, 7).repeat(2, 1), *past),
+            folder / "model.onnx",
+            input_names=[*steps, *pasts],
+            output_names=["logits", *presents],
+            dynamic_axes=axes,
+            opset_version=opset,
+            dynamo=False,
+        )
+    return folder
