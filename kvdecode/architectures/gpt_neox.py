@@ -21,7 +21,8 @@ def _read(config: Config) -> Spec:
         parallel=config.flag("use_parallel_residual", True),
     )
     spec = decoder.read_spec(config, decoder.uniform(config, layer))
-    return replace(spec, norm="layer", epsilon=config.number("layer_norm_eps", 1e-5))
+    epsilon = config.number("layer_norm_eps", 1e-5)
+    return replace(spec, norm="layer", epsilon=epsilon, sensitive_head=True)
 
 
 GPT_NEOX = Family(

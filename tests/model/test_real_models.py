@@ -70,6 +70,20 @@ def test_an_int8_cache_adds_little_divergence(reference):
     assert divergence < 0.01
 
 
+@pytest.mark.parametrize("reference", ["EleutherAI/pythia-160m"], indirect=True)
+def test_pythia(reference):
+    """Its logits are near 800, where transformers' own float32 is 6e-3 from its float64."""
+    for precision, bound in [("fp32", 1e-6), ("auto", 1e-4), ("int8", 0.006)]:
+        with LLM(reference.name, precision=precision) as llm:
+            assert llm.tokenize(PROSE)[:TOKENS] == reference.ids
+            divergence = mean_kl(reference.logits, llm.logits(reference.ids))
+            if precision == "fp32":
+                done = llm.generate(reference.ids[:PROMPT_TOKENS], min_tokens=64, max_tokens=64)
+                assert done.token_ids == reference.greedy
+        print(f"{reference.name} {precision}: mean KL {divergence:.2e}")
+        assert divergence < bound
+
+
 def test_a_cached_model_needs_neither_the_network_nor_its_download(tmp_path, monkeypatch):
     with LLM(MODELS[1], precision="int8") as llm:
         expected = llm.generate("The capital of France is", max_tokens=8).text
