@@ -105,7 +105,7 @@ def measure(llm: LLM, footprint: Footprint, batch: int, context: int, tokens: in
         inter_token_p50_ms=1e3 * p50,
         inter_token_p99_ms=1e3 * p99,
         decode_gb_per_second=bytes_read / seconds / 1e9,
-        peak_memory_bytes=_peak_memory() if watching_memory else None,
+        peak_memory_bytes=peak_memory() if watching_memory else None,
     )
 
 
@@ -152,5 +152,6 @@ def _reset_peak_memory() -> bool:
     return True
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
+    """The most bytes that this process has had resident, on Linux."""
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
