@@ -1,16 +1,21 @@
 """Write a file or a folder so that it appears whole or not at all.
 
-The work is done in a hidden sibling, `.NAME.RANDOM.tmp`, because a rename is only atomic within
-one file system. A symbolic link is written through, and missing parent folders are made.
+The work is done in a hidden folder beside it, `.NAME.RANDOM.tmp`, because a rename is only atomic
+within one file system. If a kill leaves that behind, the next write of NAME removes it. A symbolic
+link is written through, and missing parent folders are made.
 """
 
 import errno
 import os
+import re
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @contextmanager
@@ -19,47 +24,95 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a file", str(path))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = _sibling(target, "tmp")
-    temporary.touch(exist_ok=False)
-    try:
+    # In a folder, because some libraries write a temporary file of their own beside the given one.
+    with _staging(target) as folder:
+        temporary = folder / target.name
+        temporary.touch()
         mode = stat.S_IMODE(temporary.stat().st_mode)
         yield temporary
         _settle_file(temporary, mode)
         temporary.replace(target)
         _sync_folder(target.parent)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield an empty temporary folder, which replaces `path` if the block succeeds.
 
-    Replacing a folder takes two renames. A kill between them leaves the old one intact beside
-    `path`, as `.NAME.RANDOM.old`.
+    Where the system cannot exchange two folders, replacing one takes two renames. A kill between
+    them leaves the old one intact beside `path`, as `.NAME.RANDOM.old`.
     """
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_dir():
         raise OSError(errno.ENOTDIR, "Not a folder", str(path))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = _sibling(target, "tmp")
-    temporary.mkdir()
-    try:
+    with _staging(target) as temporary:
         mode = temporary.stat().st_mode & 0o666
         yield temporary
         for folder, _, names in os.walk(temporary):
             for name in names:
                 _settle_file(Path(folder, name), mode)
             _sync_folder(Path(folder))
-        _replace_folder(temporary, target)
+        if not (target.exists() and _exchange(temporary, target)):
+            _replace_folder(temporary, target)
+        _sync_folder(target.parent)
+
+
+@contextmanager
+def _staging(target: Path) -> Iterator[Path]:
+    """An empty folder. It is locked, so that other writers can tell it from a leftover."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        _remove_leftovers(target)
+    with ExitStack() as held:
+        while True:
+            folder = _sibling(target, "tmp")
+            folder.mkdir()
+            held.callback(shutil.rmtree, folder, ignore_errors=True)
+            with suppress(OSError):
+                held.enter_context(_locked(folder, waits=True))
+            if folder.exists():  # Another writer may have removed it before it was locked.
+                break
+        yield folder
+
+
+def _remove_leftovers(target: Path) -> None:
+    pattern = re.compile(re.escape(_prefix(target)) + r"[0-9a-f]{12}\.tmp")
+    for name in filter(pattern.fullmatch, os.listdir(target.parent)):  # noqa: PTH208 (quicker)
+        with suppress(OSError), _locked(target.parent / name, waits=False):
+            shutil.rmtree(target.parent / name)
+
+
+@contextmanager
+def _locked(folder: Path, *, waits: bool) -> Iterator[None]:
+    """Raises an OSError where folders cannot be locked, so there leftovers stay."""
+    if sys.platform == "win32":
+        raise OSError(errno.ENOTSUP, "Folders cannot be locked")
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        yield
     finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+        os.close(descriptor)
+
+
+def _prefix(target: Path) -> str:
+    # The name is cut so that the longest legal name still has a legal sibling.
+    return f".{target.name[:48]}."
 
 
 def _sibling(target: Path, suffix: str) -> Path:
-    # The name is cut so that the longest legal name still has a legal sibling.
-    return target.parent / f".{target.name[:48]}.{os.urandom(6).hex()}.{suffix}"
+    return target.parent / f"{_prefix(target)}{os.urandom(6).hex()}.{suffix}"
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two paths in one step, which Linux can on most local file systems."""
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    arguments = _AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE
+    return rename is not None and rename(*arguments) == 0
 
 
 def _replace_folder(new: Path, target: Path) -> None:

@@ -116,6 +116,11 @@ def _check_replaceable(output: Path) -> None:
         return
     if not output.is_dir():
         raise RequestError(f"{output} is a file. Choose a new or empty folder for the output.")
+    if output.resolve().is_mount():
+        raise RequestError(
+            f"{output} is a mount point, so a finished build cannot take its place. "
+            f"Choose a folder in it, such as {output / 'model'}."
+        )
     ours = {RECORD_FILE, *Record.read(output).files} if (output / RECORD_FILE).exists() else set()
     for path in sorted(output.iterdir()):
         if path.name not in ours or not path.is_file():

@@ -41,6 +41,19 @@ def test_an_interruption_keeps_the_old_content(tmp_path, atomic):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@both
+def test_a_write_removes_only_what_dead_writers_left(tmp_path, atomic):
+    path = tmp_path / "out"
+    others = [tmp_path / name for name in (".out.0123456789ab.old", ".out.notes.tmp")]
+    for folder in (*others, tmp_path / ".out.0123456789ab.tmp"):
+        folder.mkdir()
+    with atomic(path) as temporary:
+        inner(atomic, temporary).write_text("slow")
+        write(atomic, path, "quick")
+    assert inner(atomic, path).read_text() == "slow"
+    assert sorted(tmp_path.iterdir()) == [*others, path]
+
+
 def test_a_failed_rename_puts_the_old_folder_back(tmp_path, monkeypatch):
     path, rename = tmp_path / "out", Path.rename
     write(atomic_folder, path, "old")
@@ -50,6 +63,7 @@ def test_a_failed_rename_puts_the_old_folder_back(tmp_path, monkeypatch):
             raise OSError("no rename")
         return rename(source, target)
 
+    monkeypatch.setattr("kvdecode.atomic._exchange", lambda *_: False)
     monkeypatch.setattr(Path, "rename", failing)
     with pytest.raises(OSError, match="no rename"):
         write(atomic_folder, path, "new")
