@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from kvdecode.cli.streams import decode
 from kvdecode.errors import RequestError
 from kvdecode.params import SamplingParams
 
@@ -94,10 +95,11 @@ def _text_or_file(value: str | None, option: str) -> str | None:
             raise RequestError(f"{option} takes the text itself. For a file, write @{value:.200}")
         return value
     try:
-        return Path(value[1:]).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        data = Path(value[1:]).expanduser().read_bytes()
+    except (OSError, RuntimeError) as error:
+        reason = getattr(error, "strerror", "its home folder is unknown")
         raise RequestError(f"{value[1:]}, given to {option}, cannot be read: {reason}.") from None
+    return decode(data, f"{value[1:]}, given to {option},")
 
 
 def _parse_bias(text: str) -> tuple[int, float]:

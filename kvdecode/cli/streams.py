@@ -1,5 +1,6 @@
-"""Text in and out. It is UTF-8 whatever the locale, and passes through byte for byte."""
+"""Text in and out, whatever the locale. What goes out is UTF-8, byte for byte."""
 
+import json
 import sys
 from collections.abc import Iterable
 from typing import cast
@@ -11,10 +12,17 @@ from kvdecode.results import Completion, Delta
 def read_stdin() -> str:
     if sys.stdin is None:
         raise RequestError("stdin is closed. Pipe the text in, or give it as an argument.")
+    return decode(sys.stdin.buffer.read(), "stdin")
+
+
+def decode(data: bytes, name: str) -> str:
+    """UTF-8, UTF-16 or UTF-32, without the byte order mark and CRLF that an editor may add."""
     try:
-        return sys.stdin.buffer.read().decode()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise RequestError(f"stdin is not UTF-8, at byte {error.start}. Convert it.") from None
+        raise RequestError(
+            f"{name} is not {error.encoding.upper()}, at byte {error.start}. Save it as UTF-8."
+        ) from None
 
 
 def show(deltas: Iterable[Delta]) -> None:

@@ -75,9 +75,9 @@ def assert_one_error(done, words):
     ("arguments", "seen"),
     [
         (["the cat"], "the cat"),
-        (["-"], " café\r\n"),
+        (["-"], " café\n"),
         (["hi", "--chat"], "user hi assistant"),
-        (["-", "--chat", "--system", "be brief"], "system be brief user  café\r\n assistant"),
+        (["-", "--chat", "--system", "be brief"], "system be brief user  café\n assistant"),
     ],
 )
 def test_text_goes_to_stdout_and_figures_to_stderr(folder, arguments, seen):
