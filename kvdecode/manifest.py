@@ -1,9 +1,10 @@
 """The versioned description of a runnable graph: all that the runtime needs to know of it."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, get_args, get_origin
 
 from kvdecode.errors import ModelError
 
@@ -11,6 +12,10 @@ VERSION = 5
 """Raise this when the manifest, the custom ops or the packed weight layout changes."""
 
 FILE_NAME = "manifest.json"
+
+_KV_DTYPES = {"fp32", "fp16", "bf16", "int8"}
+# Memory is sized by these before the graph can contradict them.
+_BITS = {"layers": 12, "kv_heads": 12, "head_size": 12, "vocab_size": 31, "short_length": 31}
 
 
 def plane_cells(head_size: int, kv_dtype: str) -> int:
@@ -58,9 +63,24 @@ class Manifest:
             fields = json.loads(path.read_bytes())
             if (version := fields.pop("version")) != VERSION:
                 raise ValueError(f"it has version {version}, not {VERSION}")
+            for name, value in fields.items():
+                if not _is_valid(name, value):
+                    raise ValueError(f"it has no valid {name}")
             return cls(**fields)
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ModelError(f"{path} cannot be read: {error}. Delete {folder}.") from error
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    if name == "graphs":
+        known = isinstance(value, dict) and value and value.keys() <= _KV_DTYPES
+        return bool(known) and all(re.fullmatch(r"[\w.-]+", file) for file in value.values())
+    kind: Any = Manifest.__annotations__[name]
+    if get_origin(kind) is Literal:
+        return value in get_args(kind)
+    if type(value) not in (get_args(kind) or [kind]):
+        return False
+    return type(value) is not int or 0 < value < 1 << _BITS.get(name, 63)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 """Every later release must still read the folders of every earlier version."""
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class Record:
             )
         fingerprint, files = fields.get("fingerprint"), fields.get("files")
         valid = {
-            "version": version == FORMAT_VERSION,
+            "version": type(version) is int and version == FORMAT_VERSION,
             "precision": fields.get("precision") in PRECISIONS,
-            "fingerprint": isinstance(fingerprint, str) and re.match(r"[0-9a-f]{64}$", fingerprint),
+            "fingerprint": isinstance(fingerprint, str) and _SHA256.fullmatch(fingerprint),
             "files": isinstance(files, list) and all(isinstance(name, str) for name in files),
         }
         for key, ok in valid.items():

@@ -21,6 +21,9 @@ from kvdecode.runtime import dtype_named
 FORMAT = "kvdecode-context"
 VERSION = 1
 
+_DTYPES = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL"}
+_DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
+
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 
 
@@ -63,7 +66,10 @@ class Saved:
                 metadata = dict(file.metadata() or {})
                 _check_format(path, metadata)
                 names = file.keys()
-                if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                dtypes = {file.get_slice(name).get_dtype() for name in names}
+                if unknown := dtypes - _DTYPES:
+                    raise ValueError(f"it holds a tensor of type {min(unknown)}")
+                if "BF16" in dtypes:
                     dtype_named("bfloat16")
                 tensors = {name: file.get_tensor(name) for name in names}
             if metadata.pop("sha256", None) != _checksum(metadata, tensors):
@@ -87,7 +93,7 @@ class Saved:
             )
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error}.") from error
-        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        except (safetensors.SafetensorError, *_DAMAGE) as error:
             raise ModelError(
                 f"{path} is damaged, or is not a saved context: {error}. Save the context again."
             ) from error
@@ -117,4 +123,6 @@ def _conversation(fields: dict[str, Any], length: int) -> Conversation:
     messages: list[Message] = [{"role": given["role"], **given} for given in fields["messages"]]
     if not all(0 <= end <= length for end in (start or 0, *(tokens for tokens, _ in marks))):
         raise ValueError("its conversation does not match its tokens")
+    if not all(0 <= count <= len(messages) for _, count in marks):
+        raise ValueError("its conversation lacks some messages")
     return Conversation(start, messages, marks, fields["tools"], fields["template_args"])

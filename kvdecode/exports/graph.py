@@ -6,6 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import onnx
@@ -16,6 +17,9 @@ _CARRIERS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose",
 _CARRIERS |= {"Expand", "Tile", "Slice", "Split", "Gather", "DequantizeLinear"}
 """These pass the values of their first input on."""
 _MEASURES = {"Shape", "Size"}
+_SOURCES = {"Constant", "RandomNormal", "RandomUniform", "SequenceEmpty", "Optional"}
+"""The standard operators that need no input."""
+_LONGEST_AXIS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Graph:
     def __init__(self, model: onnx.ModelProto, path: Path, data_folder: Path) -> None:
         self.model, self.path, self.data_folder = model, path, data_folder
         graphs = list(graphs_in(model.graph))
+        if fault := next((fault for graph in graphs for fault in _faults(graph)), None):
+            raise ModelError(f"{path} is damaged: {fault}. Download or export the model again.")
         self.nodes = [node for graph in graphs for node in graph.node]
         self.ops = {node.op_type for node in self.nodes}
         self.constants: dict[str, onnx.TensorProto] = {
@@ -182,6 +188,28 @@ def whole_attribute(node: onnx.NodeProto, name: str) -> int | None:
 
 def says(name: int | str, pattern: str) -> bool:
     return re.search(pattern, str(name), re.IGNORECASE) is not None
+
+
+def _faults(graph: onnx.GraphProto) -> Iterator[str]:
+    """What is relied on before ONNX Runtime has seen the graph, and before a probe is allocated."""
+    for node in graph.node:
+        needs_input = node.domain in ("", "ai.onnx") and node.op_type not in _SOURCES
+        is_blank = node.op_type == "Constant" and not node.attribute
+        if is_blank or not node.output or (needs_input and not node.input):
+            yield f"the {node.op_type} node {node.name!r} is incomplete"
+    types = {0, *onnx.helper.get_all_tensor_dtypes()}
+    for value in (*graph.input, *graph.output):
+        if (kind := value.type.tensor_type.elem_type) not in types:
+            yield f"{value.name!r} has the unknown type {kind}"
+    for value in graph.input:
+        size = max((dim.dim_value for dim in value.type.tensor_type.shape.dim), default=0)
+        if size > _LONGEST_AXIS:
+            yield f"the input {value.name!r} has an axis of {size:,}"
+    sources = {name: list(node.input) for node in graph.node for name in node.output if name}
+    try:
+        TopologicalSorter(sources).prepare()
+    except CycleError as error:
+        yield f"{error.args[1][0]!r} is computed from itself"
 
 
 def _port(value: onnx.ValueInfoProto) -> Port:

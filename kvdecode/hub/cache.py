@@ -1,8 +1,8 @@
 """The user's cache of built models.
 
 An entry is a folder named by a hash of its key. It appears by one rename, complete with a record
-of its files' sizes, so readers need no lock. Builders hold the entry's lock, which the operating
-system frees if they die.
+of its files' sizes and its small JSON files' checksums, so readers need no lock. Builders hold the
+entry's lock, which the operating system frees if they die.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import sys
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from kvdecode.errors import ModelError
 from kvdecode.hub.files import read_json
 
 _RECORD = ".entry.json"
+_CHECKED_BYTES = 1 << 20
 _NOTE = ".note"
 _NAME = re.compile(r"[0-9a-f]{32}")
 _LEFTOVER = re.compile(r"\.([0-9a-f]{32})\.\w+\.(tmp|old)")
@@ -133,10 +135,17 @@ def location() -> Path:
 
 def _is_whole(entry: Path) -> bool:
     try:
-        sizes = json.loads((entry / _RECORD).read_bytes())["sizes"]
-        return all((entry / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        record = json.loads((entry / _RECORD).read_bytes())
+        sizes, checksums = record["sizes"].items(), record.get("checksums", {}).items()
+        return all((entry / name).stat().st_size == size for name, size in sizes) and all(
+            _checksum(entry / name) == checksum for name, checksum in checksums
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return False
+
+
+def _checksum(path: Path) -> int:
+    return zlib.crc32(path.read_bytes())
 
 
 def _build(entry: Path, record: dict[str, object], make: Callable[[Path], None]) -> None:
@@ -154,7 +163,13 @@ def _build(entry: Path, record: dict[str, object], make: Callable[[Path], None])
                 for path in sorted(folder.rglob("*"))
                 if path.is_file()
             }
-            (folder / _RECORD).write_text(json.dumps(record | {"sizes": sizes}, indent=2))
+            checksums = {
+                name: _checksum(folder / name)
+                for name, size in sizes.items()
+                if name.endswith(".json") and size <= _CHECKED_BYTES
+            }
+            record |= {"sizes": sizes, "checksums": checksums}
+            (folder / _RECORD).write_text(json.dumps(record, indent=2))
 
 
 def _remove_leftovers(root: Path, locked: str | None) -> None:

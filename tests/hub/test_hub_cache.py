@@ -70,6 +70,16 @@ def test_a_damaged_entry_is_rebuilt(name, content):
     assert path.read_text() == whole
 
 
+def test_a_changed_description_is_rebuilt_though_its_size_is_right():
+    def describe(folder):
+        (folder / "record.json").write_text('{"offset": 0}')
+
+    path = cached(KEY, describe) / "record.json"
+    path.write_text('{"offset": 1}')
+    cached(KEY, describe)
+    assert path.read_text() == '{"offset": 0}'
+
+
 def test_builders_at_once_build_once():
     with start() as first:
         assert first.stdout.readline() == "building\n"
