@@ -64,7 +64,11 @@ def weight_precision(path: Path) -> str:
             sizes = {"bits": 4, "K": 0, "N": 0} | {a.name: a.i for a in node.attribute}
             counts[f"int{sizes['bits']}"] += sizes["K"] * sizes["N"]
             counted.update(node.input[1:])
-    for tensor in _find(model, onnx.TensorProto):
+    tensors = list(_find(model, onnx.TensorProto))
+    if counts:  # then the other large tensors may be rotary tables
+        factors = {name for n in nodes if n.op_type in ("MatMul", "Gemm") for name in n.input}
+        tensors = [tensor for tensor in tensors if tensor.name in factors]
+    for tensor in tensors:
         name = _type_name(tensor)
         # A tensor with four axes is a causal mask.
         if len(tensor.dims) in (2, 3) and tensor.name not in counted and name not in _NOT_WEIGHTS:

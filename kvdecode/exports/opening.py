@@ -20,7 +20,7 @@ from kvdecode.exports.study import study
 from kvdecode.exports.workpiece import Workpiece, load_session
 from kvdecode.progress import progress
 
-_FORMAT = 2
+_FORMAT = 3
 """Raise it when the probes or the repairs change, so that older findings are not used."""
 _RECORD = "record.json"
 _CHUNK = 1 << 22

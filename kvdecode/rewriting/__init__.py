@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = ["RefusalError", "Rewritten", "rewrite"]
 
-_VERSION = 1
+_VERSION = 2
 """Raise it when what is understood changes, so that older verdicts are not used."""
 
 

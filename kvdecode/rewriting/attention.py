@@ -9,6 +9,7 @@ from kvdecode.builder.matrix import Array
 from kvdecode.rewriting import patterns
 from kvdecode.rewriting.flows import Flow, Given
 from kvdecode.rewriting.patterns import Linear, Norm
+from kvdecode.rewriting.refusal import require
 from kvdecode.rewriting.trace import Trace
 
 
@@ -152,11 +153,16 @@ def _new_tokens(x: Flow, trace: Trace) -> Flow:
     heads, past = len(x.labels), x[:, : trace.past]
     group = heads // len(np.unique(x.labels[:, 0, 0]))
     distinct = x[::group]
-    past.expect(past.term.op == "Past", "a cache")
-    past.expect(distinct[np.arange(heads) // group].same(x), "shared by runs of query heads")
-    whole = trace.ledger.whole(past.number)
-    past.expect(distinct[None, :, : trace.past].same(whole), "[batch, heads, tokens, head size]")
-    past.expect(trace.flow(past.term.detail).same(distinct[None]), "a cache that only grows")
+    in_runs = distinct[np.arange(heads) // group].same(x)
+    require(in_runs, "its KV heads are not shared by runs of query heads")
+    if trace.past:
+        past.expect(past.term.op == "Past", "a cache")
+        whole = trace.ledger.whole(past.number)
+        past.expect(distinct[None, :, : trace.past].same(whole), "[batch, heads, tokens, size]")
+        past.expect(trace.flow(past.term.detail).same(distinct[None]), "a cache that only grows")
+    else:
+        is_kept = any(map(distinct[None].same, trace.presents()))
+        require(is_kept, "it starts its cache with other values than it attends to")
     return distinct[:, trace.past :].swap(0, 1)
 
 

@@ -25,8 +25,6 @@ class Decoder:
     """It never says that the head is tied, which only the values can show."""
     matrices: dict[str, Part]
     vectors: dict[str, Array]
-    prunings: list[str]
-    """See `Trace.prunings`."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def recover(program: Program) -> Decoder:
 class _Recovery:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._trace = Trace(program, _NEW, _PAST, hollow=False)
+        self._trace = Trace(program, _NEW, 0 if program.only == "starts" else _PAST, hollow=False)
         self._matrices: dict[str, Part] = {}
         self._vectors: dict[str, Array] = {}
         self._norms: list[Norm] = []
@@ -99,7 +97,7 @@ class _Recovery:
             short_length=positions.short_length,
         )
         self._check_shapes(spec)
-        return Decoder(spec, self._matrices, self._vectors, self._trace.prunings)
+        return Decoder(spec, self._matrices, self._vectors)
 
     def _embedding(self, x: Flow) -> tuple[float, Table | None]:
         x, positions = patterns.with_given(x, "Add")

@@ -9,12 +9,11 @@ from pathlib import Path
 from kvdecode.builder import cpu_graph, gpu_graph
 from kvdecode.errors import DeviceError, ModelError
 from kvdecode.exports import Export
-from kvdecode.exports.graph import Graph
-from kvdecode.exports.graph_file import read_graph
 from kvdecode.exports.opening import findings
 from kvdecode.manifest import GpuTarget, Manifest
 from kvdecode.progress import progress
 from kvdecode.rewriting.decoder import Decoder, recover
+from kvdecode.rewriting.pairs import programs
 from kvdecode.rewriting.probe import Probe
 from kvdecode.rewriting.refusal import FAULTS, RefusalError, require
 from kvdecode.rewriting.trace import Program
@@ -49,22 +48,20 @@ class Maker:
                 gpu_graph.write(weights, target, folder)
 
     @cached_property
-    def _recovered(self) -> tuple[Program, Decoder]:
-        contract, path = self._record.contract, self._export.graph
-        require(contract.start is None, "it is a decoder in two files")
+    def _recovered(self) -> tuple[Program, Program, Decoder]:
+        contract = self._record.contract
         require(contract.hidden_size is None, "it takes hidden states, not tokens")
         require(contract.layout in ("shared", "growing"), "it has no cache that grows")
         require(contract.starts_with_many and not contract.least_past, "it cannot take a prompt")
-        model, data_folder = read_graph(path)
         with progress("Reading the export's graph", None), _refusing("it is not understood"):
-            program = Program(Graph(model, path, data_folder), contract)
-            return program, recover(program)
+            main, start = programs(self._export, contract)
+            return main, start, recover(main)
 
     def _weights(self, *, requested: str = "auto", fine: bool = False) -> ExportWeights:
-        (program, decoder), record = self._recovered, self._record
+        (main, _, decoder), record = self._recovered, self._record
         return ExportWeights(
             decoder,
-            program.constants,
+            main.constants,
             record.fingerprint,
             stored=record.precision,
             requested=requested,
@@ -72,15 +69,15 @@ class Maker:
         )
 
     def _build_and_probe(self, folder: Path) -> str:
-        program, decoder = self._recovered
+        _, start, decoder = self._recovered
         with progress("Running the export on a probe", None), _refusing("it fails on the probe"):
-            probe = Probe(program, decoder, self._threads)
+            probe = Probe(start, decoder.spec, self._threads)
         for fine in (False, True):
             with _refusing("it cannot be built"):
                 weights = self._weights(fine=fine)
                 cpu_graph.write(weights, folder)
                 if not weights.rounds_inputs:  # then a narrower cache would be the largest error
-                    _prefer_kv_dtype(folder, program.contract.caches[0].dtype)
+                    _prefer_kv_dtype(folder, start.contract.caches[0].dtype)
                 agrees, figures = probe.compare(folder)
             if agrees or not weights.rounds_inputs:
                 break

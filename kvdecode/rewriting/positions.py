@@ -43,7 +43,7 @@ class Positions:
         self._length = length = program.contract.max_length
 
         end = self._ending(length, 1)
-        seen = [int(_visible(layer, end).sum()) for layer in layers]
+        seen = [int(_visible(layer, end)[-1].sum()) for layer in layers]
         self._windows = [count if count < length else None for count in seen]
         require(all(seen), "its mask hides every token")
         self.table = learned.read(Trace(program, length, 0)) if learned else None
@@ -68,6 +68,8 @@ class Positions:
         )
 
     def _ending(self, total: int, new: int) -> Trace:
+        if self._program.only == "starts":
+            return Trace(self._program, total, 0)
         new = min(new, total) if self._program.contract.continues_with_many else 1
         return Trace(self._program, new, total - new)
 
@@ -103,7 +105,8 @@ class Positions:
         numbers = {abs(float(number)) for tensor in small for number in tensor.flat}
         marks = {int(n) + 2 for n in numbers if _FEW < n < self._length - 2}
         yield Trace(self._program, 1, 0)
-        yield Trace(self._program, min(_WHOLE_MASK, self._length), 0)
+        if self._program.only != "continues" or self._program.contract.continues_with_many:
+            yield Trace(self._program, min(_WHOLE_MASK, self._length), 0)
         for total in sorted({*marks, self._length}):
             yield self._ending(total, _FEW)
 

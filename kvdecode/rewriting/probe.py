@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 
 from kvdecode import runtime
+from kvdecode.architectures.spec import Spec
 from kvdecode.builder.matrix import Array
 from kvdecode.exports.repairs import declare_honestly, keep_whole_caches
 from kvdecode.exports.trial import cache_shape, distance
-from kvdecode.rewriting.decoder import Decoder
 from kvdecode.rewriting.refusal import require
-from kvdecode.rewriting.trace import Program
+from kvdecode.rewriting.trace import Program, Trace
 
 _TOKENS = 96
 _DECODED = 4
@@ -21,9 +21,9 @@ _DECODED = 4
 
 
 class Probe:
-    def __init__(self, program: Program, decoder: Decoder, threads: int) -> None:
-        self._program, self._decoder, self._threads = program, decoder, threads
-        spec = decoder.spec
+    def __init__(self, program: Program, spec: Spec, threads: int) -> None:
+        """`program` is the graph that starts a sequence."""
+        self._program, self._threads = program, threads
         count = min(_TOKENS, spec.short_length or spec.max_length)
         self._ids = np.random.default_rng(0).integers(spec.vocab_size, size=count)
         self._exact = self._original(exact=True)
@@ -51,13 +51,17 @@ class Probe:
         model = copy.deepcopy(graph.model)
         declare_honestly(model, graph, free_sizes=False)
         keep_whole_caches(model)
+        trace = Trace(program, 3, 0)
+        trace.flow(contract.call.output)
         for node in model.graph.node:
-            if node.output[0] in self._decoder.prunings:
+            if node.output[0] in trace.prunings:
                 _keep_every_token(node)
             for attribute in node.attribute:
                 if exact and attribute.name == "accuracy_level":
                     attribute.i = 0
-        pasts = {c.past: np.zeros(cache_shape(c, 0), c.dtype) for c in contract.caches}
+        declared = {port.name for port in graph.inputs}
+        caches = [cache for cache in contract.caches if cache.past in declared]
+        pasts = {cache.past: np.zeros(cache_shape(cache, 0), cache.dtype) for cache in caches}
         session = runtime.Session(model.SerializeToString(), self._threads, graph.data_folder)
         (logits,) = session.run(program.feeds(self._ids, 0) | pasts, [contract.call.output])
         return logits.reshape(len(self._ids), -1).astype(np.float32)

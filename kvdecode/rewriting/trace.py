@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -38,8 +38,11 @@ class _Node:
 class Program:
     """The graph, parsed once for all its traces."""
 
-    def __init__(self, graph: Graph, contract: Contract) -> None:
-        self.graph, self.contract = graph, contract
+    def __init__(
+        self, graph: Graph, contract: Contract, only: Literal["starts", "continues"] | None = None
+    ) -> None:
+        """`only` is for a graph that another one completes. See pairs.py."""
+        self.graph, self.contract, self.only = graph, contract, only
         self.constants = Constants(graph.data_folder)
         self.tensors = {name: self.constants.read(each) for name, each in graph.constants.items()}
         floats = {each.data_type for each in graph.constants.values()}
@@ -56,7 +59,7 @@ class Program:
             inner = (n for branch in branches(node) for g in graphs_in(branch) for n in g.node)
             require(
                 not any(self.flowing.intersection(each.input) for each in inner),
-                "its layers lie inside an If or a Loop, as in a merged decoder",
+                "its layers lie inside an If or a Loop",
             )
             if branches(node):
                 self.varying |= graph.reached(list(node.output), through_shapes=True)
@@ -127,6 +130,9 @@ class Trace:
             self._step()
         flow: Flow = self._values[name]
         return flow
+
+    def presents(self) -> list[Flow]:
+        return [self.flow(cache.present) for cache in self._program.contract.caches]
 
     def known(self, number: int) -> Any:
         """The values of `ledger.knowns[number]`. The pass goes no further than it must."""

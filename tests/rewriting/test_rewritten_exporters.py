@@ -20,17 +20,17 @@ REWRITTEN = [
     "optimum-gpt2",
     "optimum-llama-fp16",
     "optimum-llama-gqa",
+    "optimum-merged-gpt2",
     "optimum-mistral-window",
     "optimum-phi3",
     "optimum-qwen2",
+    "optimum-split-gpt2",
 ]
 LEFT = {
     "no-cache": "no cache that grows",
-    "optimum-bloom": "",
-    "optimum-merged-gpt2": "merged decoder",
-    "optimum-split-gpt2": "two files",
-    "optimum1-bloom": "",
-    "stacked-kv-misdeclared": "",
+    "optimum-bloom": "not understood as a token's embedding",
+    "optimum1-bloom": "not understood as a token's embedding",
+    "stacked-kv-misdeclared": "not ids, positions or a 2-D mask",
     "static-cache": "no cache that grows",
 }
 

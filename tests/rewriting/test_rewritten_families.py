@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from checkpoints import FAMILIES, longrope, tiny
+from checkpoints import FAMILIES, tiny
 from rewrites import ids, note, rewritten
 from traced import export
 
@@ -18,11 +18,9 @@ CASES = {name: (name, {}, {}) for name in FAMILIES} | {
     "eager": ("llama", {"tie_word_embeddings": True}, {"attention": "eager", "opset": 14}),
     "gemma2": ("gemma2", {"sliding_window": _LATE}, {"attention": "eager"}),
     "llama": ("llama", {"rope_scaling": _LLAMA3 | _SHORT}, {}),
-    "longrope": ("phi3", longrope(_LATE, 4) | {"partial_rotary_factor": 2 / 3}, {}),
     "mistral": ("mistral", {"sliding_window": _LATE}, {}),
     "qwen2": ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | _SHORT}, {}),
 }
-del CASES["longrope"]
 
 
 def reference(model, tokens):
@@ -50,6 +48,28 @@ def test_precision_gives_what_the_checkpoint_would(family, request, tmp_path):
                 got, expected = llm.logits(tokens), built.logits(tokens)
         error = np.abs(expected - reference(model, tokens)).mean()
         assert np.abs(got - expected).mean() < error / 2
+
+
+@pytest.mark.parametrize(
+    ("window", "nudge", "reason"),
+    [
+        (_LATE, 0, None),
+        (_LATE + 1, 0, "starts a sequence has another architecture"),
+        (_LATE, 1e-4, "starts a sequence has another embedding.weight"),
+    ],
+)
+def test_both_graphs_of_a_pair_must_be_one_model(window, nudge, reason, tmp_path):
+    model, folder = tiny("mistral", tmp_path / "one", sliding_window=_LATE), tmp_path / "export"
+    other = tiny("mistral", tmp_path / "other", sliding_window=window)
+    other.get_input_embeddings().weight[-1, 0] += nudge
+    export(model, folder, name="decoder_with_past_model.onnx")
+    export(other, folder, name="decoder_model.onnx", starts=True)
+    if reason:
+        assert reason in note(folder)
+        return
+    with rewritten(folder) as llm:
+        tokens = ids(_LATE + 50)
+        np.testing.assert_allclose(llm.logits(tokens), reference(model, tokens), atol=1e-3, rtol=0)
 
 
 def test_a_config_that_lies_changes_nothing(llama, tmp_path):

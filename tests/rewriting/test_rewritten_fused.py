@@ -79,8 +79,9 @@ def test_windows_that_the_probe_cannot_see(packed, tmp_path):
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_longrope_that_the_probe_cannot_see(packed, tmp_path):
-    folder = write(tmp_path, switch=160, length=131072, packed=packed)
+    folder = write(tmp_path, bits=4, switch=160, length=131072, packed=packed)
     with rewritten(folder, max_length=512) as llm:
+        assert llm.stats().precision == "int4", "the rotary tables are not weights"
         for length in (160, 161, 300):
             assert_alike(llm, folder, ids(length))
         tokens = ids(157)

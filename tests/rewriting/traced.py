@@ -23,26 +23,29 @@ class _Flat(torch.nn.Module):
         return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
 
 
-def export(model, folder, *, opset=18, attention="sdpa"):
-    """Write model.onnx and config.json to a new folder, and return it."""
+def export(model, folder, *, opset=18, attention="sdpa", name="model.onnx", starts=False):
+    """Write a graph and config.json to a folder, and return that. If it `starts`, with no past."""
     model.set_attn_implementation(attention)
     model.config.save_pretrained(folder)
     layers = model(torch.zeros(2, 3, dtype=torch.long)).past_key_values.layers
     past = [each for layer in layers for each in (layer.keys, layer.values)]
     names = [f"{index}.{kind}" for index in range(len(layers)) for kind in ("key", "value")]
     pasts, presents = (
-        [f"{way}.{name}" for name in names] for way in ("past_key_values", "present")
+        [f"{way}.{each}" for each in names] for way in ("past_key_values", "present")
     )
     steps = {"input_ids": "new", "attention_mask": "total", "position_ids": "new"}
     axes = {name: {0: "batch", 1: length} for name, length in (steps | {"logits": "new"}).items()}
     axes |= {name: {0: "batch", 2: "past"} for name in pasts}
     axes |= {name: {0: "batch", 2: "total"} for name in presents}
     ids, mask = torch.ones(2, 4, dtype=torch.long), torch.ones(2, 7, dtype=torch.long)
+    positions = torch.arange(3, 7).repeat(2, 1)
+    if starts:
+        mask, positions, past, pasts = mask[:, 3:], positions - 3, [], []
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             _Flat(model).eval(),
-            (ids, mask, torch.arange(3, 7).repeat(2, 1), *past),
-            folder / "model.onnx",
+            (ids, mask, positions, *past),
+            folder / name,
             input_names=[*steps, *pasts],
             output_names=["logits", *presents],
             dynamic_axes=axes,
