@@ -66,5 +66,16 @@ def test_an_export(pair, device, exports, runner):
     both.check_conversation()
 
 
+def test_a_rewritten_export(pair, device, exports):
+    both = pair(exports["alternating"])
+    assert both.llm.stats().device == device
+    assert providers(both, ATTENTION[both.llm.stats().runner]) == {provider_of(device)}
+    both.check_conversation()
+
+
+def test_a_quantised_export_is_left_as_it_is(pair, exports):
+    assert pair(exports["shared"]).llm.stats().runner == "shared"
+
+
 def test_a_long_prompt_through_multi_head_attention(pair, exports):
     pair(exports["multi-head"], rewrite=False).check_batch(Recording(ids(40, 0), 2))

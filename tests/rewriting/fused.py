@@ -69,8 +69,11 @@ def original_logits(folder, ids, *, exact=True):
             feeds[given.name] = np.array([steps[given.name]], np.int64)
         else:
             _, heads, _, size = given.shape
+            if not isinstance(size, int):
+                config = json.loads((folder / "genai_config.json").read_text())
+                size = config["model"]["decoder"]["head_size"]
             dtype = np.float16 if "16" in given.type else np.float32
-            feeds[given.name] = np.zeros((1, heads, 0, size if type(size) is int else 16), dtype)
+            feeds[given.name] = np.zeros((1, heads, 0, size), dtype)
     return session.run(["logits"], feeds)[0][0].astype(np.float32)
 
 

@@ -1,11 +1,12 @@
 """Exports by common exporters with rewriting on, against the results recorded beside each."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from fused import original_logits
-from rewrites import DATA, divergence, note, rewritten
+from rewrites import DATA, divergence, ids, note, rewritten
 
 from kvdecode import LLM, SamplingParams
 
@@ -75,6 +76,16 @@ def test_int4_is_within_twice_its_own_divergence():
             exact = original_logits(folder, tokens)
             own = divergence(exact, original_logits(folder, tokens, exact=False))
             assert divergence(exact, llm.logits(tokens)) <= 2 * own
+
+
+@pytest.mark.parametrize("length", [160, 161, 400])
+def test_longrope_by_onnxruntime_genai(length):
+    """Its builder made this of a random Phi-4-mini: tied, partly rotary, and switching at 160."""
+    folder, tokens = Path(__file__).parent / "data" / "genai-phi4-longrope", ids(length)
+    exact = original_logits(folder, tokens)
+    own = divergence(exact, original_logits(folder, tokens, exact=False))
+    with rewritten(folder) as llm:
+        assert divergence(exact, llm.logits(tokens)) <= 2 * own
 
 
 def test_hidden_states_are_left_as_they_are():
