@@ -153,6 +153,8 @@ void check_row(const Kernels& tested, Index size, Random& random) {
   Values actual = values;
   tested.normalize(actual, weight.data(), 9, actual.data());
   expect_close(actual, normalized, 1e-6F, "normalize");
+  reference().normalize(values, weight.data(), 9, normalized.data());
+  expect_same(actual, normalized, "normalize");
   actual = values;
   tested.cap(actual, 5);
   expect_close(actual, capped, 2e-6F, "cap");
