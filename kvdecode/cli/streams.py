@@ -18,11 +18,12 @@ def read_stdin() -> str:
 def decode(data: bytes, name: str) -> str:
     """UTF-8, UTF-16 or UTF-32, without the byte order mark and CRLF that an editor may add."""
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise RequestError(
             f"{name} is not {error.encoding.upper()}, at byte {error.start}. Save it as UTF-8."
         ) from None
+    return text.replace("\r\n" if "\n" in text else "\r", "\n")
 
 
 def show(deltas: Iterable[Delta]) -> None:

@@ -65,6 +65,11 @@ def _refuse(reason: object) -> NoReturn:
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
+    if not source.strip():
+        raise ModelError(
+            "The model's chat template is empty, so it would drop every message. "
+            "Download the model again, or pass the prompt as a string."
+        )
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kvdecode import LLM, builder, hub
+from kvdecode import LLM, ModelError, builder, hub
 from kvdecode.cli import streams
 from kvdecode.cli.options import SamplingOptions
 from kvdecode.samples import read_passages
@@ -52,6 +52,19 @@ def test_a_prompt_a_schema_and_a_calibration_text(monkeypatch, tmp_path, encodin
     assert streams.read_stdin() == read_passages(path) == text
     assert SamplingOptions(grammar=f"@{path}").params().grammar == text
     assert SamplingOptions(json_schema=f"@{path}").params().json_schema == {"const": "café"}
+
+
+def test_a_lone_cr_ends_a_line_only_in_a_text_without_lf():
+    assert streams.decode(b"a\rb\r", "stdin") == "a\nb\n"
+    assert streams.decode(b"a\rb\r\n", "stdin") == "a\rb\n"
+
+
+def test_an_empty_template_does_not_drop_the_messages(chatter, tmp_path):
+    copy = shutil.copytree(chatter, tmp_path / "model")
+    (copy / "chat_template.jinja").write_bytes(b"\r\n")
+    with pytest.raises(ModelError, match="template is empty"):
+        answer(copy)
+    assert answer(copy, "Hi") == answer(chatter, "Hi")
 
 
 @pytest.mark.parametrize(
