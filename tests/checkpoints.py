@@ -6,15 +6,23 @@ position, a norm or a bias moves the logits.
 
 import copy
 import functools
+import json
 import re
 from pathlib import Path
 
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers.trainers import BpeTrainer
 
 VOCAB_SIZE = 311
 MAX_LENGTH = 512
 WINDOW = 37
+TEMPLATE = (
+    "{{ bos_token }}{{ title }}{% for m in messages %}<|turn|>{{ m.role }}\n"
+    "{{ m.content | trim }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
 
 # A software GPU compiles shaders for each shape, slowly, so tests on a device share these two.
 GPU_LLAMA = {
@@ -113,3 +121,25 @@ def save(model, folder, seed=0, dtype=torch.float32, max_shard_size=None):
     sharding = {} if max_shard_size is None else {"max_shard_size": max_shard_size}
     model.save_pretrained(folder, **sharding)
     return model.eval().requires_grad_(False)
+
+
+def add_tokenizer(folder):
+    """A byte-level one with a chat template, for a tiny model."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=["<|turn|>", "<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+    )
+    corpus = "the cat sat on the mat and the dog ate a banana while user assistant system watched"
+    tokenizer.train_from_iterator([corpus], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -1,0 +1,95 @@
+"""What users stored with a release opens in every later one.
+
+Each folder of stored/ was written by the first release of a format, and is never written again.
+Running this file with a new folder's name adds one.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+from kvdecode import LLM
+
+STORED = Path(__file__).with_name("stored")
+RELEASES = sorted(STORED.glob("*/"))
+PRECISIONS = ["bf16", "int8", "int4"]
+CHAT = [{"role": "user", "content": "the cat sat on the mat and the dog ate a banana " * 3}]
+REPLY = {"role": "assistant", "content": "the dog watched"}
+NEXT = {"role": "user", "content": "and the cat"}
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_built_folder_opens_and_computes_what_it_did(release, precision, isa):
+    then = json.loads((release / "expected.json").read_text())
+    with LLM(release / precision, kv_dtype="fp32") as llm:
+        assert llm.stats().precision == precision
+        assert llm.tokenize(CHAT) == then["chat_ids"]
+        logits = llm.logits(then["chat_ids"])[-1]
+    if precision == "bf16":
+        np.testing.assert_allclose(logits, then["transformers"], atol=1e-3)
+    else:  # An activation may round the other way on another instruction set.
+        np.testing.assert_allclose(logits, then[precision], atol=0.1)
+
+
+@pytest.mark.parametrize("kv_dtype", ["fp32", "fp16", "int8"])
+def test_a_saved_context_opens_with_its_kv_and_its_conversation(release, kv_dtype):
+    then = json.loads((release / "expected.json").read_text())
+    with LLM(release / "bf16", kv_dtype=kv_dtype) as llm:
+        context = llm.restore(release / f"context-{kv_dtype}.safetensors")
+        assert context.token_ids == then["chat_ids"]
+        np.testing.assert_allclose(context.logits(), then["transformers"], atol=0.1)
+        assert llm.stats().computed_tokens <= 1
+        context.append([REPLY, NEXT])
+        assert context.token_ids == llm.tokenize([*CHAT, REPLY, NEXT])
+
+
+def test_the_formats_that_are_written_today_have_a_stored_sample(tmp_path):
+    def versions(folder, context):
+        with safe_open(context, "numpy") as file:
+            saved = file.metadata()["version"]
+        return json.loads((folder / "kvdecode.json").read_text())["version"], saved
+
+    write(tmp_path)
+    today = versions(tmp_path / "bf16", tmp_path / "context-fp16.safetensors")
+    assert today in [versions(old / "bf16", old / "context-fp16.safetensors") for old in RELEASES]
+
+
+def write(release):
+    import torch
+    from checkpoints import add_tokenizer, tiny_llama
+
+    from kvdecode import builder, hub
+
+    expected = {}
+    with tempfile.TemporaryDirectory() as source:
+        sizes = {"hidden_size": 40, "intermediate_size": 44, "num_attention_heads": 4}
+        model = tiny_llama(source, dtype=torch.bfloat16, tie_word_embeddings=True, **sizes)
+        add_tokenizer(Path(source))
+        for precision in PRECISIONS:
+            builder.build(hub.locate(source), release / precision, precision)
+            with LLM(release / precision, kv_dtype="fp32") as llm:
+                expected["chat_ids"] = llm.tokenize(CHAT)
+                expected[precision] = llm.logits(CHAT)[-1].astype(float).round(5).tolist()
+    reference = model.float()(torch.tensor([expected["chat_ids"]])).logits[0, -1]
+    expected["transformers"] = reference.double().numpy().round(5).tolist()
+    (release / "expected.json").write_text(json.dumps(expected) + "\n")
+    for kv_dtype in ("fp32", "fp16", "int8"):
+        with LLM(release / "bf16", kv_dtype=kv_dtype) as llm, llm.context() as context:
+            context.append(CHAT)
+            context.save(release / f"context-{kv_dtype}.safetensors")
+
+
+if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[1]))
+    (STORED / sys.argv[1]).mkdir(parents=True)
+    write(STORED / sys.argv[1])
