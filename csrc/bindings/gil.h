@@ -3,13 +3,27 @@
 
 #include <pybind11/pybind11.h>
 
+#include <chrono>
 #include <exception>
 #include <optional>
+#include <thread>
 
 namespace kvd {
 
-// When the interpreter exits, Python ends a daemon thread by unwinding it as it asks for the GIL.
-// From a destructor, as in pybind11's own guard, that would abort the process.
+// When the interpreter exits, Python before 3.14 ends a daemon thread by unwinding it as it asks
+// for the GIL. Our callers' destructors would then drop references without it, so the thread stays
+// here.
+inline void take_gil(PyThreadState* state) {
+  struct Trap {
+    bool armed = true;
+    ~Trap() {
+      while (armed) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  } trap;
+  PyEval_RestoreThread(state);
+  trap.armed = false;
+}
+
 template <class Body>
 auto without_gil(Body body) {
   std::optional<decltype(body())> result;
@@ -20,7 +34,7 @@ auto without_gil(Body body) {
   } catch (...) {
     error = std::current_exception();
   }
-  PyEval_RestoreThread(state);
+  take_gil(state);
   if (!result) std::rethrow_exception(error);
   return std::move(*result);
 }
