@@ -1,6 +1,8 @@
 #include "base/platform.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 
 #include "base/error.h"
 
@@ -33,6 +35,17 @@ std::string loader_error() { return "Windows error " + std::to_string(GetLastErr
 
 #else
 
+#ifdef __SANITIZE_ADDRESS__  // which sees an overrun only on the heap
+
+void* map(size_t size) {
+  void* address = nullptr;
+  return posix_memalign(&address, 4096, size) == 0 ? std::memset(address, 0, size) : nullptr;
+}
+
+void unmap(void* address, size_t /*size*/) { std::free(address); }
+
+#else
+
 void* map(size_t size) {
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -40,6 +53,8 @@ void* map(size_t size) {
 }
 
 void unmap(void* address, size_t size) { munmap(address, size); }
+
+#endif
 
 void* find(const std::filesystem::path& library, const char* name) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);

@@ -24,11 +24,17 @@ class Reservation {
   // For scratch memory: room for `count` values, with any contents.
   template <class T>
   T* at_least(size_t count) {
-    if (count * sizeof(T) > size()) *this = Reservation(2 * count * sizeof(T));
+    if (count * sizeof(T) > size()) *this = Reservation(kGrowth * count * sizeof(T));
     return data<T>();
   }
 
  private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t kGrowth = 1;  // spare room would hide an overrun
+#else
+  static constexpr size_t kGrowth = 2;
+#endif
+
   struct Release {
     size_t size;
     void operator()(void* address) const;

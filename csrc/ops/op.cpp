@@ -1,5 +1,9 @@
 #include "ops/op.h"
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace kvd::ops {
 namespace {
 
@@ -10,6 +14,30 @@ std::string spell(ort::Shape shape) {
   }
   return "[" + text + "]";
 }
+
+void on_ort_threads(void* context, Index count, Workers::Body body, void* state) {
+  ort::check(ort::api().KernelContext_ParallelFor(static_cast<const OrtKernelContext*>(context),
+                                                  body, count, 0, state));
+}
+
+#ifdef __SANITIZE_THREAD__
+// ORT is not instrumented, so the sanitizer has to be told that its pool forks and joins.
+void parallel_for(void* context, Index count, Workers::Body body, void* state) {
+  using Job = std::pair<Workers::Body, void*>;
+  Job job{body, state};
+  __tsan_release(&job.first);
+  const Workers::Body watched = [](void* address, size_t worker) {
+    Job& job = *static_cast<Job*>(address);
+    __tsan_acquire(&job.first);
+    job.first(job.second, worker);
+    __tsan_release(&job.second);
+  };
+  on_ort_threads(context, count, watched, &job);
+  __tsan_acquire(&job.second);
+}
+#else
+constexpr Workers::Launch parallel_for = on_ort_threads;
+#endif
 
 }  // namespace
 
@@ -89,12 +117,6 @@ void* Call::output(size_t index, ort::Shape shape) const {
   return data;
 }
 
-Workers Call::workers() const {
-  return {workspace_.threads, context_,
-          [](void* context, Index count, Workers::Body body, void* state) {
-            ort::check(ort::api().KernelContext_ParallelFor(
-                static_cast<const OrtKernelContext*>(context), body, count, 0, state));
-          }};
-}
+Workers Call::workers() const { return {workspace_.threads, context_, parallel_for}; }
 
 }  // namespace kvd::ops
