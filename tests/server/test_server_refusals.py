@@ -162,10 +162,24 @@ def test_schemathesis_finds_no_fault(server):
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
     generated = set()
 
+    least = {
+        CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
+        COMPLETIONS: {"prompt": "a", "max_tokens": 2},
+        "/tokenize": {"prompt": "a"},
+        "/detokenize": {"tokens": [5]},
+    }
+
     def check(case):
         if isinstance(case.body, dict) and case.path in (CHAT, COMPLETIONS):
             case.body.pop("model", None)
             case.body |= {"max_tokens": 2, "max_completion_tokens": None}
+        send(case)
+        # One bad field hides what the others would do, so each also goes alone in a good body.
+        for name, value in case.body.items() if isinstance(case.body, dict) else ():
+            case.body = least[case.path] | {name: value}
+            send(case)
+
+    def send(case):
         response = case.call_and_validate(checks=[not_a_server_error])
         kind = response.headers["content-type"][0]
         if "event-stream" in kind:
