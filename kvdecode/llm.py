@@ -190,7 +190,7 @@ class LLM:
         tools: Sequence[Message] | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        return self._prompts.encode(prompt, tools, template_args)
+        return self._prompts.encode(prompt, tools, template_args, any_length=True)
 
     def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         if not isinstance(ids, Iterable):

@@ -86,7 +86,8 @@ def read_passages(path: Path) -> str:
 def _windows(prompts: Prompts, text: str) -> list[list[int]]:
     """Evenly spaced runs of the text's tokens, each started as the tokenizer starts a prompt."""
     start = prompts.encode("")[:1]
-    ids, step = prompts.encode(text, continues=True), max(prompts.max_length - len(start), 1)
+    ids = prompts.encode(text, continues=True, any_length=True)
+    step = max(prompts.max_length - len(start), 1)
     count = min(SEQUENCES, -(-len(ids) // step))
     firsts = (index * max(step, len(ids) // count) for index in range(count))
     return [[*start, *ids[first : first + step]][: prompts.max_length] for first in firsts]

@@ -60,9 +60,11 @@ class Prompts:
         template_args: Mapping[str, Any] | None = None,
         *,
         continues: bool = False,
+        any_length: bool = False,
     ) -> list[int]:
         """Text that `continues` a sequence gets no BOS."""
         self.check_takes_ids()
+        capacity = None if any_length else self.max_length
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if is_chat(given):
             last = given[-1]
@@ -73,11 +75,12 @@ class Prompts:
                 ),
                 tools=tools,
                 template_args=template_args,
+                capacity=capacity,
             )
         elif tools is not None or template_args is not None:
             raise RequestError("tools and template_args need a prompt that is a list of messages.")
         elif isinstance(given, str):
-            ids = self.tokenizer.encode(given, add_special_tokens=not continues)
+            ids = self.tokenizer.encode(given, not continues, capacity)
         elif isinstance(given, Sequence) and not isinstance(given, bytes | bytearray):
             ids = list(given)
         else:

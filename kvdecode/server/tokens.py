@@ -12,7 +12,9 @@ def tokenize(llm: LLM, body: TokenizeBody) -> str:
         messages, tools = plain_messages(body.messages), plain_tools(body.tools)
         ids = llm.tokenize(messages, tools=tools, template_args=plain_arguments(body.template_args))
     elif body.prompt is not None and not (body.messages or body.tools or body.template_args):
-        ids = llm._prompts.encode(body.prompt, continues=body.add_special_tokens is False)
+        ids = llm._prompts.encode(
+            body.prompt, continues=body.add_special_tokens is False, any_length=True
+        )
     else:
         raise ApiError(
             400,

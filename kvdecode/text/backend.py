@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from kvdecode.errors import RequestError
+from kvdecode.errors import ContextOverflowError, RequestError
 
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -61,7 +61,10 @@ class Backend:
         definition: dict[str, Any] = json.loads(self._source)
         return definition
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, capacity: int | None = None) -> list[int]:
+        """With a `capacity`, a text that is far longer is refused from its beginning alone."""
+        if capacity is not None:
+            self._check_beginnings(text, capacity)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -83,3 +86,15 @@ class Backend:
         else:
             (text,) = self._inner.decode_batch([ids], skip_special_tokens=skip_special)
         return str(text)
+
+    def _check_beginnings(self, text: str, capacity: int) -> None:
+        """Encoding takes over 100 bytes a character. A cut changes only the tokens next to it."""
+        plenty = 2 * capacity + 1024
+        size = 8 * plenty
+        while size < len(text):
+            if (count := len(self.encode(text[:size], False))) > plenty:
+                raise ContextOverflowError(
+                    f"The prompt has {count} tokens in its first {size} of {len(text)} characters, "
+                    f"which exceeds the capacity of {capacity}. Shorten it."
+                )
+            size *= 4

@@ -21,7 +21,12 @@ class ChatEncoder:
         self._templates = templates
 
     def encode(
-        self, messages: object, add_generation_prompt: bool, tools: object, template_args: object
+        self,
+        messages: object,
+        add_generation_prompt: bool,
+        tools: object,
+        template_args: object,
+        capacity: int | None,
     ) -> list[int]:
         checked = check_messages(messages)
         source = self._choose_template(tools is not None)
@@ -43,9 +48,9 @@ class ChatEncoder:
         ):
             checked = [join_parts(message) for message in checked]
         try:
-            return self._shield.encode(partial(rendered, checked))
+            return self._shield.encode(partial(rendered, checked), capacity)
         except RequestError as error:  # Its reason may quote a message.
-            raise RequestError(self._shield.reveal(str(error))) from None
+            raise type(error)(self._shield.reveal(str(error))) from None
 
     def _choose_template(self, with_tools: bool) -> str:
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"

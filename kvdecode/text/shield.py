@@ -36,13 +36,15 @@ class Shield:
         ends = {end for text in texts for end in text[:1] + text[-1:]}
         self._brackets = {ord(c): self._coded(c) for c in ends if category(c) in _BRACKETS}
 
-    def encode(self, render: Callable[[Callable[[str], str]], str]) -> list[int]:
+    def encode(
+        self, render: Callable[[Callable[[str], str]], str], capacity: int | None
+    ) -> list[int]:
         """The ids of what `render` gives, once it has put each user's text through its argument."""
         rendered = render(self._hide)
         # Templates look for tags such as </think>, so this one serves only where the two disagree.
         safe = render(lambda text: self._hide(text).translate(self._brackets))
         is_forged = self._special.findall(rendered) != self._special.findall(safe)
-        return self._ids(safe if is_forged else rendered)
+        return self._ids(safe if is_forged else rendered, capacity)
 
     def reveal(self, text: str) -> str:
         return self._code.sub(lambda code: chr(int(code[1])), text)
@@ -68,17 +70,17 @@ class Shield:
             position = place + 1
         return "".join([*pieces, text[position:]])
 
-    def _ids(self, rendered: str) -> list[int]:
+    def _ids(self, rendered: str, capacity: int | None) -> list[int]:
         """The ids of what a template made of hidden text."""
         text = self.reveal(rendered)
-        ids = self._backend.encode(text, add_special_tokens=False)
+        ids = self._backend.encode(text, add_special_tokens=False, capacity=capacity)
         intended = self._special.findall(rendered)
         # The ids are counted as well, because a normalizer can make a token of look-alike text.
         found = sum(map(self._backend.specials.__contains__, ids))
         if self._special.findall(text) == intended and found <= len(intended):
             return ids
         aliased = self._special.sub(lambda special: self._aliases[special[0]], rendered)
-        return self._twin.encode(self.reveal(aliased), add_special_tokens=False)
+        return self._twin.encode(self.reveal(aliased), add_special_tokens=False, capacity=capacity)
 
     @cached_property
     def _twin(self) -> Backend:

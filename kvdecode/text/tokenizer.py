@@ -72,9 +72,11 @@ class Tokenizer:
                 return False
         return True
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, capacity: int | None = None
+    ) -> list[int]:
         """The ids of `text`. One that spells out its own BOS is not given a second."""
-        ids = self.backend.encode(text, add_special_tokens)
+        ids = self.backend.encode(text, add_special_tokens, capacity)
         start = self.backend.automatic_start
         if add_special_tokens and start and ids[:2] == start * 2:
             del ids[0]
@@ -87,6 +89,7 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_args: Mapping[str, Any] | None = None,
+        capacity: int | None = None,
     ) -> list[int]:
         """The ids of a conversation. Only the template can write a special token."""
         if not self.templates:
@@ -94,7 +97,7 @@ class Tokenizer:
                 "This model has no chat template, so it cannot take messages. Pass the prompt "
                 "as a string, or use an instruction-tuned model."
             )
-        return self._chat.encode(messages, add_generation_prompt, tools, template_args)
+        return self._chat.encode(messages, add_generation_prompt, tools, template_args, capacity)
 
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
         """The text of `ids`. Models pad their vocabularies; the ids of the padding have no text."""
