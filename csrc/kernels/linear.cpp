@@ -11,11 +11,16 @@ namespace {
 constexpr Index kFewRows = 4;
 // Beyond, a task's rows should stay in the L2 cache while its tiles pass by.
 constexpr Index kRowBytesPerTask = Index{192} << 10;
-constexpr Index kRowsPerGroup = 12;  // a multiple of every register tile's height
+constexpr Index kRowsPerGroup = 24;  // a multiple of every register tile's height
+constexpr Index kTilesPerGroup = 2;  // and of its width, for many rows
 constexpr Index kTasksPerWorker = 8;
 
 Range part(Index total, Index index, Index parts) {
   return {total * index / parts, total * (index + 1) / parts};
+}
+
+Range scaled(Range groups, Index size, Index total) {
+  return {groups.begin * size, std::min(groups.end * size, total)};
 }
 
 // A worker's part is read as kStreams streams side by side. This is one step along them, or after
@@ -50,16 +55,14 @@ void Linear::run(const Workers& workers, Reservation& scratch) const {
 
   auto* prepared = scratch.at_least<std::byte>(rows * prepared_bytes());
   const Index groups = ceil_div(rows, kRowsPerGroup);
-  const auto rows_of = [&](Range range) {
-    return Range{range.begin * kRowsPerGroup, std::min(range.end * kRowsPerGroup, rows)};
-  };
   workers.share(rows, [&](Index row, Index) { simd.prepare(*this, {row, row + 1}, prepared); });
 
   const Index bands = std::min(groups, ceil_div(rows * prepared_bytes(), kRowBytesPerTask));
-  const Index strips = std::min(weights.tiles, workers.count() * kTasksPerWorker);
+  const Index columns = ceil_div(weights.tiles, kTilesPerGroup);
+  const Index strips = std::min(columns, workers.count() * kTasksPerWorker);
   workers.share(bands * strips, [&](Index task, Index) {
-    const Range tiles = part(weights.tiles, task % strips, strips);
-    simd.multiply(*this, prepared, rows_of(part(groups, task / strips, bands)),
+    const Range tiles = scaled(part(columns, task % strips, strips), kTilesPerGroup, weights.tiles);
+    simd.multiply(*this, prepared, scaled(part(groups, task / strips, bands), kRowsPerGroup, rows),
                   {tiles.begin, tiles.end - tiles.begin, 1});
   });
 }

@@ -15,6 +15,7 @@ inline constexpr const char* kName = "avx2";
 inline constexpr int kFloatRows = 6;
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kAccumulators = 6;
+inline constexpr int kAbreast = 1;
 
 struct Floats {
   __m256 low, high;

@@ -19,11 +19,12 @@ namespace kvd::avx512_vnni {
 
 inline constexpr const char* kName = "avx512_vnni";
 
-// Two units with a latency of 4 need 8 independent sums, and a row gives only one. Quantised sums
-// start afresh with each block, so the CPU overlaps one block's chains with the next one's.
-inline constexpr int kFloatRows = 12;
+// With one tile, every product needs a broadcast of its own, and loads set the pace. Quantised
+// tiles hold a dot product beside each sum, so 6 x 2 of them fill 24 of the 32 registers.
+inline constexpr int kFloatRows = 8;
 inline constexpr int kQuantizedRows = 6;
-inline constexpr int kAccumulators = 12;
+inline constexpr int kAccumulators = 16;
+inline constexpr int kAbreast = 2;
 
 struct Floats {
   __m512 all;
@@ -101,16 +102,18 @@ inline void store_bytes(int8_t* to, Floats low, Floats high) {
 
 class ByteDot {
  public:
-  using Weights = __m512i;
+  struct Weights {
+    __m512i all;
+  };
 
-  static Weights load(const std::byte* from) { return read(from); }
+  static Weights load(const std::byte* from) { return {read(from)}; }
 
   explicit ByteDot(int32_t start = 0) : total_(_mm512_set1_epi32(start)) {}
 
   void add(const Weights& weights, const int8_t* inputs) {
     int32_t four = 0;
     std::memcpy(&four, inputs, sizeof four);
-    total_ = _mm512_dpbusd_epi32(total_, weights, _mm512_set1_epi32(four));
+    total_ = _mm512_dpbusd_epi32(total_, weights.all, _mm512_set1_epi32(four));
   }
   [[nodiscard]] Floats total() const { return {_mm512_cvtepi32_ps(total_)}; }
 
@@ -125,7 +128,7 @@ class NibbleDot : public ByteDot {
   static Weights high(const std::byte* from) { return mask(_mm512_srli_epi32(read(from), 4)); }
 
  private:
-  static __m512i mask(__m512i bytes) { return _mm512_and_si512(bytes, _mm512_set1_epi8(15)); }
+  static Weights mask(__m512i bytes) { return {_mm512_and_si512(bytes, _mm512_set1_epi8(15))}; }
 };
 
 }  // namespace kvd::avx512_vnni

@@ -9,6 +9,10 @@
 
 #include KVD_VECTORS
 
+// For all that a register tile calls. In a unit this large GCC stops inlining, even under
+// `flatten`, and one call in a loop sends every sum through memory.
+#define KVD_INLINE __attribute__((always_inline))
+
 namespace kvd::KVD_ISA {
 
 inline constexpr Index kLanes = 16;
@@ -16,9 +20,9 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Calls body(0) ... body(Count - 1) with no loop, so that arrays of vectors stay in registers.
 template <int Count, class Body>
-[[gnu::always_inline]] inline void unroll(Body body) {
+KVD_INLINE inline void unroll(Body body) {
   [&]<int... I>(std::integer_sequence<int, I...>)
-      __attribute__((always_inline)) { (body(I), ...); }(std::make_integer_sequence<int, Count>{});
+      KVD_INLINE { (body(I), ...); }(std::make_integer_sequence<int, Count>{});
 }
 
 // Calls body with a count in 1..Most as a compile-time constant.
@@ -39,11 +43,11 @@ using Sums = std::array<std::array<Floats, Width>, Rows>;
 
 // One step of a matrix product: sums[row][i] += scalar(row) x vector(i).
 template <int Rows, int Width, class Scalar, class Vector>
-[[gnu::always_inline]] inline void accumulate(Sums<Rows, Width>& sums, Scalar scalar,
-                                              Vector vector) {
-  unroll<Width>([&](int i) {
+KVD_INLINE inline void accumulate(Sums<Rows, Width>& sums, Scalar scalar, Vector vector) {
+  unroll<Width>([&](int i) KVD_INLINE {
     const Floats column = vector(i);
-    unroll<Rows>([&](int row) { sums[row][i] = fma(splat(scalar(row)), column, sums[row][i]); });
+    unroll<Rows>([&](int row)
+                     KVD_INLINE { sums[row][i] = fma(splat(scalar(row)), column, sums[row][i]); });
   });
 }
 

@@ -24,17 +24,17 @@ struct Operands {
 };
 
 template <Format F, int Rows, int Width>
-void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
+KVD_INLINE inline void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
   constexpr Index pair_bytes = 2 * block_bytes(F) / kBlock;
   const std::byte* pair = in.weights;
   const std::byte* ahead = in.ahead;
   const Index pace = in.pace / (kBlock / 2);
   for (Index k = 0; k < in.blocks * kBlock; k += 2, pair += pair_bytes, ahead += pace) {
-    unroll<2>([&](int second) {
-      const auto input = [&](int row) {
+    unroll<2>([&](int second) KVD_INLINE {
+      const auto input = [&](int row) KVD_INLINE {
         return reinterpret_cast<const float*>(in.rows + row * in.row_bytes)[k + second];
       };
-      accumulate<Rows, Width>(sums, input, [&](int i) {
+      accumulate<Rows, Width>(sums, input, [&](int i) KVD_INLINE {
         const std::byte* at = pair + i * in.stride;
         const Index line = Index{64} * second;
         if (line < pair_bytes) __builtin_prefetch(ahead + i * in.stride + line);
@@ -52,61 +52,84 @@ void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
 template <Format F>
 using DotOf = std::conditional_t<has_nibbles(F), NibbleDot, ByteDot>;
 
-// Calls add(weights, group) for each group of four inputs in one part of a block.
-template <Format F, class Add>
-void for_each_group(const std::byte* values, const std::byte* ahead, int part, Add add) {
+// Calls add(unpack, offset, group) for each group of four inputs in one part of a block. The
+// group's weights are unpack(values + offset). `fetch(offset)` is called once for each line.
+template <Format F, class Fetch, class Add>
+KVD_INLINE inline void for_each_group(int part, Fetch fetch, Add add) {
   using Dot = DotOf<F>;
   constexpr int lines = has_nibbles(F) ? 4 : 8 / block_parts(F);
-  unroll<lines>([&](Index line) {
+  const auto low = [](const std::byte* at) KVD_INLINE { return NibbleDot::low(at); };
+  const auto high = [](const std::byte* at) KVD_INLINE { return NibbleDot::high(at); };
+  unroll<lines>([&](Index line) KVD_INLINE {
     const Index offset = 64 * (has_nibbles(F) ? line : Index{part} * lines + line);
-    const std::byte* at = values + offset;
-    if (!has_nibbles(F) || part == 0) __builtin_prefetch(ahead + offset);
+    if (!has_nibbles(F) || part == 0) fetch(offset);
     if constexpr (!has_nibbles(F)) {
-      add(Dot::load(at), line);
+      add([](const std::byte* at) KVD_INLINE { return Dot::load(at); }, offset, line);
     } else if constexpr (block_parts(F) == 2) {
-      add(part == 0 ? Dot::low(at) : Dot::high(at), line);
+      part == 0 ? add(low, offset, line) : add(high, offset, line);
     } else {
-      add(Dot::low(at), line);
-      add(Dot::high(at), line + 4);
+      add(low, offset, line);
+      add(high, offset, line + 4);
     }
   });
 }
 
-template <Format F, int Rows, int Width>
-void add_quantized(const Operands& in, Sums<Rows, Width>& sums) {
-  using Dot = DotOf<F>;
+// Scales the dot products of one part of a block, and adds them to a sum.
+template <Format F>
+KVD_INLINE inline Floats add_scaled(Floats sum, Floats dots, const std::byte* header,
+                                    const QuantizedBlock& input) {
   using Scale = std::conditional_t<has_wide_scales(F), float, Half>;
+  if constexpr (has_zero_points(F)) {
+    // The correction is the inputs' sum times a power of two, so this is exact.
+    const Floats zeros = load(reinterpret_cast<const int8_t*>(header + scale_bytes(F)));
+    dots = fma(zeros * splat(1.0F / stored_offset(F)), splat(static_cast<float>(input.correction)),
+               dots);
+  }
+  return fma(dots, load(reinterpret_cast<const Scale*>(header)) * splat(input.scale), sum);
+}
+
+// `Abreast` tiles at a time share each broadcast of the inputs.
+template <Format F, int Rows, int Width, int Abreast>
+KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums) {
   constexpr int parts = block_parts(F);
   for (Index index = 0; index < in.blocks; ++index) {
-    unroll<Width * parts>([&](int step) {
-      const int i = step / parts;
+    unroll<Width / Abreast * parts>([&](int step) KVD_INLINE {
+      const int first = step / parts * Abreast;
       const int part = step % parts;
-      const auto input = [&](int row) -> const QuantizedBlock& {
+      const auto input = [&](int row) KVD_INLINE -> const QuantizedBlock& {
         const auto* blocks = reinterpret_cast<const QuantizedBlock*>(in.rows + row * in.row_bytes);
         return blocks[index * parts + part];
       };
-      const std::byte* block = in.weights + i * in.stride + index * block_bytes(F);
-      const std::byte* ahead = in.ahead + i * in.stride + index * in.pace;
-      std::array<Dot, Rows> dots;
-      unroll<Rows>([&](int row) { dots[row] = Dot(input(row).correction); });
-      for_each_group<F>(
-          block + values_start(F), ahead, part, [&](const auto& weights, Index group) {
-            unroll<Rows>([&](int row) { dots[row].add(weights, &input(row).values[4 * group]); });
-          });
-      unroll<(header_bytes(F) + 63) / 64>([&](Index line) {
-        __builtin_prefetch(ahead + block_bytes(F) - (parts - part) * header_bytes(F) + 64 * line);
+      const auto block = [&](int i) KVD_INLINE {
+        return in.weights + (first + i) * in.stride + index * block_bytes(F);
+      };
+      const auto fetch = [&](Index offset) KVD_INLINE {
+        unroll<Abreast>([&](int i) KVD_INLINE {
+          __builtin_prefetch(in.ahead + (first + i) * in.stride + index * in.pace + offset);
+        });
+      };
+      std::array<std::array<DotOf<F>, Abreast>, Rows> dots;
+      unroll<Rows * Abreast>([&](int i) KVD_INLINE {
+        dots[i / Abreast][i % Abreast] = DotOf<F>(input(i / Abreast).correction);
       });
-      const std::byte* header = block + part * header_bytes(F);
-      const Floats scales = load(reinterpret_cast<const Scale*>(header));
-      unroll<Rows>([&](int row) {
-        Floats total = dots[row].total();
-        if constexpr (has_zero_points(F)) {
-          // The correction is the inputs' sum times a power of two, so this is exact.
-          const Floats zeros = load(reinterpret_cast<const int8_t*>(header + scale_bytes(F)));
-          total = fma(zeros * splat(1.0F / stored_offset(F)),
-                      splat(static_cast<float>(input(row).correction)), total);
-        }
-        sums[row][i] = fma(total, scales * splat(input(row).scale), sums[row][i]);
+      for_each_group<F>(part, fetch, [&](auto unpack, Index offset, Index group) KVD_INLINE {
+        std::array<typename DotOf<F>::Weights, Abreast> weights;
+        unroll<Abreast>(
+            [&](int i) KVD_INLINE { weights[i] = unpack(block(i) + values_start(F) + offset); });
+        unroll<Rows * Abreast>([&](int i) KVD_INLINE {
+          const int row = i / Abreast;
+          dots[row][i % Abreast].add(weights[i % Abreast], &input(row).values[4 * group]);
+        });
+        if constexpr (Abreast > 1) keep_order();
+      });
+      unroll<(header_bytes(F) + 63) / 64>([&](Index line) KVD_INLINE {
+        fetch(block_bytes(F) - (parts - part) * header_bytes(F) + 64 * line);
+      });
+      unroll<Rows * Abreast>([&](int n) KVD_INLINE {
+        const int row = n / Abreast;
+        const int i = n % Abreast;
+        sums[row][first + i] = add_scaled<F>(sums[row][first + i], dots[row][i].total(),
+                                             block(i) + part * header_bytes(F), input(row));
       });
       keep_order();
     });
@@ -120,13 +143,14 @@ template <Format F, int Rows, int Width>
   if constexpr (is_quantized(F)) {
     Operands pass = in;
     for (Index i = 0; i < in.passes; ++i) {
-      add_quantized<F, Rows, Width>(pass, sums);
+      add_quantized<F, Rows, Width, (Rows > 2 && Width % kAbreast == 0 ? kAbreast : 1)>(pass, sums);
       pass.rows += in.blocks * block_parts(F) * sizeof(QuantizedBlock);
     }
   } else {
     add_floats<F, Rows, Width>(in, sums);
   }
-  unroll<Rows * Width>([&](int i) { store(results + i * kTile, sums[i % Rows][i / Rows]); });
+  unroll<Rows * Width>([&](int i)
+                           KVD_INLINE { store(results + i * kTile, sums[i % Rows][i / Rows]); });
 }
 
 // Turns one tile's sums for some rows into output.
@@ -172,23 +196,30 @@ class Product {
     // A float sum is needed at every input, so none of those may spill.
     constexpr int room = (kAccumulators - (is_quantized(F) ? 0 : 1)) / Rows;
     constexpr int streams = std::bit_floor<unsigned>(std::clamp(room, 1, kStreams));
-    for (Index i = 0; i < tiles.count; i += streams) {
-      const Index tile = tiles.first + i * tiles.step;
-      const std::byte* ahead = linear_.weights.tile(tile) + kPrefetchBytes;
-      with_constant<streams>(tiles.count - i, [&](auto width) {
-        compute<Rows, width()>(row, tile, tiles.step, ahead, block_bytes(F));
-      });
+    stream_by<Rows, streams>(row, tiles);
+  }
+
+  template <int Rows, int Width>
+  void stream_by(Index row, Tiles tiles) const {
+    for (; tiles.count >= Width; tiles.count -= Width, tiles.first += Width * tiles.step) {
+      const std::byte* ahead = linear_.weights.tile(tiles.first) + kPrefetchBytes;
+      compute<Rows, Width>(row, tiles.first, tiles.step, ahead, block_bytes(F));
     }
+    if constexpr (Width > 1) stream_by<Rows, Width / 2>(row, tiles);
   }
 
   // For more rows: several passes use a tile from the cache, and each fetches a part of the next.
   void revisit(Range rows, Tiles tiles) const {
     const Index pace = ceil_div(block_bytes(F), ceil_div(rows.end - rows.begin, kMostRows));
-    for (Index i = 0, tile = tiles.first; i < tiles.count; ++i, tile += tiles.step) {
-      const std::byte* ahead = linear_.weights.tile(tile + tiles.step);
+    for (Index i = 0; i < tiles.count; i += kAbreast) {
+      const Index tile = tiles.first + i * tiles.step;
+      const std::byte* ahead = linear_.weights.tile(tile + kAbreast * tiles.step);
       for (Index row = rows.begin; row < rows.end; row += kMostRows) {
-        with_constant<kMostRows>(
-            rows.end - row, [&](auto height) { compute<height(), 1>(row, tile, 0, ahead, pace); });
+        with_constant<kMostRows>(rows.end - row, [&](auto height) {
+          with_constant<kAbreast>(tiles.count - i, [&](auto width) {
+            compute<height(), width()>(row, tile, tiles.step, ahead, pace);
+          });
+        });
         ahead += pace * linear_.weights.blocks();
       }
     }
@@ -200,7 +231,7 @@ class Product {
     const Matrix& weights = linear_.weights;
     const Index row_bytes = linear_.prepared_bytes();
     // Another core most likely touched these lines last, and they can arrive while we compute.
-    unroll<Rows * Width>([&](Index i) {
+    unroll<Rows * Width>([&](Index i) KVD_INLINE {
       const Index at =
           (row + i % Rows) * linear_.outputs + (tile + i / Rows * step) * linear_.tile_outputs();
       __builtin_prefetch(linear_.output + at, 1);

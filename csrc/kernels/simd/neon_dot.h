@@ -16,6 +16,7 @@ inline constexpr const char* kName = "neon_dot";
 inline constexpr int kFloatRows = 6;
 inline constexpr int kQuantizedRows = 3;
 inline constexpr int kAccumulators = 4;
+inline constexpr int kAbreast = 1;
 
 template <class Register>
 struct Four {

@@ -15,6 +15,7 @@ inline constexpr const char* kName = "portable";
 inline constexpr int kFloatRows = 2;
 inline constexpr int kQuantizedRows = 2;
 inline constexpr int kAccumulators = 2;
+inline constexpr int kAbreast = 1;  // tiles that share a pass over many rows
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
