@@ -16,6 +16,7 @@ inline constexpr int kFloatRows = 6;
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kAccumulators = 6;
 inline constexpr int kAbreast = 1;
+inline constexpr Index kPrefetchBytes = 384;
 
 struct Floats {
   __m256 low, high;

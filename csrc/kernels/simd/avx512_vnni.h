@@ -25,6 +25,7 @@ inline constexpr int kFloatRows = 8;
 inline constexpr int kQuantizedRows = 6;
 inline constexpr int kAccumulators = 16;
 inline constexpr int kAbreast = 2;
+inline constexpr Index kPrefetchBytes = 1536;
 
 struct Floats {
   __m512 all;

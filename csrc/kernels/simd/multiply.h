@@ -9,8 +9,6 @@
 
 namespace kvd::KVD_ISA {
 
-inline constexpr Index kPrefetchBytes = 384;
-
 // Where a register tile reads: some rows, and one or more tiles that lie `stride` bytes apart.
 struct Operands {
   const std::byte* rows;

@@ -17,6 +17,7 @@ inline constexpr int kFloatRows = 6;
 inline constexpr int kQuantizedRows = 3;
 inline constexpr int kAccumulators = 4;
 inline constexpr int kAbreast = 1;
+inline constexpr Index kPrefetchBytes = 384;
 
 template <class Register>
 struct Four {
