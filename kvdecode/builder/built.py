@@ -15,6 +15,7 @@ from kvdecode.builder.record import RECORD_FILE, Record
 from kvdecode.builder.tensors import FLOAT_CODES, Tensor, TensorWriter, open_file
 from kvdecode.builder.weights import Weights, finite
 from kvdecode.errors import ModelError, RequestError
+from kvdecode.hub import TEMPLATE_FOLDER, text_files_in
 from kvdecode.progress import progress
 
 WEIGHTS_FILE = "weights.safetensors"
@@ -93,7 +94,7 @@ def write(weights: Weights, folder: Path, doing: str = "Writing") -> None:
                 if rows.scales is not None:
                     writer.append(_scales_name(name), rows.scales)
                 advance(rows.values.size)
-    files = sorted(path.name for path in folder.iterdir())
+    files = sorted([WEIGHTS_FILE, *text_files_in(folder)])
     Record(weights.precision, fingerprint, files).write(folder)
 
 
@@ -122,10 +123,13 @@ def _check_replaceable(output: Path) -> None:
             f"Choose a folder in it, such as {output / 'model'}."
         )
     ours = {RECORD_FILE, *Record.read(output).files} if (output / RECORD_FILE).exists() else set()
-    for path in sorted(output.iterdir()):
-        if path.name not in ours or not path.is_file():
+    paths = set(output.iterdir())
+    if ours and (templates := output / TEMPLATE_FOLDER).is_dir():
+        paths = paths - {templates} | set(templates.iterdir())
+    for path in sorted(paths):
+        if (name := path.relative_to(output).as_posix()) not in ours or not path.is_file():
             raise RequestError(
-                f"{output} holds {path.name}, which no build wrote and this one would delete. "
+                f"{output} holds {name}, which no build wrote and this one would delete. "
                 "Choose a new or empty folder for the output."
             )
 

@@ -9,7 +9,7 @@ from kvdecode.builder.checkpoint import Checkpoint
 from kvdecode.builder.record import RECORD_FILE, Record
 from kvdecode.builder.weights import Weights
 from kvdecode.errors import ModelError
-from kvdecode.hub import TEXT_FILES, Source, read_json, refuse_lfs_pointer
+from kvdecode.hub import Source, read_json, refuse_lfs_pointer, text_files_among, text_files_in
 
 _CONFIG = "config.json"
 
@@ -32,12 +32,12 @@ def open_weights(source: Source, precision: str) -> tuple[Weights, Path]:
         folder = source.checkpoint()
         return Checkpoint(folder, config, architecture, precision), folder
     record.check_precision(precision, source.name)
-    folder = source.fetch([WEIGHTS_FILE, *(name for name in TEXT_FILES if name in files)])
+    folder = source.fetch([WEIGHTS_FILE, *text_files_among(files)])
     return BuiltFolder(folder, record, architecture.spec), folder
 
 
 def copy_text_files(folder: Path, target: Path) -> None:
-    for name in TEXT_FILES:
-        if (folder / name).exists():
-            refuse_lfs_pointer(folder / name)
-            shutil.copyfile(folder / name, target / name)
+    for name in text_files_in(folder):
+        refuse_lfs_pointer(folder / name)
+        (target / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(folder / name, target / name)

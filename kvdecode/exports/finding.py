@@ -167,9 +167,9 @@ def _download(
     """Fetch the graphs, their data and the text files on the way up to the repository's top."""
     from kvdecode.exports.graph_file import data_files
 
-    listed = source.files()
-    text = (str(f / name) for f in PurePosixPath(graphs[0]).parents for name in hub.TEXT_FILES)
-    names = [*graphs, *(name for name in text if name in listed)]
+    names = list(graphs)
+    for parent in PurePosixPath(graphs[0]).parents:
+        names += hub.text_files_among(source.files(), str(parent))
     folder = source.fetch(names)
     _check_precision(source, folder / graphs[0], precisions)
     paths = {path for graph in graphs for path in data_files(folder / graph)}

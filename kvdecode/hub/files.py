@@ -7,18 +7,6 @@ from typing import Any
 
 from kvdecode.errors import ModelError
 
-TEXT_FILES = (
-    "config.json",
-    "generation_config.json",
-    "genai_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _CURE = "Correct the file, or download it again."
 

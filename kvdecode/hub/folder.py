@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvdecode.errors import ModelError
-from kvdecode.hub.files import TEXT_FILES, refuse_lfs_pointer
+from kvdecode.hub.files import refuse_lfs_pointer
 from kvdecode.hub.source import Source
+from kvdecode.hub.text_files import text_files_in
 
 _MODEL_SUFFIXES = (".safetensors", ".safetensors.index.json", ".onnx", ".onnx_data", ".data")
 
@@ -25,11 +26,11 @@ class Folder(Source):
     def key(self) -> str:
         stamps = []
         try:
-            for path in sorted(self.folder.iterdir()):
-                matters = path.name in TEXT_FILES or path.name.endswith(_MODEL_SUFFIXES)
-                if matters and path.is_file():
+            weights = [p.name for p in self.folder.iterdir() if p.name.endswith(_MODEL_SUFFIXES)]
+            for name in sorted([*weights, *text_files_in(self.folder)]):
+                if (path := self.folder / name).is_file():
                     status = path.stat()
-                    stamps.append((path.name, status.st_size, status.st_mtime_ns))
+                    stamps.append((name, status.st_size, status.st_mtime_ns))
         except OSError as error:
             raise ModelError(
                 f"{self.name} cannot be read ({error.strerror}). Check its permissions."

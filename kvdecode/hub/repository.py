@@ -10,9 +10,9 @@ from types import ModuleType
 
 from kvdecode.atomic import atomic_file
 from kvdecode.errors import ModelError
-from kvdecode.hub.files import TEXT_FILES
 from kvdecode.hub.folder import list_files
 from kvdecode.hub.source import Source
+from kvdecode.hub.text_files import FIXED_NAMES, text_files_among
 
 _DEFAULT_ENDPOINT = "https://huggingface.co"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -59,7 +59,7 @@ class Repository(Source):
         if commit := self._cached_commit():
             snapshot = self._at_commit("snapshots")
             absent = self._at_commit(".no_exist")
-            if all((snapshot / name).exists() or (absent / name).exists() for name in TEXT_FILES):
+            if all((snapshot / name).exists() or (absent / name).exists() for name in FIXED_NAMES):
                 self._commit = commit
                 return snapshot
         return self.fetch(self._text_files())
@@ -112,14 +112,16 @@ class Repository(Source):
     def _remember(self, files: list[str]) -> None:
         """Record what a download by commit does not: the revision's commit, and absent files.
 
-        With both, `text_folder` can tell without the network that it has all there is.
+        With both, `text_folder` can tell without the network that it has all there is. Templates
+        may have any name, so nothing is marked as absent until they are all here.
         """
         with suppress(OSError):  # a read-only cache still serves what it holds
-            self._at_commit("snapshots").mkdir(parents=True, exist_ok=True)
-            absent = self._at_commit(".no_exist")
-            absent.mkdir(parents=True, exist_ok=True)
-            for name in set(TEXT_FILES).difference(files):
-                (absent / name).touch()
+            snapshot, absent = self._at_commit("snapshots"), self._at_commit(".no_exist")
+            snapshot.mkdir(parents=True, exist_ok=True)
+            if all((snapshot / name).exists() for name in text_files_among(files)):
+                absent.mkdir(parents=True, exist_ok=True)
+                for name in set(FIXED_NAMES).difference(files):
+                    (absent / name).touch()
             if self._revision != self._commit:
                 with atomic_file(self._storage() / "refs" / self._revision) as ref:
                     ref.write_text(str(self._commit))

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvdecode.errors import ModelError
-from kvdecode.hub.files import TEXT_FILES, read_json, refuse_lfs_pointer
+from kvdecode.hub.files import read_json, refuse_lfs_pointer
+from kvdecode.hub.text_files import text_files_among
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -49,7 +50,7 @@ class Source(ABC):
 
     @abstractmethod
     def text_folder(self) -> Path:
-        """A folder with those of `TEXT_FILES` that the model has."""
+        """A folder with the model's configs, tokenizer and chat templates."""
 
     def has_checkpoint(self) -> bool:
         files = self.files()
@@ -78,8 +79,7 @@ class Source(ABC):
         return folder
 
     def _text_files(self) -> list[str]:
-        files = self.files()
-        return [name for name in TEXT_FILES if name in files]
+        return text_files_among(self.files())
 
     def _no_weights(self, files: list[str]) -> ModelError:
         problem = f"{self.name} has no {_WEIGHTS} or {_INDEX}"

@@ -31,11 +31,12 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 def read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     """Chat templates by name. Template files win over the configuration's entry."""
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (default := folder / "chat_template.jinja").is_file():
+    paths = [folder / name for name in hub.text_files_in(folder)]
+    files = {path.stem: path for path in paths if path.parent != folder}
+    if (default := folder / "chat_template.jinja") in paths:
         files["default"] = default
     if files:
-        return {name: hub.read_text(path).replace("\r\n", "\n") for name, path in files.items()}
+        return {name: hub.read_text(path) for name, path in files.items()}
     entry = settings.get("chat_template") or {}
     if isinstance(entry, str):
         return {"default": entry}

@@ -11,7 +11,8 @@ from huggingface_hub import constants, hf_hub_download
 from mock_hub import FILES, FIRST, REPO, SECOND, TEXT
 
 from kvdecode.errors import ModelError
-from kvdecode.hub import TEXT_FILES, locate, read_json
+from kvdecode.hub import locate, read_json
+from kvdecode.hub.text_files import FIXED_NAMES
 
 
 def contents(folder):
@@ -129,7 +130,7 @@ def test_telemetry_is_off_unless_chosen(monkeypatch, server, chosen, off):
         del os.environ["HF_HUB_DISABLE_TELEMETRY"]
     snapshot = f"{constants.HF_HUB_CACHE}/models--org--model/snapshots/{FIRST}"
     Path(snapshot).mkdir(parents=True)
-    for name in TEXT_FILES:
+    for name in FIXED_NAMES:
         Path(snapshot, name).touch()
     locate(REPO, FIRST).text_folder()
     assert constants.HF_HUB_DISABLE_TELEMETRY is off
