@@ -54,10 +54,6 @@ def describe(values: Mapping[str, Any], where: str) -> Architecture:
         config.unsupported(
             "quantization_config", "Use the unquantised checkpoint, with precision int8 or int4."
         )
-    config.require("is_causal", True)
-    config.require("is_encoder_decoder", False)
-    config.require("add_cross_attention", False)
-    config.require("pruned_heads", {})
-    config.require("per_layer_config", {})
+    config.require_plain_decoder()
     spec = family.read(config.with_defaults(**family.defaults))
     return Architecture(spec, family.locations(spec))

@@ -97,6 +97,14 @@ class Config:
         if self.get(key, neutral) != neutral:
             self.unsupported(key, f"Use a model in which it is {json.dumps(neutral)}.")
 
+    def require_plain_decoder(self) -> None:
+        """The settings that transformers heeds in any family."""
+        self.require("is_causal", True)
+        self.require("is_encoder_decoder", False)
+        self.require("add_cross_attention", False)
+        self.require("pruned_heads", {})
+        self.require("per_layer_config", {})
+
     def invalid(self, key: str, expected: str) -> NoReturn:
         raise ModelError(
             f"{self.where}: {self._show(key)}, but it must be {expected}. "

@@ -31,8 +31,11 @@ def _read(config: Config) -> Spec:
 
 
 def _read_inner(config: Config) -> Spec:
+    """As in transformers, the outer model owns the head, and does not cap its logits."""
     text = Config(config.section("text_config"), f"{config.where}: text_config")
-    text = text.with_values(tie_word_embeddings=config.flag("tie_word_embeddings", True))
+    text.require_plain_decoder()
+    tied = config.flag("tie_word_embeddings", True)
+    text = text.with_values(tie_word_embeddings=tied, final_logit_softcapping=None)
     return _read(text.with_defaults(**GEMMA3_TEXT.defaults))
 
 

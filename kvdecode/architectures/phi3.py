@@ -11,6 +11,7 @@ def _read(config: Config) -> Spec:
     section = rope_section(config)
     if section.get("rope_type", section.get("type")) in ("su", "yarn"):  # LongRoPE's early names
         config = config.with_values(rope_scaling={**section, "rope_type": "longrope"})
+    config = config.with_values(layer_types=None)  # In transformers, every layer has the window.
     layer = decoder.read_layer(config, partial=True)
     return decoder.read_spec(config, decoder.windowed(config, layer, lambda _: True))
 

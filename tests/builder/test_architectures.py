@@ -172,6 +172,7 @@ def test_activation_names_mean_what_they_do_in_transformers(name):
         ("gemma3_text", {"rope_parameters": {"rope_theta": 1e4}}, "rope_parameters"),
         ("gemma3_text", {"rope_scaling": {"type": "dynamic"}}, "dynamic"),
         ("gemma3", {"text_config": {"hidden_activation": "mish"}}, "text_config.*mish"),
+        ("gemma3", {"text_config": {"is_causal": False}}, "text_config.*is_causal"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("gpt_neox", {"num_attention_heads": 7}, "num_attention_heads"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),

@@ -69,6 +69,7 @@ VARIANTS = [
     ("gpt_neox", {"tie_word_embeddings": True, "rotary_pct": 0.3}),
     ("granite", {"attention_bias": True, "mlp_bias": True}),
     ("phi3", {"partial_rotary_factor": 0.5, **longrope(100, 3), "sliding_window": WINDOW}),
+    ("phi3", {"layer_types": ["full_attention", "sliding_attention"]}),
     ("qwen2", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
     ("qwen3", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 0}),
     ("smollm3", {"use_sliding_window": True, "sliding_window": WINDOW}),
@@ -202,6 +203,7 @@ def test_a_built_folder_gives_the_logits_of_its_checkpoint(family, tmp_path, pre
 
 def test_a_gemma_3_that_takes_images_runs_as_its_text_model(tmp_path):
     text = {**FAMILIES["gemma3_text"], "vocab_size": VOCAB_SIZE, "rope_scaling": LINEAR}
+    text["final_logit_softcapping"] = 2.0
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
     config = transformers.Gemma3Config(
