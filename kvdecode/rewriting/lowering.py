@@ -16,8 +16,8 @@ from kvdecode.rewriting.operators import Operators
 from kvdecode.rewriting.refusal import require
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
-_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Max", "Where")
-_ELEMENTWISE_TOO = ("IsNaN", "Tanh", "Erf", "Sigmoid", "Relu")
+_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Max", "Where"}
+_ELEMENTWISE |= {"IsNaN", "Tanh", "Erf", "Sigmoid", "Relu"}
 _INT8_ARITHMETIC = 4
 
 
@@ -132,7 +132,7 @@ def _check_last_axis(x: Flow, axis: Any) -> None:
     require(np.ravel(axis).tolist() in ([-1], [len(x.shape) - 1]), "it is not along the last axis")
 
 
-def _mean(x: Flow, axes: Any = -1, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Flow:
+def _mean(x: Flow, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Flow:
     _check_last_axis(x, _weight(axes) if isinstance(axes, Known) else axes)
     return x.ledger.term("Mean", x.shape[:-1] + (1,) * keepdims, x)
 
@@ -154,8 +154,8 @@ def _norm(
 ) -> Flow:
     _check_last_axis(x, axis)
     if centres:
-        x = elementwise("Sub", x, _mean(x))
-    size = elementwise("Sqrt", elementwise("Add", _mean(elementwise("Pow", x, 2)), epsilon))
+        x = elementwise("Sub", x, _mean(x, -1))
+    size = elementwise("Sqrt", elementwise("Add", _mean(elementwise("Pow", x, 2), -1), epsilon))
     return _biased(elementwise("Mul", elementwise("Div", x, size), gain), bias)
 
 
@@ -294,7 +294,7 @@ def _multi_head_attention(
 
 
 LOWERINGS: Operators = {
-    **{op: partial(elementwise, op) for op in (*_ELEMENTWISE, *_ELEMENTWISE_TOO)},
+    **{op: partial(elementwise, op) for op in _ELEMENTWISE},
     "Cast": _cast,
     "Concat": joined,
     "Gather": _gather,

@@ -15,7 +15,7 @@ from kvdecode.progress import progress
 from kvdecode.rewriting.decoder import Decoder, recover
 from kvdecode.rewriting.pairs import programs
 from kvdecode.rewriting.probe import Probe
-from kvdecode.rewriting.refusal import FAULTS, RefusalError, require
+from kvdecode.rewriting.refusal import FAULTS, RefusalError, lacks_memory, require
 from kvdecode.rewriting.trace import Program
 from kvdecode.rewriting.verdict import Verdict
 from kvdecode.rewriting.weights import ExportWeights
@@ -31,6 +31,8 @@ class Maker:
         try:
             accepted, note = True, self._build_and_probe(folder)
         except RefusalError as refusal:
+            if lacks_memory(refusal):  # That is no verdict, so the next load tries again.
+                raise RefusalError(f"there was too little memory: {refusal}") from refusal
             accepted, note = False, str(refusal)
             for file in folder.iterdir():
                 file.unlink()

@@ -6,10 +6,11 @@ The windows and frequencies are read off those, and must then explain them every
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from kvdecode.architectures.rotary import Rotary
 from kvdecode.architectures.spec import Layer
 from kvdecode.builder.matrix import Array
 from kvdecode.rewriting.attention import Attention, Table
@@ -25,13 +26,6 @@ _CHUNK = 8192
 _WHOLE_MASK = 512
 _FEW = 4
 _FLOAT32_STEP = 2.0**-23
-
-
-@dataclass(frozen=True)
-class Rotary:
-    frequencies: tuple[float, ...]
-    long_frequencies: tuple[float, ...] | None
-    scale: float
 
 
 class Positions:
@@ -193,7 +187,7 @@ def _fit(layer: Attention, short: Trace, long: Trace | None) -> Rotary | None:
     scale = float(cos.read(short, slice(1))[0, 0])
     require(scale > 0, "its rotary angles do not start at zero")
     long_frequencies = _frequencies(cos, sin, long) if long else None
-    return Rotary(_frequencies(cos, sin, short), long_frequencies, scale)
+    return Rotary(_frequencies(cos, sin, short), scale, long_frequencies)
 
 
 def _frequencies(cos: Table, sin: Table, trace: Trace) -> tuple[float, ...]:

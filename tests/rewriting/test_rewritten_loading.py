@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -57,6 +58,14 @@ def test_a_refusal_is_remembered_and_keeps_no_weights(folder, monkeypatch):
     monkeypatch.delattr("kvdecode.rewriting.making.Maker")
     assert "Softsign" in first == note(folder)
     assert next(each.bytes for each in entries() if each.kind == "rewrite") < 2000
+
+
+@pytest.mark.parametrize("error", [MemoryError(), ModelError("Failed to allocate memory")])
+def test_a_lack_of_memory_is_not_remembered(folder, monkeypatch, error):
+    with monkeypatch.context() as patch:
+        patch.setattr("kvdecode.rewriting.making.Probe", Mock(side_effect=error))
+        assert note(folder).startswith("Not rewritten: there was too little memory")
+    assert note(folder).startswith("Rewritten")
 
 
 def test_changed_weights_are_rewritten_again(folder, tmp_path):
