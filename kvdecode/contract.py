@@ -90,6 +90,8 @@ class Contract:
     """For a two-file decoder: the graph that starts a sequence. It has presents but no pasts."""
     width: int
     max_length: int
+    short_length: int | None = None
+    """With LongRoPE: a longer sequence has this added to its positions."""
     window: int = 0
     """The fixed number of columns in the past, for "rolling" and "scattered"."""
     least_past: int = 0

@@ -9,8 +9,8 @@ from typing import Literal
 
 from kvdecode import manifest
 from kvdecode.builder.calibration import Calibration, calibrated
-from kvdecode.builder.record import PRECISIONS, RECORD_FILE, Record
-from kvdecode.errors import DeviceError, RequestError
+from kvdecode.builder.record import PRECISIONS, RECORD_FILE, Record, check_precision_name
+from kvdecode.errors import DeviceError
 from kvdecode.hub import Source, cached, recall, remember
 from kvdecode.manifest import GpuTarget
 
@@ -22,7 +22,7 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
 
     They are for the CPU, unless there is a `target`.
     """
-    _check(precision)
+    check_precision_name(precision)
     key: dict[str, object] = {
         "source": source.key(),
         "precision": precision,
@@ -52,7 +52,7 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
 
 def stored_dtype(source: Source, precision: str) -> Literal["fp16", "bf16"]:
     """The 16-bit type that is nearest to the model's values. Quantisation scales are fp16."""
-    _check(precision)
+    check_precision_name(precision)
     if record := _local_record(source, precision):
         precision = record.precision
     elif precision == "auto":
@@ -66,7 +66,7 @@ def build(
     """Write a self-contained, device-neutral folder, which can be a source in its turn."""
     from kvdecode.builder import built, sources
 
-    _check(precision)
+    check_precision_name(precision)
     with built.replacing(output) as staging:
         if calibration is not None:
             source = calibrated(source, precision, calibration)
@@ -103,11 +103,4 @@ def _check_on_gpu(precision: str, dtype: str) -> None:
         raise DeviceError(
             f"precision is {precision}, but this GPU computes in {dtype}. "
             f"Use precision auto, {dtype}, int8 or int4, or device cpu."
-        )
-
-
-def _check(precision: str) -> None:
-    if precision not in ("auto", *PRECISIONS):
-        raise RequestError(
-            f"precision is {precision!r}. Use one of: auto, {', '.join(PRECISIONS)}."
         )

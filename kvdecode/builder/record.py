@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kvdecode.errors import ModelError
+from kvdecode.errors import ModelError, RequestError
 from kvdecode.hub import read_json
 
 RECORD_FILE = "kvdecode.json"
@@ -14,6 +14,13 @@ FORMAT_VERSION = 1
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def check_precision_name(precision: str) -> None:
+    if precision not in ("auto", *PRECISIONS):
+        raise RequestError(
+            f"precision is {precision!r}. Use one of: auto, {', '.join(PRECISIONS)}."
+        )
 
 
 @dataclass(frozen=True)

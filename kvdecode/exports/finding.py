@@ -3,13 +3,12 @@
 from pathlib import Path, PurePosixPath
 
 from kvdecode import hub
-from kvdecode.builder.record import RECORD_FILE
+from kvdecode.builder.record import RECORD_FILE, check_precision_name
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.exports import variants
 from kvdecode.exports.export import CONVERTIBLE, Export
 from kvdecode.exports.identity import stored_precision
 
-_PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
 _GENAI_CONFIG = "genai_config.json"
 
 
@@ -21,8 +20,7 @@ def find_export(
     If the caller `converts`, an export of floats will do where none has the precision.
     A choice on the hub is remembered, so that the next load needs no network.
     """
-    if precision not in _PRECISIONS:
-        raise RequestError(f"precision is {precision!r}. Use one of: {', '.join(_PRECISIONS)}.")
+    check_precision_name(precision)
     if variant is not None and not (isinstance(variant, str) and variant):
         raise RequestError(f"variant is {variant!r}. Give the name of an ONNX file or its folder.")
     if source.graph is not None and variant is not None:

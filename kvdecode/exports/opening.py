@@ -1,29 +1,22 @@
 """Open an export: study it the first time, and afterwards read what was found."""
 
-import hashlib
-import json
 import re
 import warnings
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from kvdecode import hub, runtime
-from kvdecode.contract import Cache, Call, Contract, Input
+from kvdecode.contract import Contract
 from kvdecode.errors import ModelError
 from kvdecode.exports.export import Export
 from kvdecode.exports.graph import Graph
 from kvdecode.exports.graph_file import read_graph, weight_precision
-from kvdecode.exports.identity import identity, weight_files
+from kvdecode.exports.identity import fingerprint, identity
+from kvdecode.exports.record import Record
 from kvdecode.exports.settings import read_settings
 from kvdecode.exports.study import study
 from kvdecode.exports.workpiece import Workpiece, load_session
 from kvdecode.progress import progress
-
-_FORMAT = 3
-"""Raise it when the probes or the repairs change, so that older findings are not used."""
-_RECORD = "record.json"
-_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -33,16 +26,6 @@ class Opened:
     repairs: list[str]
     notes: list[str]
     """What the probes found, in words."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Record:
-    contract: Contract
-    repairs: list[str]
-    notes: list[str]
-    length_is_known: bool
-    precision: str
-    fingerprint: str
 
 
 def findings(export: Export, threads: int) -> Record:
@@ -59,6 +42,11 @@ def open_export(export: Export, options: runtime.Options, device: runtime.Device
     contract = record.contract
     if options.max_length and not record.length_is_known:
         contract = replace(contract, max_length=options.max_length)
+    if (
+        contract.short_length
+        and (options.max_length or contract.max_length) > contract.short_length
+    ):
+        contract = replace(contract, batches=False)  # a run has one set of rotary tables
     runner = runtime.ExportRunner(
         contract,
         sessions[0],
@@ -80,7 +68,7 @@ class _Opening:
 
     def recall(self) -> Record:
         try:
-            key = identity(self._export) | {"format": _FORMAT}
+            key = identity(self._export)
             folder = hub.cached(key, self._write, model=self._export.model, kind="findings")
             if self._fresh is None:
                 return self._read(folder)
@@ -114,18 +102,18 @@ class _Opening:
             notes=found.notes,
             length_is_known=found.length_is_known,
             precision=weight_precision(self._export.graph),
-            fingerprint=_fingerprint(weight_files(self._export)),
+            fingerprint=fingerprint(self._export),
         )
         return record, found.pieces
 
     def _write(self, folder: Path) -> None:
         record, pieces = self._fresh = self._study()
-        (folder / _RECORD).write_text(json.dumps(asdict(record)))
+        record.write(folder)
         for number, piece in enumerate(pieces):
             (folder / f"{number}.onnx").write_bytes(piece.bytes)
 
     def _read(self, folder: Path) -> Record:
-        record = _record(hub.read_json(folder / _RECORD))
+        record = Record.read(folder)
         count = 2 if record.contract.start else 1
         self._graphs = [(folder / f"{i}.onnx").read_bytes() for i in range(count)]
         return record
@@ -142,32 +130,3 @@ def _warn_of_cpu_attention(export: Export, session: runtime.Session) -> None:
             "for this device (on CUDA, an fp16 one), or the model's safetensors checkpoint.",
             stacklevel=2,
         )
-
-
-def _fingerprint(files: list[Path]) -> str:
-    """Saved contexts record it, so the definition can never change."""
-    digest = hashlib.sha256()
-    with progress("Reading weights", sum(file.stat().st_size for file in files)) as advance:
-        for file in files:
-            digest.update(f"{file.stat().st_size}\n".encode())
-            with file.open("rb") as data:
-                while chunk := data.read(_CHUNK):
-                    digest.update(chunk)
-                    advance(len(chunk))
-    return digest.hexdigest()
-
-
-def _record(values: dict[str, Any]) -> Record:
-    """The reverse of `asdict`, after JSON."""
-    contract = values["contract"]
-    for name in ("call", "start"):
-        if call := contract[name]:
-            call["inputs"] = tuple(Input(**_with_tuples(each)) for each in call["inputs"])
-            contract[name] = Call(**call)
-    contract["caches"] = tuple(Cache(**_with_tuples(each)) for each in contract["caches"])
-    values["contract"] = Contract(**contract)
-    return Record(**values)
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}

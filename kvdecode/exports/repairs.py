@@ -68,10 +68,10 @@ def slice_before_head(model: onnx.ModelProto, graph: Graph, axis: int) -> list[s
     heads = _find_heads(model.graph, graph.result.name, varying)
     if not heads or _opset(model) < _SLICE_OPSET:
         return []
-    _add_input(model, FIRST_RESULT)
+    add_input(model, FIRST_RESULT)
     for number, (owner, head) in enumerate(heads):
         rows = f"kvdecode/needed_rows/{number}"
-        bounds = [FIRST_RESULT.name, _constant(model, 2**62), _constant(model, axis)]
+        bounds = [FIRST_RESULT.name, constant(model, 2**62), constant(model, axis)]
         place = next(i for i, node in enumerate(owner.node) if node.output == head.output)
         cut = helper.make_node("Slice", [head.input[0], *bounds], [rows])
         head.input[0] = rows
@@ -88,9 +88,9 @@ def extend_presents(
     """
     nodes = model.graph.node
     if window:
-        _add_input(model, NEW_LENGTH)
+        add_input(model, NEW_LENGTH)
         end = "kvdecode/window_end"
-        nodes.append(helper.make_node("Add", [NEW_LENGTH.name, _constant(model, window)], [end]))
+        nodes.append(helper.make_node("Add", [NEW_LENGTH.name, constant(model, window)], [end]))
     for cache in caches:
         value, final = cache.present, extended(cache)
         if joins:
@@ -98,7 +98,7 @@ def extend_presents(
             parts = [cache.past, cache.present]
             nodes.append(helper.make_node("Concat", parts, [value], axis=cache.time_axis))
         if window:
-            bounds = [NEW_LENGTH.name, end, _constant(model, cache.time_axis)]
+            bounds = [NEW_LENGTH.name, end, constant(model, cache.time_axis)]
             nodes.append(helper.make_node("Slice", [value, *bounds], [final]))
         _output(model, cache.present).name = final
     done = ["The presents hold only the new tokens, so each is joined to its past."] * joins
@@ -146,11 +146,11 @@ def _output(model: onnx.ModelProto, name: str) -> onnx.ValueInfoProto:
     return next(value for value in outputs if value.name == name)
 
 
-def _add_input(model: onnx.ModelProto, given: Input) -> None:
+def add_input(model: onnx.ModelProto, given: Input) -> None:
     model.graph.input.append(helper.make_tensor_value_info(given.name, TensorProto.INT64, [1]))
 
 
-def _constant(model: onnx.ModelProto, number: int) -> str:
+def constant(model: onnx.ModelProto, number: int) -> str:
     name = f"kvdecode/constant/{number}"
     if not any(name in node.output for node in model.graph.node):
         value = helper.make_tensor(name, TensorProto.INT64, [1], [number])

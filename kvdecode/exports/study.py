@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kvdecode import runtime
 from kvdecode.contract import Call, Contract
 from kvdecode.errors import ModelError
-from kvdecode.exports import repairs
+from kvdecode.exports import longrope, repairs
 from kvdecode.exports.capabilities import Probes, Step
 from kvdecode.exports.discovery import Finding, Search
 from kvdecode.exports.graph import Graph, says
@@ -61,6 +61,7 @@ def study(graphs: list[Graph], settings: Settings, threads: int) -> Study:
         least_past=reading.least_past,
         starts_with_many=found.starts_with_many or reading.layout == "none",
     )
+    contract = _with_switch(contract, pieces[0])
 
     def rehearse(candidate: Contract, steps: Sequence[Step]) -> list[list[Array]]:
         start_session = pieces[1].session() if start else None
@@ -114,6 +115,16 @@ def _normalise(reading: Reading, pieces: list[Workpiece]) -> Reading:
     if window:
         reading = replace(reading, call=replace(call, inputs=(*call.inputs, repairs.NEW_LENGTH)))
     return reading
+
+
+def _with_switch(contract: Contract, piece: Workpiece) -> Contract:
+    call = contract.call
+    condition, length = longrope.find_switch(piece.graph, call) or ("", 0)
+    if contract.start or not 0 < length < contract.max_length:
+        return contract
+    piece.edit(lambda model: longrope.follow_the_engine(model, call, condition, length))
+    inputs = (*call.inputs, longrope.FIRST_POSITION)
+    return replace(contract, call=replace(call, inputs=inputs), short_length=length)
 
 
 def _windowed(call: Call, settings: Settings) -> Call:

@@ -30,6 +30,8 @@ def text_files_among(names: Iterable[str], within: str = ".") -> list[str]:
 
 def text_files_in(folder: Path) -> list[str]:
     """The relative names of the text files that a local folder has."""
-    templates = sorted(f"{TEMPLATE_FOLDER}/{path.name}" for path in folder.glob(f"{TEMPLATE_FOLDER}/*"))
+    templates = sorted(
+        f"{TEMPLATE_FOLDER}/{path.name}" for path in folder.glob(f"{TEMPLATE_FOLDER}/*")
+    )
     names = text_files_among([*FIXED_NAMES, *templates])
     return [name for name in names if (folder / name).is_file()]

@@ -43,12 +43,13 @@ def open_built(folder: Path, options: Options, device: Device, target: GpuTarget
         call=Call(inputs=_SHARED_INPUTS, output="logits"),
         width=manifest.vocab_size,
         max_length=manifest.max_length,
+        short_length=manifest.short_length,
         continues_with_many=True,
         batches=True,
     )
     graph = folder / manifest.graphs[target.dtype]
     session = Session.built(graph, options, device, manifest.capturable)
-    runner = ExportRunner(
+    return ExportRunner(
         contract,
         session,
         None,
@@ -56,5 +57,3 @@ def open_built(folder: Path, options: Options, device: Device, target: GpuTarget
         precision=manifest.precision,
         fingerprint=manifest.fingerprint,
     )
-    runner.limits.short_length = manifest.short_length
-    return runner

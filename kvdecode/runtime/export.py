@@ -189,5 +189,6 @@ def _plan(
         page_tokens=PAGE_TOKENS,
         step_tokens=chunk,
         step_results=max_batch + prompt_results,
+        short_length=contract.short_length,
     )
     return limits, banks, bank_tokens

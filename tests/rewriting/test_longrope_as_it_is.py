@@ -1,0 +1,62 @@
+"""An export with LongRoPE that is not rewritten gives what ONNX Runtime gives on the whole ids."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fused import original_logits, write
+from rewrites import ids
+
+from kvdecode import LLM, SamplingParams
+
+SHORT = 530  # beyond the first chunk of a prompt
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["packed", "with position_ids"])
+def folder(request, tmp_path_factory):
+    return write(tmp_path_factory.mktemp("export"), switch=SHORT, length=700, packed=request.param)
+
+
+def as_it_is(folder, **options):
+    return LLM(folder, device="cpu", threads=1, rewrite=False, **options)
+
+
+def assert_fresh(llm, folder, prompts):
+    seen = [[] for _ in prompts]
+    params = [
+        SamplingParams(max_tokens=4, logits_processor=lambda _, row, s=s: s.append(row.copy()))
+        for s in seen
+    ]
+    completions = llm.generate_batch(prompts, params)
+    for prompt, done, rows in zip(prompts, completions, seen, strict=True):
+        expected = [original_logits(folder, prompt + done.token_ids[:i])[-1] for i in range(4)]
+        np.testing.assert_allclose(rows, expected, atol=2e-4, rtol=0)
+    return completions
+
+
+def test_chunks_and_prefixes_keep_to_their_side(folder):
+    with as_it_is(folder) as llm:
+        runs = [assert_fresh(llm, folder, [ids(700)[:n]])[0] for n in (70, 600, 100, 620)]
+    assert [done.cached_tokens for done in runs] == [0, 0, 64, 576]
+
+
+def test_sequences_of_both_kinds_together_and_one_that_crosses(folder):
+    with as_it_is(folder) as llm:
+        assert_fresh(llm, folder, [ids(9), ids(SHORT + 9, 1), ids(SHORT - 1, 2)])
+
+
+def test_short_sequences_share_a_batch(folder):
+    with as_it_is(folder, max_length=SHORT) as llm:
+        assert llm._loop.runner._contract.batches
+        assert_fresh(llm, folder, [ids(9), ids(80, 1)])
+
+
+def test_the_graph_that_onnxruntime_genai_writes():
+    """It switches at 160. Fed in two turns, it must give what it gives at once."""
+    folder, tokens = Path(__file__).parent / "data" / "genai-phi4-longrope", ids(170)
+    expected = original_logits(folder, tokens, exact=False)[-1]
+    with as_it_is(folder) as llm, llm.context() as context:
+        context.append(tokens[:150])
+        context.logits()
+        context.append(tokens[150:])
+        np.testing.assert_allclose(context.logits(), expected, atol=2e-3, rtol=0)
