@@ -58,7 +58,7 @@ class Generation(Task):
         self._params = params
         self._outbox = outbox
         self._streaming = streaming
-        self._calling = calling
+        self.calling = calling
         self._prompt = prompt.copy()
         self._min_tokens = params.min_tokens or 0
         self._max_tokens = params.max_tokens
@@ -102,7 +102,7 @@ class Generation(Task):
             params,
             self._outbox,
             streaming=self._streaming,
-            calling=self._calling,
+            calling=self.calling,
         )
 
     def copy_sampler(self) -> runtime.Sampler:

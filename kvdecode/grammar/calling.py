@@ -6,7 +6,7 @@ from typing import Any
 
 from kvdecode.errors import RequestError
 from kvdecode.text import Tokenizer
-from kvdecode.text.tool_calls import CallParser, choose_parser
+from kvdecode.text.tool_calls import CallParser, HermesParser, choose_parser
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Calling:
     @property
     def strict(self) -> bool:
         return any(function.get("strict") for function in self.functions.values())
+
+    def new_parser(self) -> CallParser:
+        return self.format(self.functions, enforced=self.required)
 
     @classmethod
     def read(
@@ -40,11 +43,14 @@ class Calling:
             if name not in functions:
                 raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools.")
             functions = {name: functions[name]}
-        if (format := choose_parser(tokenizer.templates)) is None:
+        format = choose_parser(tokenizer.templates)
+        if format is None and choice == "auto":
             raise RequestError(
-                "This model's chat template writes tool calls in neither the Hermes/Qwen format "
-                "nor Llama 3's, so they cannot be read or enforced. Use a model that does."
+                "This model writes tool calls in a format of its own, neither Hermes/Qwen's nor "
+                'Llama 3\'s, so they cannot be read. Set tool_choice to "required" or to a '
+                'function, which is enforced on any model, or to "none".'
             )
+        format = format or HermesParser
         tags = {text: i for i, text in tokenizer.backend.specials.items() if text in format.markers}
         return cls(format, functions, choice != "auto", not named and parallel is not False, tags)
 

@@ -13,25 +13,18 @@ from kvdecode.server.errors import ApiError
 from kvdecode.server.protocol import ChatBody
 from kvdecode.server.sampling import params_of
 from kvdecode.text import Tokenizer
-from kvdecode.text.tool_calls import CallDelta, CallParser, choose_parser
+from kvdecode.text.tool_calls import CallDelta
 
 _KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
 class _Choice:
-    def __init__(
-        self,
-        index: int,
-        task: Generation,
-        tokenizer: Tokenizer,
-        parser: CallParser | None,
-        parallel: bool,
-    ) -> None:
+    def __init__(self, index: int, task: Generation, tokenizer: Tokenizer) -> None:
         self.task = task
         self._index = index
         self._tokenizer = tokenizer
-        self._parser = parser
-        self._parallel = parallel
+        self._parser = None if task.calling is None else task.calling.new_parser()
+        self._parallel = task.calling is not None and task.calling.several
         self._started = False
 
     def chunks(self, delta: Delta) -> list[dict[str, Any]]:
@@ -97,19 +90,12 @@ def prepare(engine: AsyncLLM, body: ChatBody, model: str) -> Answer:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     prompts, messages = engine.llm._prompts, plain_messages(body.messages)
-    calling = _calling(body)
-    settings = calling | {"template_args": plain_arguments(body.template_args)}
+    settings = _calling(body) | {"template_args": plain_arguments(body.template_args)}
     top = (body.top_logprobs or 0) if body.logprobs else None
-    parallel = body.parallel_tool_calls is not False
     params, *others = params_of(body, prompts.config, logprobs=top)
     first = engine._request(messages, params, settings, bool(body.stream))
-    choices = []
-    for index, task in enumerate([first, *map(first.sibling, others)]):
-        parser = None
-        if calling and (format := choose_parser(prompts.tokenizer.templates)):
-            names = {tool.function.name for tool in body.tools or ()}
-            parser = format(names, enforced=calling["tool_choice"] != "auto")
-        choices.append(_Choice(index, task, prompts.tokenizer, parser, parallel))
+    tasks = [first, *map(first.sibling, others)]
+    choices = [_Choice(index, task, prompts.tokenizer) for index, task in enumerate(tasks)]
     return Answer(_KIND, body, model, choices)
 
 

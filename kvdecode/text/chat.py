@@ -10,6 +10,7 @@ from kvdecode.text.backend import Backend
 from kvdecode.text.messages import Message, check_messages, has_parts, join_parts, plain
 from kvdecode.text.shield import Shield
 from kvdecode.text.template import render
+from kvdecode.text.tool_prompt import spell_out
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
@@ -31,6 +32,7 @@ class ChatEncoder:
         checked = check_messages(messages)
         source = self._choose_template(tools is not None)
         given = _check_arguments(tools, template_args)
+        checked = spell_out(source, checked, tools)
 
         def rendered(messages: list[Message], on_text: Callable[[str], str]) -> str:
             variables = {

@@ -248,8 +248,20 @@ def _is_object(text: str | None) -> bool:
 
 
 def choose_parser(templates: Mapping[str, str]) -> type[CallParser] | None:
-    """By how the template that is given the tools writes a call."""
+    """By the template that is given the tools. None if it has a format that no parser reads.
+
+    A model whose template takes no tools is told to write as Hermes does (`tool_prompt.py`).
+    """
     source = templates.get("tool_use", templates.get("default", ""))
+    return _format_of(source) if takes_tools(source) else HermesParser
+
+
+def takes_tools(source: str) -> bool:
+    """Whether a template has a known format, or reads the variable and not just such a key."""
+    return bool(_format_of(source) or re.search(r"""(?<![\w'".])tools\b""", source))
+
+
+def _format_of(source: str) -> type[CallParser] | None:
     # Qwen3-Coder and GLM put something other than JSON between the same tags.
     if "<tool_call>" in source and not re.search("<function=|<arg_key>", source):
         return HermesParser

@@ -15,6 +15,7 @@ TEMPLATES = {
     "hermes": _TURNS + "<tool_call>",
     "llama": _TURNS + '<|start_header_id|>"parameters":',
     "none": _TURNS,
+    "foreign": "{% for tool in tools %}[TOOL]{% endfor %}" + _TURNS,
 }
 
 

@@ -10,7 +10,7 @@ from guided_models import record, text
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvdecode import RequestError, SamplingParams
+from kvdecode import LLM, RequestError, SamplingParams
 from kvdecode.text.tool_calls import HermesParser, LlamaParser, choose_parser
 
 PARSERS = {"hermes": HermesParser, "llama": LlamaParser}
@@ -130,8 +130,8 @@ def test_what_is_certain_is_not_held_back():
 
 def test_the_format_follows_the_template_that_takes_tools():
     assert choose_parser({"default": "", "tool_use": "<tool_call>"}) is HermesParser
-    assert choose_parser({"default": "<tool_call>\n<function="}) is None
-    assert choose_parser({}) is None
+    assert choose_parser({"default": "{{ tools }}<tool_call>\n<function="}) is None
+    assert choose_parser({"default": "{{ message['tools'] }}{{ message.tools }}"}) is HermesParser
 
 
 def replies(llm, count=30, tools=TOOLS, **settings):
@@ -244,6 +244,14 @@ def test_a_bad_choice(llm, settings, message):
         llm.generate(QUESTION, **{"tools": TOOLS, "tool_choice": "required"} | settings)
 
 
-def test_a_model_with_no_known_format(llm_of):
-    with pytest.raises(RequestError, match="neither"):
-        replies(llm_of("bytes", "none"), tool_choice="required")
+@pytest.mark.parametrize("template", ["none", "foreign"])
+def test_a_call_is_enforced_whatever_the_template(folder_of, template):
+    with LLM(folder_of("bytes", template, "plain"), threads=1, device="cpu") as llm:
+        named = {"type": "function", "function": {"name": "now"}}
+        for done in replies(llm, 3, TOOLS[2:], tool_choice=named):
+            assert names_called("hermes", done) == ["now"]
+
+
+def test_a_free_choice_in_a_format_that_cannot_be_read(llm_of):
+    with pytest.raises(RequestError, match="format of its own"):
+        replies(llm_of("bytes", "foreign"), tool_choice="auto")

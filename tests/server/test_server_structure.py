@@ -31,6 +31,10 @@ WRITTEN = "\n".join(
     f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
     for name, arguments in CALLS
 )
+TEMPLATES = {
+    "llama": '<|start_header_id|>"parameters":',
+    "toolless": "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}",
+}
 
 
 def ask(client, stream, **options):
@@ -49,9 +53,9 @@ def calls_of(choice):
 @pytest.fixture
 def says(chatter, tmp_path, request):
     """A client of a model that writes the text that it is given, as far as a grammar lets it."""
-    if getattr(request, "param", None) == "llama":
-        chatter = shutil.copytree(chatter, tmp_path / "llama")
-        (chatter / "chat_template.jinja").write_text('<|start_header_id|>"parameters":')
+    if template := TEMPLATES.get(getattr(request, "param", None)):
+        chatter = shutil.copytree(chatter, tmp_path / "model")
+        (chatter / "chat_template.jinja").write_text(template)
     with LLM(chatter, threads=1) as llm, threaded(create_app(llm)) as server:
         run = llm._loop.runner.step
 
@@ -165,6 +169,18 @@ def test_calls_as_llama_3_writes_them(says, stream, wanted):
         (choice,) = ask(says(text), stream, tools=TOOLS, tool_choice=wanted)
         assert (calls_of(choice), choice.finish_reason) == (CALLS[:1], "tool_calls")
         assert not choice.message.content
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("says", ["toolless"], indirect=True)
+def test_calls_where_the_template_takes_no_tools(says, stream):
+    for wanted in ("auto", "required"):
+        (choice,) = ask(says(WRITTEN), stream, tools=TOOLS, tool_choice=wanted)
+        assert (calls_of(choice), choice.finish_reason) == (CALLS, "tool_calls")
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "Rain"}
+    messages = [*user("hi"), choice.message, result]
+    (choice,) = ask(says("It rains."), stream, messages=messages, tools=TOOLS)
+    assert (choice.message.content, choice.finish_reason) == ("It rains.", "stop")
 
 
 def test_enforced_arguments_stream_in_pieces(client):

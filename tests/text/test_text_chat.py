@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -106,6 +108,35 @@ def test_parts_are_joined_for_templates_that_expect_a_string(tmp_path, body):
         assert tokenizer.encode_chat(user(parts(*texts))) == joined
 
 
+def test_a_template_without_tools_gets_them_as_text(tmp_path):
+    template = "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}"
+    tokenizer = variant(tmp_path, chat_template=template)
+    calls = [
+        {"function": {"name": "f", "arguments": {"é": 1}}},
+        {"name": "g", "arguments": '{"a": 2}'},
+    ]
+    messages = [
+        {"role": "system", "content": "Be brief"},
+        *user(parts("Go", " on")),
+        {"role": "assistant", "content": "So.", "tool_calls": calls},
+        {"role": "tool", "content": "one"},
+        {"role": "tool", "content": parts("two")},
+        *user("And?"),
+    ]
+    given = deepcopy(messages)
+    history = (
+        'Go on(assistant)So.\n<tool_call>\n{"name": "f", "arguments": {"é": 1}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "g", "arguments": {"a": 2}}\n</tool_call>(user)'
+        "The function returned: one\nThe function returned: two\nAnd?"
+    )
+    assert tokenizer.decode(tokenizer.encode_chat(messages)) == "(system)Be brief(user)" + history
+    text = tokenizer.decode(tokenizer.encode_chat(messages, tools=[{"name": "f"}, {"name": "g"}]))
+    assert text.startswith("(system)Be brief(user)These functions")
+    assert '\n{"name": "f"}\n{"name": "g"}\n' in text
+    assert text.endswith(history)
+    assert messages == given
+
+
 def test_choice_of_template(tmp_path):
     named = [{"name": "default", "template": "cat"}, {"name": "tool_use", "template": "dog"}]
     tokenizer = variant(tmp_path, chat_template=named)
@@ -142,6 +173,8 @@ def test_template_errors(tmp_path, template, error, reason):
         (user([{"type": "image_url"}]), {}, "Only text"),
         (user("\udc00"), {}, "surrogate"),
         (user("a"), {"tools": [print]}, "tools"),
+        (user("a"), {"tools": [{"name": print}]}, r"tools\[0\]"),
+        ([{"role": "assistant", "tool_calls": ["f"]}], {}, "tool_calls'. must be a list of dicts"),
         (user("a"), {"template_args": {"messages": []}}, "cannot set messages"),
         (user("a"), {"template_args": {"when": object()}}, "when"),
     ],

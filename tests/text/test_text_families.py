@@ -93,11 +93,25 @@ def test_ids_and_streamed_text(name):
         assert streamed == theirs(name).decode(ids, skip_special_tokens=True), ids
 
 
+def dropped(name):
+    """Whether the template leaves out the tools, and whether it leaves out a call."""
+    messages, tools, _ = conversation(lambda: "the")
+    tools[0]["function"]["name"] = "Offered"
+    messages[4]["tool_calls"][0]["function"]["name"] = "Called"
+    text = theirs(name).apply_chat_template(messages[1:5], tools, tokenize=False)
+    return "Offered" not in text, "Called" not in text
+
+
 @every_family
 def test_conversations(name):
+    """Of what the template renders. What it would drop is spelt out, as the next test shows."""
     rng = random.Random(1)
+    drops_tools, drops_calls = dropped(name)
     for _ in range(60):
         messages, tools, arguments = conversation(lambda: random_text(rng))
+        tools = None if drops_tools else tools
+        if drops_calls:
+            del messages[4]["tool_calls"]
         messages, tools = messages[rng.randrange(2) : rng.randint(2, 6)], rng.choice([tools, None])
         arguments |= rng.choice([{}, {"enable_thinking": False}, {"enable_thinking": True}])
         prompt = rng.random() < 0.7
@@ -107,6 +121,16 @@ def test_conversations(name):
         assert expected == ours(name).encode_chat(
             messages, add_generation_prompt=prompt, tools=tools, template_args=arguments
         ), messages
+
+
+@every_family
+def test_no_tool_call_or_result_is_dropped(name):
+    messages, tools, _ = conversation(lambda: "the")
+    tools[0]["function"]["name"] = "offered"
+    messages[4]["tool_calls"][0]["function"]["name"] = "called"
+    messages[5]["content"] = "answered"
+    text = ours(name).decode(encode(name, messages, tools))
+    assert [text.count(word) for word in ("offered", "called", "answered")] == [1, 1, 1]
 
 
 @every_family
