@@ -20,7 +20,11 @@ _KEYWORDS = _APPLICATORS | _NAMED | _ASSERTIONS | _ANCHORS
 _ANNOTATIONS = {
     *("$schema", "$comment", "title", "description", "default", "examples", "example"),
     *("deprecated", "readOnly", "writeOnly", "discriminator"),
+    *("contentEncoding", "contentMediaType", "contentSchema"),
 }
+
+_EXACT = 2**53
+_BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 
 # One line, as `json.dumps` writes it. With free whitespace, a model can pad for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -46,6 +50,8 @@ def _enforced(schema: Any, where: str) -> Any:
             kept[key] = _enforced(value, f"{where}/{key}")
         elif key in _NAMED and isinstance(value, dict):
             kept[key] = {k: _enforced(inner, f"{where}/{key}/{k}") for k, inner in value.items()}
+        elif key in _BOUNDS and type(value) in (int, float) and value * _BOUNDS[key] > _EXACT:
+            kept[key] = _EXACT * _BOUNDS[key]  # That of an int64, say. Narrower is still valid.
         elif key in _KEYWORDS:
             _check_numbers(value, f"{where}/{key}")
             kept[key] = value
@@ -66,6 +72,8 @@ def _enforced(schema: Any, where: str) -> Any:
 def _says_nothing(key: str, value: object) -> bool:
     if key in ("uniqueItems", "nullable"):
         return value is False
+    if key == "propertyNames":
+        return value in (True, {}, {"type": "string"})
     return key in _ANNOTATIONS or (key.startswith("x-") and key != "x-guidance")
 
 
@@ -80,7 +88,7 @@ def _check_numbers(value: object, where: str) -> None:
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             _check_numbers(inner, where)
-    elif isinstance(value, int) and abs(value) > 2**53:
+    elif isinstance(value, int) and abs(value) > _EXACT:
         raise RequestError(
             f"{where:.200} has an integer beyond 2**53, which cannot be matched exactly. Make it "
             "a string, or lower it."

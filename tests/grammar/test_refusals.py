@@ -1,10 +1,12 @@
 """What cannot be enforced is refused at submission, and compiling holds nobody up."""
 
+import json
 import socket
 import subprocess
 import sys
 import threading
 
+import jsonschema
 import pytest
 from guided_models import record
 
@@ -32,6 +34,8 @@ DRAFT_4 = "http://json-schema.org/draft-04/schema#"
         ({"$ref": "#/x-a", "x-a": {"requird": []}}, "refers to"),
         ({"$ref": "#"}, "no token"),
         ({"enum": [[2**60 + 1]]}, "beyond 2"),
+        ({"minimum": 2**60 + 1}, "beyond 2"),
+        ({"propertyNames": {"maxLength": 1}}, "propertyNames"),
         ({"const": "\ud800"}, "json_schema"),
         ({"maximum": float("nan")}, "not valid JSON"),
         ("{", "not valid JSON"),
@@ -72,6 +76,22 @@ def test_annotations_are_ignored_but_not_properties_or_values_named_like_them(ll
     value = {"title": "t", "not": 1}
     schema = record(title={"const": value, "description": "d", "x-a": 1}) | {"$schema": DRAFT_4}
     assert llm.generate("the", json_schema=schema).text == '{"title": {"title": "t", "not": 1}}'
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "integer", "exclusiveMinimum": 5, "exclusiveMaximum": 2**64},
+        {"type": "number", "minimum": -1.7976931348623157e308, "maximum": 3.4e38},
+        {"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0},
+        {"type": "string", "contentEncoding": "base64", "contentMediaType": "image/png"},
+    ],
+)
+def test_what_schema_generators_write_is_not_refused(llm, schema):
+    closing = {llm.tokenize('"')[0]: 20, 2: 20}
+    done = llm.generate("the", json_schema=schema, logit_bias=closing, max_tokens=40)
+    jsonschema.validate(json.loads(done.text), schema)
 
 
 def test_no_reference_is_fetched(llm):
