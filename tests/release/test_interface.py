@@ -10,8 +10,10 @@ from pathlib import Path
 
 import typer
 
-from kvdecode import cli
+from kvdecode import LLM, cli
 from kvdecode.engine.manual import Engine
+from kvdecode.server import create_app
+from kvdecode.server.metrics import Metrics
 
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = [
@@ -60,8 +62,24 @@ def options(name, command):
         yield from options(f"{name} {word}", inner)
 
 
+def routes(app):
+    """Each with the fields of its body."""
+    yield from (f"{method} {route.path}" for route in app.routes for method in route.methods)
+    document = app.openapi()
+    for path, operations in document["paths"].items():
+        if "post" in operations:
+            reference = operations["post"]["requestBody"]["content"]["application/json"]["schema"]
+            schema = document["components"]["schemas"][reference["$ref"].rpartition("/")[2]]
+            required = schema.get("required", ())
+            for name in schema["properties"]:
+                yield f"POST {path} {name}{' (required)' * (name in required)}"
+
+
 def interface():
     lines = [*members("kvdecode.LLM.engine", Engine)]
+    with LLM(PINNED.with_name("stored") / "0.1/bf16", device="cpu", threads=1) as llm:
+        lines += routes(create_app(llm))
+        lines += (f"GET /metrics {m.name} {m.type}" for m in Metrics(llm).registry.collect())
     lines += options("$ kvdecode", typer.main.get_command(cli._app))
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
