@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
+from kvdecode.errors import RequestError
 from kvdecode.llm import LLM
 from kvdecode.params import Prompt, SamplingParams
 from kvdecode.results import Completion, Delta
@@ -73,6 +74,8 @@ class AsyncLLM:
     """
 
     def __init__(self, llm: LLM) -> None:
+        if not isinstance(llm, LLM):
+            raise RequestError(f"llm must be an LLM, not {type(llm).__name__}. Pass LLM(model).")
         self.llm = llm
         self._outbox: deque[Delta] = deque()
         self._feeds: dict[int, Feed] = {}
@@ -128,10 +131,12 @@ class AsyncLLM:
         `observe` sees every completion on the event loop, even one that nobody reads.
         """
         feed = Feed(tasks, observe)
+        with self._lock:
+            # Outside the `try`: cancelling a refused task would post a delta that has no feed.
+            self.llm._loop.add(tasks)
+            self._feeds.update((task.id, feed) for task in tasks)
         try:
             with self._lock:
-                self.llm._loop.add(tasks)
-                self._feeds.update((task.id, feed) for task in tasks)
                 if not self._driving:
                     threading.Thread(target=self._drive, name="kvdecode", daemon=True).start()
                     self._driving = True

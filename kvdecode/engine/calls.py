@@ -15,6 +15,8 @@ from kvdecode.grammar import Calling
 from kvdecode.params import Prompt, SamplingParams, combine
 from kvdecode.results import Completion, Delta
 
+CANCELLED = "The call was cancelled: the LLM was closed."
+
 
 def request(
     prompts: Prompts,
@@ -46,14 +48,17 @@ def read(
     end: int,
     take: Callable[[int, Logits], None] | None = None,
 ) -> None:
-    task = Reading(sequence, wanted, end, take)
-    loop.complete(task)
-    if task.finish_reason == "cancelled":
-        raise RequestError("The call was cancelled: the LLM was closed.")
+    read_all(loop, [Reading(sequence, wanted, end, take)])
+
+
+def read_all(loop: Loop, tasks: list[Reading]) -> None:
+    loop.complete(tasks)
+    if any(task.finish_reason == "cancelled" for task in tasks):
+        raise RequestError(CANCELLED)
 
 
 def generate(loop: Loop, task: Generation) -> Completion:
-    loop.complete(task)
+    loop.complete([task])
     return cast(Completion, task.completion)
 
 

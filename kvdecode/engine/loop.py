@@ -4,7 +4,7 @@ import functools
 import sys
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, cast
 
 from kvdecode import runtime
@@ -35,7 +35,7 @@ class Loop:
         self._arrivals: deque[Task] = deque()
         self._notes: deque[Callable[[], None]] = deque()
         self._unfinished: set[Task] = set()
-        self._closed = False
+        self.closed = False
         self._steps = self._computed = self._generated = 0
 
     def add(self, tasks: Iterable[Task]) -> None:
@@ -67,16 +67,17 @@ class Loop:
         """Run one step, unless another thread's steps make `ready` true first."""
         self._turns.take_unless(ready, self._step)
 
-    def complete(self, task: Task) -> None:
-        """Run a task to its end, and raise its error."""
+    def complete(self, tasks: Sequence[Task]) -> None:
+        """Run tasks to their ends. The first error cancels the rest, and is raised."""
         try:
-            self.add([task])
-            while task.finish_reason is None:
-                self.step_unless(lambda: task.finish_reason)
+            self.add(tasks)
+            for task in tasks:
+                while task.finish_reason is None:
+                    self.step_unless(functools.partial(getattr, task, "finish_reason"))
+                if task.error is not None:
+                    raise cast(Exception, task.take_error())
         finally:
-            self.cancel([task])
-        if task.error is not None:
-            raise cast(Exception, task.take_error())
+            self.cancel(tasks)
 
     def edit(self, work: Callable[[], T], *, even_closed: bool = False) -> T:
         """Change sequences or pages between two steps."""
@@ -95,7 +96,7 @@ class Loop:
 
     def close(self) -> None:
         def turn() -> None:
-            self._closed = True
+            self.closed = True
             self._settle()
             self.pool.reset(self.scheduler.kept)
             self.runner.close()
@@ -132,7 +133,7 @@ class Loop:
         )
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise RequestError("This LLM is closed.")
 
     def _step(self) -> None:
@@ -272,7 +273,7 @@ class Loop:
                 else:
                     self._notes[0]()
                     self._notes.popleft()
-            if self._closed:
+            if self.closed:
                 for task in list(self._unfinished):
                     self._finish(task, "cancelled")
         except BaseException:

@@ -31,6 +31,7 @@ class Prompts:
     ) -> None:
         self._takes_ids = takes_ids
         self._tokenizer = tokenizer
+        self.has_text = tokenizer is not None
         self.config = config
         self.vocab_size = vocab_size
         self.max_length = max_length

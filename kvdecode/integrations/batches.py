@@ -34,6 +34,6 @@ def complete(
     with closing(calls.deltas(llm._loop, tasks, outbox, raises=False)) as deltas:
         for delta in deltas:
             if delta.finish_reason == "cancelled":
-                raise RequestError("The call was cancelled: the LLM was closed.")
+                raise RequestError(calls.CANCELLED)
             if (done := delta.completion) is not None:
                 yield keys[delta.request_id], done.error or done

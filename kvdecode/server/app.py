@@ -49,8 +49,6 @@ def create_app(
 
     docs/server.md describes the arguments.
     """
-    if not isinstance(llm, LLM):
-        raise RequestError(f"create_app takes an LLM, not {type(llm).__name__}.")
     for limit, value in (("max_body", max_body), ("max_queue", max_queue)):
         if not is_whole(value) or value < 0:
             raise RequestError(f"{limit} must be a whole number of 0 or more, not {value!r}.")

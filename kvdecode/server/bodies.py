@@ -8,9 +8,11 @@ from pydantic_core import from_json
 from starlette.requests import Request
 
 from kvdecode.server.errors import ApiError
+from kvdecode.server.wire import encode
 
-MAX_DEPTH = 64
-MAX_CONTAINERS = 50_000
+_MAX_DEPTH = 64
+_MAX_CONTAINERS = 50_000
+_MAX_SCHEMA = 128 * 1024
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -49,19 +51,29 @@ def parse(body: bytes, model: type[M]) -> M:
         raise _explain(error, value) from None
 
 
+def check_size(param: str, value: object) -> None:
+    try:
+        size = len(encode(value))
+    except ValueError:
+        raise ApiError(400, f"{param} holds a number that is too large.", param=param) from None
+    if size > _MAX_SCHEMA:
+        message = f"{param} takes {size} bytes as JSON, and the limit is {_MAX_SCHEMA}. Shorten it."
+        raise ApiError(400, message, param=param)
+
+
 def _check_containers(body: bytes) -> None:
     """Counted before parsing, which holds the GIL, and would take a second to make a million."""
-    if body.count(b"[") + body.count(b"{") <= MAX_CONTAINERS:
+    if body.count(b"[") + body.count(b"{") <= _MAX_CONTAINERS:
         return
     pieces = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
     outside_strings = b"".join(pieces[::2])
-    if outside_strings.count(b"[") + outside_strings.count(b"{") > MAX_CONTAINERS:
-        raise ApiError(400, f"The body has over {MAX_CONTAINERS} objects and arrays. Send fewer.")
+    if outside_strings.count(b"[") + outside_strings.count(b"{") > _MAX_CONTAINERS:
+        raise ApiError(400, f"The body has over {_MAX_CONTAINERS} objects and arrays. Send fewer.")
 
 
 def _check_depth(value: object) -> None:
     level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(_MAX_DEPTH):
         level = [
             item
             for outer in level
@@ -70,7 +82,7 @@ def _check_depth(value: object) -> None:
         ]
         if not level:
             return
-    raise ApiError(400, f"The body nests over {MAX_DEPTH} levels deep. Flatten it.")
+    raise ApiError(400, f"The body nests over {_MAX_DEPTH} levels deep. Flatten it.")
 
 
 def _explain(error: ValidationError, value: object) -> ApiError:

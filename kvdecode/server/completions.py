@@ -73,9 +73,7 @@ def prepare(engine: AsyncLLM, body: CompletionBody, model: str) -> Answer:
             echo = prompt if isinstance(prompt, str) else engine.llm.detokenize(ids)
         for task in [first, *map(first.sibling, each[1:])]:
             columns = None if body.logprobs is None else Columns(prompts.tokenizer)
-            choices.append(
-                _Choice(len(choices), task, echo, columns, prompts._tokenizer is not None)
-            )
+            choices.append(_Choice(len(choices), task, echo, columns, prompts.has_text))
     return Answer(_KIND, body, model, choices)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from kvdecode.results import TokenLogprob
 from kvdecode.text import Tokenizer
 
-LEAST = -9999.0
+_LEAST = -9999.0
 """What the protocol writes for an impossible token, since JSON has no infinity."""
 
 
@@ -77,4 +77,4 @@ def _spell(tokenizer: Tokenizer, token: int) -> tuple[str, bytes]:
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > LEAST else LEAST
+    return logprob if logprob > _LEAST else _LEAST

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MAX_CHOICES = 128
-MAX_LOGPROBS = 20
+_MAX_LOGPROBS = 20
 
 T = TypeVar("T")
 List: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
@@ -170,7 +170,7 @@ class ChatBody(Sampled):
     }
     messages: Messages
     logprobs: bool | None = None
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)] | None = None
     tools: Tools | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
     parallel_tool_calls: bool | None = None
@@ -182,7 +182,7 @@ class CompletionBody(Sampled):
     prompt: str | List[TokenId] | List[str] | List[List[TokenId]]
     max_tokens: Count | None = 16
     echo: bool | None = None
-    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)] | None = None
     best_of: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
 
 

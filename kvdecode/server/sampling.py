@@ -5,12 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from kvdecode.params import CONSTRAINTS, SamplingParams
+from kvdecode.server.bodies import check_size
 from kvdecode.server.errors import ApiError
 from kvdecode.server.protocol import Sampled
-from kvdecode.server.wire import encode
 from kvdecode.text import GenerationConfig
-
-MAX_SCHEMA = 128 * 1024
 
 _ALIKE = (
     "temperature",
@@ -54,16 +52,6 @@ def _constraint(body: Sampled) -> dict[str, Any]:
     for name, value in given.items():
         check_size(name, value)
     return given if schema is None else {"json_schema": schema}
-
-
-def check_size(param: str, value: object) -> None:
-    try:
-        size = len(encode(value))
-    except ValueError:
-        raise ApiError(400, f"{param} holds a number that is too large.", param=param) from None
-    if size > MAX_SCHEMA:
-        message = f"{param} takes {size} bytes as JSON, and the limit is {MAX_SCHEMA}. Shorten it."
-        raise ApiError(400, message, param=param)
 
 
 def _schema_of_format(body: Sampled) -> dict[str, Any] | None:

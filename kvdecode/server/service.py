@@ -29,11 +29,11 @@ _LARGE_BODY = 256 * 1024
 
 class Service:
     def __init__(self, llm: LLM, name: str | None, max_body: int, max_queue: int) -> None:
+        self._engine = AsyncLLM(llm)
         self.metrics = Metrics(llm)
         self.name = name or "kvdecode"
         self._any_name = name is None
         self._llm = llm
-        self._engine = AsyncLLM(llm)
         self._max_body = max_body
         self._capacity = llm.stats().max_batch + max_queue
         self._preparing = 0
@@ -53,10 +53,8 @@ class Service:
             )
 
     def check_open(self) -> None:
-        try:
-            self._llm._loop.add(())
-        except RequestError:
-            raise closed() from None
+        if self._llm._loop.closed:
+            raise closed()
 
     async def compute(
         self, request: Request, shape: type[B], work: Callable[[LLM, B], str]
@@ -79,14 +77,21 @@ class Service:
             self._admit(1, self._preparing + self._in_engine())
             answer = await self._prepare(raw, shape, lambda b: prepare(self._engine, b, self.name))
             self._admit(len(answer.tasks), self._in_engine())
-            with self._engine._submitted(answer.tasks, self.metrics.record) as feed:
-                if answer.streams:
-                    with self._pace.joined():
-                        await send_stream(send, answer, feed, self._pace)
-                else:
-                    await send_whole(send, answer, feed)
+            try:
+                await self._run(send, answer)
+            except RequestError:
+                self.check_open()  # Another thread may have closed it since it was admitted.
+                raise
 
         return WhileConnected(reply)
+
+    async def _run(self, send: Send, answer: Answer) -> None:
+        with self._engine._submitted(answer.tasks, self.metrics.record) as feed:
+            if answer.streams:
+                with self._pace.joined():
+                    await send_stream(send, answer, feed, self._pace)
+            else:
+                await send_whole(send, answer, feed)
 
     def _in_engine(self) -> int:
         """By the engine's own count, so a slow reader holds no place once its text is done."""

@@ -28,7 +28,7 @@ class Tokenizer:
 
     def __init__(self, backend: Backend, named: dict[str, str], templates: dict[str, str]) -> None:
         self.backend = backend
-        self._named = named
+        self.named = named
         self.templates = templates
         self._spellings: dict[frozenset[int], Spelling] = {}
         self.vocab_size = backend.vocab_size
@@ -124,7 +124,7 @@ class Tokenizer:
     def _chat(self) -> "ChatEncoder":
         from kvdecode.text.chat import ChatEncoder  # Importing jinja2 takes tens of milliseconds.
 
-        return ChatEncoder(self.backend, self._named, self.templates)
+        return ChatEncoder(self.backend, self.named, self.templates)
 
 
 def _stop_bytes(stop: Sequence[str]) -> list[bytes]:

@@ -8,10 +8,11 @@ import pytest
 from fastapi import FastAPI
 from servers import CHAT, COMPLETIONS, Gate, answer, events, threaded, until, user
 
-from kvdecode import LLM, RequestError
+from kvdecode import LLM, AsyncLLM, RequestError
 from kvdecode.grammar.compiler import Compiler
 from kvdecode.server import create_app
 from kvdecode.server.replies import Pace
+from kvdecode.server.service import Service
 from kvdecode.text.backend import Backend
 
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
@@ -137,11 +138,14 @@ def test_slow_preparation_blocks_no_other_request(server, monkeypatch, owner, me
     assert answer(held).status == 400
 
 
-def test_huge_prompts_take_turns_and_count_towards_the_queue(llm, server):
+def test_huge_prompts_take_turns_and_count_towards_the_queue(llm, server, monkeypatch):
+    admitted, prepare = [], Service._prepare
+    monkeypatch.setattr(Service, "_prepare", lambda *given: admitted.append(1) or prepare(*given))
     llm._prompts.encode = gate = Gate(lambda *_, **__: [5])
     huge = {"prompt": "a" * 300_000}
     held = [server.begin("/tokenize", huge) for _ in range(3)]
-    until(lambda: server.call("/detokenize", {"tokens": []}).status == 429)
+    until(lambda: len(admitted) == 3)  # Asking the server could take the place of the third.
+    server.refusal(429, "/detokenize", {"tokens": []})
     server.refusal(429, COMPLETIONS, huge)
     assert gate.arrived <= 1
     for connection in held:
@@ -195,6 +199,19 @@ def test_an_app_without_a_name_answers_to_any_until_its_model_is_closed(llm, ser
     server.refusal(503, "/health")
 
 
+def test_a_model_that_closes_just_after_it_admitted_a_request(llm, server, monkeypatch):
+    outboxes, submitted = [], AsyncLLM._submitted
+
+    def too_late(engine, *arguments):
+        outboxes.append(engine._outbox)
+        llm.close()
+        return submitted(engine, *arguments)
+
+    monkeypatch.setattr(AsyncLLM, "_submitted", too_late)
+    assert server.refusal(503, COMPLETIONS, SHORT)["code"] == "model_closed"
+    assert not outboxes[0]  # A delta of no request would end the thread that answers the others.
+
+
 def test_a_model_without_a_tokenizer_answers_ids_with_ids(llama):
     with LLM(llama[0], threads=1) as llm, threaded(create_app(llm)) as server:
         body, expected = {"prompt": [5, 6]}, llm.generate([5, 6], max_tokens=16).token_ids
@@ -211,3 +228,9 @@ def test_a_model_without_a_tokenizer_answers_ids_with_ids(llama):
 def test_mistaken_arguments_are_refused(alone, mistake):
     with pytest.raises(RequestError):
         create_app(alone, **mistake)
+
+
+@pytest.mark.parametrize("wrap", [create_app, AsyncLLM])
+def test_a_name_in_place_of_a_model(wrap):
+    with pytest.raises(RequestError, match=r"Pass LLM\(model\)"):
+        wrap("gpt2")

@@ -31,7 +31,7 @@ def render_chat(
     *earlier, last = messages
     if not new_turn:
         last = {**last, "content": f"{last['content']}{_END} "}
-    variables = {**tokenizer._named, "tools": None, "documents": None, **arguments}
+    variables = {**tokenizer.named, "tools": None, "documents": None, **arguments}
     variables |= {"messages": [*earlier, last], "add_generation_prompt": new_turn}
     text = render(template_of(tokenizer), variables)
     if new_turn:

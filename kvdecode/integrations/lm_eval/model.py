@@ -87,7 +87,7 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
     @property
     def tokenizer_name(self) -> str:
         """Names the harness's cache of rendered requests, so it covers all that shapes them."""
-        shape = [self._tokenizer.templates, self._tokenizer._named, self._template_args]
+        shape = [self._tokenizer.templates, self._tokenizer.named, self._template_args]
         return hashlib.sha256(json.dumps(shape, default=repr).encode()).hexdigest()[:16]
 
     def get_model_info(self) -> dict[str, Any]:

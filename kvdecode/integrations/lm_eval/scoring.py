@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TypeAlias
 
 from kvdecode import runtime
+from kvdecode.engine.calls import read_all
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.task import Logits, Reading
-from kvdecode.errors import RequestError
 
 Pair: TypeAlias = tuple[list[int], list[int]]
 """A context and its continuation."""
@@ -97,22 +96,8 @@ def _answer(loop: Loop, wave: list[_Question]) -> None:
 
     longer = [(q, choice) for q in wave for choice in q.choices if len(choice.tokens) > 1]
     try:
-        _run(loop, loop.edit(lambda: [read_context(question) for question in wave]))
-        _run(loop, loop.edit(lambda: [read_choice(*pair) for pair in longer]))
+        read_all(loop, loop.edit(lambda: [read_context(question) for question in wave]))
+        read_all(loop, loop.edit(lambda: [read_choice(*pair) for pair in longer]))
     finally:
         for sequence in kept:
             loop.release(sequence)
-
-
-def _run(loop: Loop, tasks: list[Reading]) -> None:
-    try:
-        loop.add(tasks)
-        for task in tasks:
-            while task.finish_reason is None:
-                loop.step_unless(partial(getattr, task, "finish_reason"))
-            if task.finish_reason != "stop":
-                raise task.take_error() or RequestError(
-                    "The call was cancelled: the LLM was closed."
-                )
-    finally:
-        loop.cancel(tasks)
