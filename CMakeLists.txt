@@ -39,9 +39,9 @@ endfunction()
 
 # Leaves a set out if the compiler is too old for it.
 include(CheckCXXSourceCompiles)
-set(KVD_SKIP_KERNELS "" CACHE STRING "Instruction sets to leave out, for a quicker build")
+set(KVD_SKIP_KERNELS "" CACHE STRING "Instruction sets to leave out of the build, with commas")
 function(try_kernels isa)
-  if(isa IN_LIST KVD_SKIP_KERNELS)
+  if(",${KVD_SKIP_KERNELS}," MATCHES ",${isa},")
     return()
   endif()
   list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
