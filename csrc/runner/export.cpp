@@ -127,6 +127,7 @@ const Bank* ExportRunner::run(std::span<const Piece> pieces, const Bank* spare) 
   const Feed feed{contract_, call, history_, lanes, bank};
 
   std::vector<HostInput> inputs;
+  inputs.reserve(call.inputs.size());
   inputs_.resize(std::max(inputs_.size(), call.inputs.size()));
   for (const contract::Input& input : call.inputs) {
     inputs.push_back(feed.input(input, inputs_[inputs.size()]));

@@ -29,6 +29,9 @@ def test_a_server_of_ones_own(writer, llm):
     prompts = ["Once upon a time", "The capital of France is", "~" * 600]
     command = [sys.executable, EXAMPLES / "own_server.py", writer, "0"]
     with ExitStack() as stack:
+        # A background job ignores SIGINT, and its children would too unless it has a handler.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGINT, before)
         server = stack.enter_context(
             subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         )

@@ -87,12 +87,13 @@ def with_rounded_weights(model, precision):
     return model
 
 
-def with_rounded_inputs(model):
+def with_rounded_inputs(model, precision):
     """A copy whose quantised layers round their inputs as csrc/kernels/linear.h says."""
 
     def rounded_block(block):
         pairs = torch.nn.functional.pad(block, (0, 32 - block.shape[-1])).unflatten(-1, (16, 2))
-        step = torch.cat([block, pairs.sum(-1)], -1).abs().amax(-1, keepdim=True) / 127
+        bounded = block if precision == "int4" else torch.cat([block, pairs.sum(-1)], -1)
+        step = bounded.abs().amax(-1, keepdim=True) / 127
         return (block / step).round() * step
 
     def rounded(_module, inputs):
@@ -126,7 +127,8 @@ def test_quantised_precisions_err_only_by_rounding_inputs(family, isa, precision
     folder, model = family
     logits = LLM(folder, precision=precision, kv_dtype=kv_dtype, threads=1).logits(PROMPT)
     model = with_rounded_weights(model, precision)
-    exact, rounded = logits_of(model, PROMPT), logits_of(with_rounded_inputs(model), PROMPT)
+    exact = logits_of(model, PROMPT)
+    rounded = logits_of(with_rounded_inputs(model, precision), PROMPT)
     assert rms(logits - exact).mean() < 1.1 * rms(rounded - exact).mean()
     assert rms(logits - exact).max() < 2 * rms(rounded - exact).max()
     if kv_dtype == "fp32":
