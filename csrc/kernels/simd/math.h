@@ -11,7 +11,9 @@
 
 // For all that a register tile calls. In a unit this large GCC stops inlining, even under
 // `flatten`, and one call in a loop sends every sum through memory.
+#ifndef KVD_INLINE
 #define KVD_INLINE __attribute__((always_inline))
+#endif
 
 namespace kvd::KVD_ISA {
 
