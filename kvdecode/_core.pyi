@@ -1,4 +1,3 @@
-import enum
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -58,12 +57,6 @@ class Sampler:
     def uniform(self) -> float:
         """The current position's random number, at least 0 and below 1."""
 
-class Type(enum.Enum):
-    float32 = ...
-    float16 = ...
-    bfloat16 = ...
-    int8 = ...
-
 class Gpu:
     def free_memory(self) -> int | None: ...
     @property
@@ -99,7 +92,7 @@ class Session:
     ) -> list[NDArray[Any]]: ...
 
 class CacheSpec:
-    def __init__(self, past: str, present: str, type: Type, shape: Sequence[int], /) -> None: ...
+    def __init__(self, past: str, present: str, dtype: str, shape: Sequence[int], /) -> None: ...
 
 class Runner:
     def step(

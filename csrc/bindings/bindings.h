@@ -25,6 +25,7 @@ auto on_device(Device& device, Body body) {
 
 void bind_devices(py::module_& module);
 void bind_exports(py::module_& module);
+void bind_runners(py::module_& module);
 void bind_sampling(py::module_& module);
 void bind_sessions(py::module_& module);
 

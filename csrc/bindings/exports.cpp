@@ -1,10 +1,7 @@
-// Sessions of foreign graphs, and their runner.
-#include <algorithm>
-#include <array>
-#include <string_view>
-
+// An export's contract, and its runner.
+#include "base/names.h"
 #include "bindings/bindings.h"
-#include "device/gpu.h"
+#include "bindings/dtypes.h"
 #include "runner/export.h"
 
 using namespace pybind11::literals;
@@ -12,55 +9,22 @@ using namespace pybind11::literals;
 namespace kvd {
 namespace {
 
-using ort::Type;
 using SessionPointer = std::shared_ptr<Graph>;
-
-constexpr std::array<std::pair<std::string_view, Type>, 9> kTypes{{
-    {"float32", Type::float32},
-    {"float16", Type::float16},
-    {"bfloat16", Type::bfloat16},
-    {"float64", Type::float64},
-    {"int64", Type::int64},
-    {"int32", Type::int32},
-    {"int8", Type::int8},
-    {"uint8", Type::uint8},
-    {"bool", Type::boolean},
-}};
-
-Type type_named(const std::string& name) {
-  for (const auto& [known, type] : kTypes) {
-    if (known == name) return type;
-  }
-  fail(Fault::model, "Tensors of type ", name, " are not supported.");
-}
-
-std::string name_of(Type type) {
-  for (const auto& [name, known] : kTypes) {
-    if (known == type) return std::string(name);
-  }
-  fail(Fault::model, "Tensors of ONNX type ", static_cast<int>(type), " are not supported.");
-}
 
 template <class T>
 T field(py::handle object, const char* name) {
   return object.attr(name).cast<T>();
 }
 
-Index place_of(py::handle text, std::initializer_list<std::string_view> names) {
-  const auto name = text.cast<std::string>();
-  const auto* found = std::ranges::find(names, name);
-  require(found != names.end(), Fault::model, "The contract holds the unknown word '", name, "'.");
-  return found - names.begin();
-}
-
 contract::Input to_input(py::handle input) {
   std::vector<Index> axes;
   for (const py::handle axis : input.attr("axes")) {
     const bool named = py::isinstance<py::str>(axis);
-    axes.push_back(named ? contract::kBatch - place_of(axis, {"batch", "new", "total"})
+    axes.push_back(named ? contract::kBatch -
+                               place_of("axis", axis.cast<std::string>(), {"batch", "new", "total"})
                          : axis.cast<uint32_t>());
   }
-  const Index role = place_of(input.attr("role"),
+  const Index role = place_of("role", field<std::string>(input, "role"),
                               {"ids", "hidden", "positions", "mask", "has_past", "past_length",
                                "new_length", "total_length", "first_result", "capacity", "zeros"});
   return {field<std::string>(input, "name"),
@@ -97,7 +61,8 @@ contract::Contract to_contract(py::handle given, const SessionPointer& session,
   const py::object start = given.attr("start");
   return {
       .layout = static_cast<contract::Layout>(
-          place_of(given.attr("layout"), {"shared", "growing", "rolling", "scattered", "none"})),
+          place_of("layout", field<std::string>(given, "layout"),
+                   {"shared", "growing", "rolling", "scattered", "none"})),
       .caches = caches,
       .call = to_call(given.attr("call"), session),
       .start = start.is_none() ? std::nullopt : std::optional(to_call(start, start_session)),
@@ -112,63 +77,7 @@ contract::Contract to_contract(py::handle given, const SessionPointer& session,
   };
 }
 
-std::vector<py::array> run(Graph& graph, const std::map<std::string, py::array>& feeds,
-                           const std::vector<std::string>& wanted) {
-  std::vector<py::array> copies;
-  std::vector<HostInput> inputs;
-  for (const auto& [name, given] : feeds) {
-    py::array& array = copies.emplace_back(given.attr("copy")("C"));
-    inputs.push_back(
-        {name.c_str(),
-         type_named(field<std::string>(array.dtype(), "name")),
-         {array.shape(), array.shape() + array.ndim()},
-         {static_cast<std::byte*>(array.mutable_data()), static_cast<size_t>(array.nbytes())}});
-  }
-  ort::Bindings outputs;
-  for (const std::string& name : wanted) outputs.add(name.c_str(), nullptr);
-  const auto values =
-      on_device(*graph.device(), [&] { return graph.run(Graph::kAnyShapes, inputs, {}, outputs); });
-
-  std::vector<py::array> results;
-  for (const ort::Value& value : values) {
-    const ort::Tensor tensor(value.get());
-    if (tensor.type == Type::bfloat16) py::module_::import("ml_dtypes");
-    results.emplace_back(py::dtype(name_of(tensor.type)),
-                         std::vector<Index>(tensor.shape.begin(), tensor.shape.end()), tensor.data);
-  }
-  return results;
-}
-
 }  // namespace
-
-void bind_sessions(py::module_& module) {
-  py::class_<Graph, SessionPointer>(module, "Session")
-      .def(py::init([](const py::object& graph, int threads, bool optimize,
-                       std::map<std::string, std::string> config, const std::shared_ptr<Gpu>& gpu,
-                       bool capture) {
-             ort::SessionSettings settings{
-                 {},
-                 threads,
-                 optimize ? ort::Optimization::all : ort::Optimization::none,
-                 std::move(config),
-                 {}};
-             if (py::isinstance<py::bytes>(graph)) {
-               settings.graph = graph.cast<std::string>();
-             } else {
-               settings.graph = graph.cast<std::filesystem::path>();
-             }
-             return without_gil([&] {
-               return std::make_shared<Graph>(std::move(settings), gpu ? gpu : host_device(),
-                                              capture);
-             });
-           }),
-           "graph"_a, "threads"_a, "optimize"_a = false, "config"_a = py::dict(),
-           "gpu"_a = py::none(), "capture"_a = false)
-      .def("run", run, "feeds"_a, "outputs"_a)
-      .def("placements", [](const Graph& graph) { return graph.session().placements(); })
-      .def_property_readonly("captures", &Graph::captures)
-      .def_property_readonly("captured_runs", &Graph::captured_runs);
-}
 
 void bind_exports(py::module_& module) {
   py::class_<ExportRunner, Runner>(module, "ExportRunner")

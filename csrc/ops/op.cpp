@@ -77,21 +77,14 @@ std::string Attributes::text(const char* name) const {
   return value.data();
 }
 
-Index Attributes::place(const char* name, std::string_view value,
-                        std::initializer_list<std::string_view> names) {
-  const auto* found = std::ranges::find(names, value);
-  require(found != names.end(), Fault::model, "unknown ", name, " '", value, "'");
-  return found - names.begin();
-}
-
 Matrix Attributes::matrix(Index outputs_per_tile) const {
   constexpr std::string_view fine = "_fine";
   std::string name = text("format");
   const bool twice = name.starts_with("int") && name.ends_with(fine);
   if (twice) name.resize(name.size() - fine.size());
-  const Index format = place("format", name,
-                             {"fp32", "fp16", "bf16", "int8", "int4", "int8_wide", "int4_wide",
-                              "int8_shifted", "int4_shifted", "int8_split", "int4_split"});
+  const Index format = place_of("format", name,
+                                {"fp32", "fp16", "bf16", "int8", "int4", "int8_wide", "int4_wide",
+                                 "int8_shifted", "int4_shifted", "int8_split", "int4_split"});
   return {static_cast<Format>(format), size("inputs"), ceil_div(size("outputs"), outputs_per_tile),
           nullptr, twice ? 2 : 1};
 }

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/names.h"
 #include "base/platform.h"
 #include "kernels/matrix.h"
 #include "kernels/workers.h"
@@ -35,7 +36,7 @@ class Attributes {
   // The enumerator whose place in `names` holds the attribute's text.
   template <class Enum>
   [[nodiscard]] Enum choice(const char* name, std::initializer_list<std::string_view> names) const {
-    return static_cast<Enum>(place(name, text(name), names));
+    return static_cast<Enum>(place_of(name, text(name), names));
   }
 
   // A matrix without its data, with this many outputs in a tile.
@@ -43,8 +44,6 @@ class Attributes {
 
  private:
   [[nodiscard]] std::string text(const char* name) const;
-  static Index place(const char* name, std::string_view value,
-                     std::initializer_list<std::string_view> names);
 
   const OrtKernelInfo* info_;
   std::string prefix_;

@@ -45,7 +45,7 @@ void ExportRunner::remember(const Row& row) {
 
 bool ExportRunner::forward(std::span<const Row> rows) {
   decoding_rows_ = std::ranges::all_of(rows, &Row::decodes) ? std::ssize(rows) : 0;
-  on_device_ = false;
+  kept_logits_ = false;
   std::vector<Piece> together;
   std::vector<Piece> alone;
   float* results = logits();
@@ -63,7 +63,7 @@ bool ExportRunner::forward(std::span<const Row> rows) {
   for (const Piece& piece : alone) {
     contract_.layout == Layout::none ? recompute(piece) : run_alone(piece, batch);
   }
-  return on_device_;
+  return kept_logits_;
 }
 
 // Runs as many at once as a bank holds. Returns the bank of the first run.
@@ -175,8 +175,8 @@ void ExportRunner::run_on_device(const Feed& feed, std::span<const HostInput> in
 
   const auto rows =
       std::ranges::count_if(feed.pieces, [](const Piece& piece) { return !piece.pages.empty(); });
-  on_device_ = rows == decoding_rows_ && type == ort::Type::float32;
-  if (on_device_) return;
+  kept_logits_ = rows == decoding_rows_ && type == ort::Type::float32;
+  if (kept_logits_) return;
   const auto size = static_cast<size_t>(ort::elements(shape) * ort::size_of(type));
   auto* copy = downloaded_.at_least<std::byte>(size);
   device().download({&device_logits(), {copy, size}});

@@ -44,8 +44,8 @@ class ExportRunner : public Runner {
   // On a GPU, what ORT made for the first decoding run of each batch size. Later ones bind it.
   std::map<Index, Output> outputs_;
   Reservation downloaded_;
-  Index decoding_rows_ = 0;  // the step's rows if all of them decode, else 0
-  bool on_device_ = false;
+  Index decoding_rows_ = 0;   // the step's rows if all of them decode, else 0
+  bool kept_logits_ = false;  // the step left its logits on the device
 };
 
 }  // namespace kvd

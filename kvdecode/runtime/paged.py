@@ -50,7 +50,7 @@ class PagedRunner(Runner):
         page_bytes = len(names) * math.prod(shape) * self._dtype.itemsize
         limits = _limits(manifest, options, session, page_tokens, page_bytes, len(names))
 
-        cell = _core.Type[self._dtype.name]
+        cell = self._dtype.name
         caches = [_core.CacheSpec(f"past.{name}", f"present.{name}", cell, shape) for name in names]
         paging = None
         if target is not None:

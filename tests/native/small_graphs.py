@@ -35,7 +35,7 @@ def load(path, nodes, constants, width, results, threads=1, cache=None):
         cell = {"float32": TensorProto.FLOAT, "float16": TensorProto.FLOAT16}[dtype]
         inputs.append(value("past", cell, [pages, *shape]))
         outputs.append(value("present", cell, [pages, *shape]))
-        specs.append(_core.CacheSpec("past", "present", _core.Type[dtype], shape))
+        specs.append(_core.CacheSpec("past", "present", dtype, shape))
 
     tensors = [numpy_helper.from_array(array, name) for name, array in constants.items()]
     model = helper.make_model(
