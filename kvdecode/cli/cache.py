@@ -41,10 +41,9 @@ def _clear(
     from kvdecode.hub.cache import entries, forget, remove
 
     chosen = [entry for entry in entries() if model is None or _is_of(entry, model)]
-    if model is None:
-        forget()
-    elif not chosen:
+    if model is not None and not chosen:
         raise ModelError(f"The cache has nothing of {model!r}. See `kvdecode cache list`.")
+    forget(model)
     for entry in chosen:
         remove(entry)
     echo(f"Removed {_total(chosen)}", err=True)

@@ -67,13 +67,14 @@ def _find_on_hub(
     chosen = _choose(source, precisions, device, variant)
     if chosen is None:
         if _has_weights(source):
-            hub.remember(checkpoint_key, {})
+            hub.remember(checkpoint_key, {"model": source.name})
         return None
     _refuse_encoder_decoder(source, chosen, source.files())
     start = variants.pair(chosen, source.files())[1]
     folder, files = _download(source, [chosen, start] if start else [chosen], precisions)
     if source.cache_only is None:  # else a better variant, or a tokenizer, may be out of sight
-        hub.remember(key, {"root": str(folder), "graph": chosen, "start": start, "files": files})
+        choice = {"root": str(folder), "graph": chosen, "start": start, "files": files}
+        hub.remember(key, {"model": source.name, **choice})
     return _export(source, folder, chosen, start)
 
 

@@ -71,8 +71,12 @@ def remember(key: Mapping[str, object], value: Mapping[str, object]) -> None:
 
 def recall(key: Mapping[str, object]) -> dict[str, Any] | None:
     """What `remember` last kept for this key."""
+    return _read_note(_entry(key).with_suffix(_NOTE))
+
+
+def _read_note(path: Path) -> dict[str, Any] | None:
     try:
-        return read_json(_entry(key).with_suffix(_NOTE))
+        return read_json(path)
     except ModelError:
         return None
 
@@ -102,11 +106,13 @@ def remove(entry: Entry) -> None:
         shutil.rmtree(entry.folder.rename(doomed))
 
 
-def forget() -> None:
-    """Remove all that `remember` kept, and what killed builds left."""
+def forget(model: str | None = None) -> None:
+    """Remove what killed builds left, and all that `remember` kept, or kept with this "model"."""
     if (root := location()).is_dir():
         for note in root.glob(f"*{_NOTE}"):
-            if _NAME.fullmatch(note.name.removesuffix(_NOTE)):
+            if not _NAME.fullmatch(note.name.removesuffix(_NOTE)):
+                continue
+            if model is None or (_read_note(note) or {}).get("model") == model:
                 note.unlink(missing_ok=True)
         _remove_leftovers(root, None)
 
@@ -166,7 +172,7 @@ def _build(entry: Path, record: dict[str, object], make: Callable[[Path], None])
             checksums = {
                 name: _checksum(folder / name)
                 for name, size in sizes.items()
-                if name.endswith(".json") and size <= _CHECKED_BYTES
+                if name.endswith((".json", ".onnx")) and size <= _CHECKED_BYTES
             }
             record |= {"sizes": sizes, "checksums": checksums}
             (folder / _RECORD).write_text(json.dumps(record, indent=2))

@@ -70,11 +70,12 @@ def test_a_damaged_entry_is_rebuilt(name, content):
     assert path.read_text() == whole
 
 
-def test_a_changed_description_is_rebuilt_though_its_size_is_right():
+@pytest.mark.parametrize("name", ["record.json", "model.onnx"])
+def test_a_changed_description_is_rebuilt_though_its_size_is_right(name):
     def describe(folder):
-        (folder / "record.json").write_text('{"offset": 0}')
+        (folder / name).write_text('{"offset": 0}')
 
-    path = cached(KEY, describe) / "record.json"
+    path = cached(KEY, describe) / name
     path.write_text('{"offset": 1}')
     cached(KEY, describe)
     assert path.read_text() == '{"offset": 0}'

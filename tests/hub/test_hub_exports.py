@@ -13,6 +13,7 @@ from kvdecode import LLM, ModelError
 from kvdecode.exports.finding import find_export
 from kvdecode.exports.graph_file import read_graph
 from kvdecode.hub import locate
+from kvdecode.hub.cache import forget
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +86,18 @@ def test_a_built_checkpoint_outlives_the_hub_and_its_cache(server, llama):
     with LLM(REPO) as llm:
         assert llm.generate([5, 6], max_tokens=4).token_ids == expected
     assert not server.requests
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_choice_is_forgotten_with_its_own_model_only(server, checkpoint):
+    if checkpoint:
+        server.commits[FIRST]["model.safetensors"] = b""
+    find()
+    for model, asks in [("some/other", False), (REPO, True)]:
+        server.requests.clear()
+        forget(model)
+        find()
+        assert bool(server.requests) == asks
 
 
 def test_deleted_files_are_fetched_again():
