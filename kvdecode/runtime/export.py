@@ -99,10 +99,7 @@ class ExportRunner(Runner):
         for cache, raw in zip(self._contract.caches, caches, strict=True):
             cells = raw.view(cache.dtype).reshape(_groups(cache), PAGE_TOKENS, -1)
             yield cache.past, cells.transpose(1, 0, 2)
-        yield (
-            "the input",
-            fed.view("float32" if self.hidden_size else "int32").reshape(PAGE_TOKENS, -1),
-        )
+        yield "fed", fed.view("float32" if self.hidden_size else "int32").reshape(PAGE_TOKENS, -1)
 
 
 def rehearse(

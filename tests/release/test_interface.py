@@ -10,7 +10,7 @@ from pathlib import Path
 
 import typer
 
-from kvdecode import LLM, cli
+from kvdecode import LLM, AsyncLLM, cli
 from kvdecode.engine.manual import Engine
 from kvdecode.server import create_app
 from kvdecode.server.metrics import Metrics
@@ -79,6 +79,9 @@ def interface():
     lines = [*members("kvdecode.LLM.engine", Engine)]
     with LLM(PINNED.with_name("stored") / "0.1/bf16", device="cpu", threads=1) as llm:
         lines += routes(create_app(llm))
+        for made in (llm, llm.context(), AsyncLLM(llm)):
+            public = (name for name in vars(made) if not name.startswith("_"))
+            lines += (f"kvdecode.{type(made).__name__}.{name}" for name in public)
         lines += (f"GET /metrics {m.name} {m.type}" for m in Metrics(llm).registry.collect())
     lines += options("$ kvdecode", typer.main.get_command(cli._app))
     for module in map(importlib.import_module, MODULES):

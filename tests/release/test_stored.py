@@ -5,6 +5,7 @@ Running this file with a new folder's name adds one.
 """
 
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -21,6 +22,8 @@ PRECISIONS = ["bf16", "int8", "int4"]
 CHAT = [{"role": "user", "content": "the cat sat on the mat and the dog ate a banana " * 3}]
 REPLY = {"role": "assistant", "content": "the dog watched"}
 NEXT = {"role": "user", "content": "and the cat"}
+EXPORT = Path(__file__).parents[1] / "exports/data/genai-phi3-int4"
+EXPORT_IDS = list(range(3, 43))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -51,6 +54,17 @@ def test_a_saved_context_opens_with_its_kv_and_its_conversation(release, kv_dtyp
         assert llm.stats().computed_tokens <= 1
         context.append([REPLY, NEXT])
         assert context.token_ids == llm.tokenize([*CHAT, REPLY, NEXT])
+
+
+@pytest.mark.parametrize("rewrite", [True, False])
+@pytest.mark.parametrize("saved", ["rewritten", "unchanged"])
+def test_a_context_of_an_export_opens_on_either_runner(release, saved, rewrite):
+    with LLM(release / "export", rewrite=rewrite) as llm:
+        context = llm.restore(release / f"context-{saved}.safetensors")
+        assert context.token_ids == EXPORT_IDS
+        logits = context.logits()
+        assert (llm.stats().computed_tokens <= 1) == (rewrite == (saved == "rewritten"))
+        np.testing.assert_allclose(logits, llm.logits(EXPORT_IDS)[-1], atol=0.1)
 
 
 def test_the_formats_that_are_written_today_have_a_stored_sample(tmp_path):
@@ -87,6 +101,15 @@ def write(release):
         with LLM(release / "bf16", kv_dtype=kv_dtype) as llm, llm.context() as context:
             context.append(CHAT)
             context.save(release / f"context-{kv_dtype}.safetensors")
+    write_export(release)
+
+
+def write_export(release):
+    shutil.copytree(EXPORT, release / "export", ignore=shutil.ignore_patterns("expected.json"))
+    for name, rewrite in (("rewritten", True), ("unchanged", False)):
+        with LLM(release / "export", rewrite=rewrite) as llm, llm.context() as context:
+            context.append(EXPORT_IDS)
+            context.save(release / f"context-{name}.safetensors")
 
 
 if __name__ == "__main__":
