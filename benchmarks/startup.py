@@ -36,6 +36,12 @@ def first_token(model: str, precision: str, cache: str) -> tuple[float, int]:
     return seconds, 1024 * usage.ru_maxrss
 
 
+def seconds_of(*arguments: str) -> float:
+    start = perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=VARIABLES)
+    return perf_counter() - start
+
+
 def largest_tensor(model: str) -> int:
     """Its bytes as fp32."""
     sizes = []
@@ -51,6 +57,10 @@ def main() -> None:
     parser.add_argument("--precision", default="int8")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
+
+    for arguments in [("-c", "import kvdecode"), ("-m", "kvdecode", "--help")]:
+        seconds = median(seconds_of(*arguments) for _ in range(args.rounds))
+        print(f"python {' '.join(arguments)}: {seconds:.2f} s")
 
     bound = 1e9 + 3 * largest_tensor(args.model)
     with tempfile.TemporaryDirectory() as cache:

@@ -49,7 +49,12 @@ def logs():
             include_dashboard=False,
             _node_ip_address="127.0.0.1",
             _temp_dir=folder,
-            _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+            _system_config={
+                "enable_worker_prestart": False,
+                "prestart_worker_first_driver": False,
+                # At Ray's own low priority, a busy machine starves its actors until they time out.
+                "worker_niceness": 0,
+            },
         )
         yield Path(folder, "session_latest", "logs")
         ray.shutdown()
