@@ -7,6 +7,8 @@ EDITABLE := $(IN_VENV) $(PIP) --no-build-isolation -C build-dir=build/make --edi
 NATIVE := $(shell find csrc kvdecode -name '*.h' -o -name '*.cpp' -o -name '*.pyx')
 
 export HF_HUB_DISABLE_TELEMETRY := 1
+# Packages are installed without bytecode, and the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench demo install test test-gpu lint
 
