@@ -8,6 +8,7 @@ names after --work, it only writes the table and the plot again.
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -27,14 +28,40 @@ from kvdecode.runtime.report import examine
 
 
 def take_turns(
-    work: Streams | Requests, workers: dict[str, Worker], rounds: int
+    work: Streams | Requests,
+    workers: dict[str, Worker],
+    rounds: int,
+    after_ours: Callable[[], None] = lambda: None,
 ) -> dict[str, list[float]]:
     """Every other round is in reverse, so that a drift in the machine's speed favours nobody."""
     rates: dict[str, list[float]] = {name: [] for name in workers}
     for turn in range(work.rounds(rounds)):
         for name in list(workers)[:: -1 if turn % 2 else 1]:
             rates[name].append(work.rate(workers[name], turn))
+            if name == "ours":
+                after_ours()
     return rates
+
+
+def _with_bandwidth(
+    work: Streams | Requests,
+    workers: dict[str, Worker],
+    footprint: Footprint,
+    args: argparse.Namespace,
+) -> tuple[dict[str, list[float]], dict[str, Any]]:
+    """The rates, and for decoding, the bytes read for a token and each round's bandwidth."""
+    if not isinstance(work, Streams) or work.tokens == 1:
+        return take_turns(work, workers, args.rounds), {}
+    bandwidths: list[float | None] = []
+    rates = take_turns(
+        work,
+        workers,
+        args.rounds,
+        lambda: bandwidths.append(memory_bandwidth(args.device, args.threads)),
+    )
+    kv = (work.prompt + work.tokens / 2) * footprint.token_bytes
+    token_bytes = footprint.weight_bytes / work.batch + kv
+    return rates, {"token_bytes": token_bytes, "bandwidths": bandwidths}
 
 
 def _measure(precision: str, names: list[str], args: argparse.Namespace, path: Path) -> None:
@@ -53,18 +80,11 @@ def _measure(precision: str, names: list[str], args: argparse.Namespace, path: P
         for name in names:
             work = WORK[name]
             running = {e: w for e, w in workers.items() if e == "ours" or work.runs_on(e)}
-            rates = take_turns(work, running, args.rounds)
-            row: dict[str, Any] = {
-                "engines": {
-                    engine: {"version": worker.version, "rates": rates[engine]} | qualities[engine]
-                    for engine, worker in running.items()
-                }
+            rates, row = _with_bandwidth(work, running, footprint, args)
+            row["engines"] = {
+                engine: {"version": worker.version, "rates": rates[engine]} | qualities[engine]
+                for engine, worker in running.items()
             }
-            if isinstance(work, Streams) and work.tokens > 1:
-                kv = work.batch * (work.prompt + work.tokens / 2) * footprint.token_bytes
-                steps = median(rates["ours"]) / work.batch
-                row["bytes_per_second"] = steps * (footprint.weight_bytes + kv)
-                row["bandwidth"] = memory_bandwidth(args.device, args.threads)
             _save(path, args, name, row)
             print(f"{name}:", *(f"{e} {median(r):.0f}" for e, r in rates.items()), file=sys.stderr)
 

@@ -70,9 +70,11 @@ def _setup(results: dict[str, Any]) -> str:
 
 
 def _share(row: dict[str, Any]) -> str:
-    if not row.get("bandwidth"):
+    if not all(bandwidths := row.get("bandwidths", [None])):
         return "-"
-    return f"{row['bytes_per_second'] / row['bandwidth']:.0%} of {row['bandwidth'] / 1e9:.0f} GB/s"
+    pairs = zip(row["engines"]["ours"]["rates"], bandwidths, strict=True)
+    share = median(rate * row["token_bytes"] / most for rate, most in pairs)
+    return f"{share:.0%} of {median(bandwidths) / 1e9:.0f} GB/s"
 
 
 def _speed(got: dict[str, Any]) -> str:

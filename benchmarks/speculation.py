@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--speculate", default="ngram")
     parser.add_argument("--precision", default="int8")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     args = parser.parse_args()
 
