@@ -8,7 +8,7 @@ import struct
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -194,31 +194,32 @@ def test_ray_fills_the_queues_and_passes_on_that_a_client_left(client):
 
 def test_no_answer_is_wrong_or_cut_short_when_a_replica_is_killed(client, llm):
     """The requests that it held fail visibly, so a client that tries again gets each just once."""
+    prompts = [f"Row {i}" for i in range(16)]
+    alone = [done.text for done in llm.generate_batch(prompts, max_tokens=400, ignore_eos=True)]
     failures = []
 
-    def ask(prompt):
+    def begin(prompt):
+        settings = {"max_tokens": 400, "temperature": 0, "extra_body": {"ignore_eos": True}}
+        return client.completions.create(model=MODEL, prompt=prompt, stream=True, **settings)
+
+    def finish(prompt, stream):
         while True:
             try:
-                stream = client.completions.create(
-                    model=MODEL,
-                    prompt=prompt,
-                    max_tokens=200,
-                    temperature=0,
-                    stream=True,
-                    extra_body={"ignore_eos": True},
-                )
-                return "".join(chunk.choices[0].text for chunk in stream)
+                return "".join(chunk.choices[0].text for chunk in stream or begin(prompt))
             except (openai.APIConnectionError, openai.InternalServerError) as error:
+                stream = None
                 failures.append(error)
                 assert len(failures) < 1000
 
-    victim, survivor = replicas()
-    prompts = [f"Row {i}" for i in range(48)]
-    with ThreadPoolExecutor(16) as clients:
-        answers = [clients.submit(ask, prompt) for prompt in prompts]
-        next(as_completed(answers))
-        victim.kill()
-    alone = llm.generate_batch(prompts, max_tokens=200, ignore_eos=True)
-    assert [answer.result() for answer in answers] == [done.text for done in alone]
+    # Ray chooses who gets a request, so a kill can find a replica idle. Then it takes another.
+    for _ in range(5):
+        before = replicas()
+        with ThreadPoolExecutor(len(prompts)) as clients:
+            streams = list(clients.map(begin, prompts))
+            before[0].kill()  # before any reading, which is slower than the replicas
+            assert list(clients.map(finish, prompts, streams)) == alone
+        wait_for(lambda before=before: set(replicas()) - set(before))
+        if failures:
+            break
+        wait_for(lambda: serve.status().applications["default"].status == "RUNNING")
     assert failures
-    wait_for(lambda: set(replicas()) - {victim, survivor})

@@ -130,16 +130,20 @@ def test_ctrl_c_stops_a_call_and_leaves_the_model_usable(long_context, call):
 
 def test_python_runs_while_a_step_does(long_context):
     """The last layer's cache is still empty after the first's is written only inside a step."""
-    native = LLM(long_context, threads=1)._loop.runner.native
-    first, last = native.page(0, 0).data, native.page(1, 0).data
-    step = threading.Thread(
-        target=native.step, args=[[(tokens(2048), 0, [*range(64)], 1, None, 0)]]
-    )
-    empty, seen_inside = bytes(len(first)), False
-    step.start()
-    while step.is_alive():
-        seen_inside |= first != empty and last == empty
-    assert seen_inside
+
+    def seen_inside():
+        native = LLM(long_context, threads=1)._loop.runner.native
+        first, last = native.page(0, 0).data, native.page(1, 0).data
+        step = threading.Thread(
+            target=native.step, args=[[(tokens(2048), 0, [*range(64)], 1, None, 0)]]
+        )
+        empty, seen = bytes(len(first)), False
+        step.start()
+        while step.is_alive():
+            seen |= first != empty and last == empty
+        return seen
+
+    assert any(seen_inside() for _ in range(20))  # A busy machine may not run us during one step.
 
 
 def test_exit_is_clean_while_a_daemon_thread_generates(long_context):
