@@ -15,7 +15,9 @@ inline constexpr const char* kName = "avx2";
 inline constexpr int kFloatRows = 6;
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kAccumulators = 6;
+inline constexpr int kQuantizedSums = 16;
 inline constexpr int kAbreast = 1;
+inline constexpr int kAbreastForFew = 2;
 inline constexpr Index kPrefetchBytes = 384;
 
 struct Floats {

@@ -24,7 +24,9 @@ inline constexpr const char* kName = "avx512_vnni";
 inline constexpr int kFloatRows = 8;
 inline constexpr int kQuantizedRows = 6;
 inline constexpr int kAccumulators = 16;
+inline constexpr int kQuantizedSums = 16;
 inline constexpr int kAbreast = 2;
+inline constexpr int kAbreastForFew = 1;
 inline constexpr Index kPrefetchBytes = 1536;
 
 struct Floats {

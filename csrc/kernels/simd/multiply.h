@@ -51,7 +51,7 @@ template <Format F>
 using DotOf = std::conditional_t<has_nibbles(F), NibbleDot, ByteDot>;
 
 // Calls add(unpack, offset, group) for each group of four inputs in one part of a block. The
-// group's weights are unpack(values + offset). `fetch(offset)` is called once for each line.
+// group's weights are unpack(values + offset). `fetch()` is called once for each line.
 template <Format F, class Fetch, class Add>
 KVD_INLINE inline void for_each_group(int part, Fetch fetch, Add add) {
   using Dot = DotOf<F>;
@@ -60,7 +60,7 @@ KVD_INLINE inline void for_each_group(int part, Fetch fetch, Add add) {
   const auto high = [](const std::byte* at) KVD_INLINE { return NibbleDot::high(at); };
   unroll<lines>([&](Index line) KVD_INLINE {
     const Index offset = 64 * (has_nibbles(F) ? line : Index{part} * lines + line);
-    if (!has_nibbles(F) || part == 0) fetch(offset);
+    if (!has_nibbles(F) || part == 0) fetch();
     if constexpr (!has_nibbles(F)) {
       add([](const std::byte* at) KVD_INLINE { return Dot::load(at); }, offset, line);
     } else if constexpr (block_parts(F) == 2) {
@@ -91,6 +91,15 @@ template <Format F, int Rows, int Width, int Abreast>
 KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums) {
   constexpr int parts = block_parts(F);
   for (Index index = 0; index < in.blocks; ++index) {
+    // The tiles take turns line by line, which memory serves faster than a block from each.
+    Index turn = 0;
+    const auto fetch = [&]() KVD_INLINE {
+      unroll<Abreast>([&](int) KVD_INLINE {
+        __builtin_prefetch(in.ahead + turn % Width * in.stride + index * in.pace +
+                           turn / Width * 64);
+        ++turn;
+      });
+    };
     unroll<Width / Abreast * parts>([&](int step) KVD_INLINE {
       const int first = step / parts * Abreast;
       const int part = step % parts;
@@ -100,11 +109,6 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
       };
       const auto block = [&](int i) KVD_INLINE {
         return in.weights + (first + i) * in.stride + index * block_bytes(F);
-      };
-      const auto fetch = [&](Index offset) KVD_INLINE {
-        unroll<Abreast>([&](int i) KVD_INLINE {
-          __builtin_prefetch(in.ahead + (first + i) * in.stride + index * in.pace + offset);
-        });
       };
       std::array<std::array<DotOf<F>, Abreast>, Rows> dots;
       unroll<Rows * Abreast>([&](int i) KVD_INLINE {
@@ -120,9 +124,7 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
         });
         if constexpr (Abreast > 1) keep_order();
       });
-      unroll<(header_bytes(F) + 63) / 64>([&](Index line) KVD_INLINE {
-        fetch(block_bytes(F) - (parts - part) * header_bytes(F) + 64 * line);
-      });
+      unroll<(header_bytes(F) + 63) / 64>([&](int) KVD_INLINE { fetch(); });
       unroll<Rows * Abreast>([&](int n) KVD_INLINE {
         const int row = n / Abreast;
         const int i = n % Abreast;
@@ -139,9 +141,10 @@ template <Format F, int Rows, int Width>
 [[gnu::flatten, gnu::noinline]] void sum_tile(const Operands in, float* results) {
   Sums<Rows, Width> sums{};
   if constexpr (is_quantized(F)) {
+    constexpr int abreast = std::min(Rows > 2 ? kAbreast : kAbreastForFew, Width);
     Operands pass = in;
     for (Index i = 0; i < in.passes; ++i) {
-      add_quantized<F, Rows, Width, (Rows > 2 && Width % kAbreast == 0 ? kAbreast : 1)>(pass, sums);
+      add_quantized<F, Rows, Width, abreast>(pass, sums);
       pass.rows += in.blocks * block_parts(F) * sizeof(QuantizedBlock);
     }
   } else {
@@ -191,8 +194,8 @@ class Product {
   // For rows that fit one register tile: each weight is used once, straight from memory.
   template <int Rows>
   void stream(Index row, Tiles tiles) const {
-    // A float sum is needed at every input, so none of those may spill.
-    constexpr int room = (kAccumulators - (is_quantized(F) ? 0 : 1)) / Rows;
+    // A float sum is needed at every input, so none may spill. The others wait for a block's end.
+    constexpr int room = (is_quantized(F) ? kQuantizedSums : kAccumulators - 1) / Rows;
     constexpr int streams = std::bit_floor<unsigned>(std::clamp(room, 1, kStreams));
     stream_by<Rows, streams>(row, tiles);
   }

@@ -16,7 +16,9 @@ inline constexpr const char* kName = "neon_dot";
 inline constexpr int kFloatRows = 6;
 inline constexpr int kQuantizedRows = 3;
 inline constexpr int kAccumulators = 4;
+inline constexpr int kQuantizedSums = 4;
 inline constexpr int kAbreast = 1;
+inline constexpr int kAbreastForFew = 1;
 inline constexpr Index kPrefetchBytes = 384;
 
 template <class Register>

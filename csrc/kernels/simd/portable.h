@@ -15,7 +15,9 @@ inline constexpr const char* kName = "portable";
 inline constexpr int kFloatRows = 2;
 inline constexpr int kQuantizedRows = 2;
 inline constexpr int kAccumulators = 2;
+inline constexpr int kQuantizedSums = 2;      // which may be more than the registers hold
 inline constexpr int kAbreast = 1;            // tiles that share a pass over many rows
+inline constexpr int kAbreastForFew = 1;      // and over one or two
 inline constexpr Index kPrefetchBytes = 384;  // ahead of each stream of weights
 
 using Floats = float __attribute__((vector_size(64)));
