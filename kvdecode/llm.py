@@ -174,14 +174,16 @@ class LLM:
             calls.read(self._loop, TokenSequence(ids), 0, len(scores), take)
         return scores
 
-    def context(self) -> Context:
+    def context(self, *, cache_salt: str | None = None) -> Context:
         """An empty sequence to build on."""
-        sequence = self._loop.edit(lambda: self._loop.scheduler.keep(TokenSequence([])))
+        sequence = TokenSequence([], salt=SamplingParams(cache_salt=cache_salt).cache_salt)
+        self._loop.edit(lambda: self._loop.scheduler.keep(sequence))
         return Context(self._loop, self._prompts, sequence, Conversation())
 
-    def restore(self, path: str | os.PathLike[str]) -> Context:
+    def restore(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> Context:
         """The context that `Context.save` wrote with this model."""
-        return restore(self._loop, self._prompts, Path(path))
+        salt = SamplingParams(cache_salt=cache_salt).cache_salt
+        return restore(self._loop, self._prompts, Path(path), salt)
 
     def tokenize(
         self,

@@ -61,6 +61,7 @@ class SamplingParams:
     regex: str | None = None
     choices: Sequence[str] | None = None
     grammar: str | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         # Collections are copied, so that what was checked is what is used.
@@ -88,6 +89,7 @@ class SamplingParams:
         self._check("regex", "a string", lambda x: isinstance(x, str))
         self._check("choices", "a list of one or more strings", _is_choices)
         self._check("grammar", "a string", lambda x: isinstance(x, str))
+        self._check("cache_salt", "a string that is not empty", _is_salt)
         if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise RequestError(f"{' and '.join(given)} cannot be combined. Give only one.")
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
@@ -116,6 +118,11 @@ def combine(params: SamplingParams | None, keywords: Mapping[str, Any]) -> Sampl
 
 def is_whole(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_salt(value: object) -> bool:
+    """An empty one is more likely a name that went missing than a wish to share."""
+    return isinstance(value, str) and bool(value)
 
 
 def _is_real(value: object) -> bool:

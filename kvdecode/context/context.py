@@ -237,6 +237,11 @@ class Context:
 
     def _begin_reply(self, params: SamplingParams, streaming: bool) -> _Reply:
         self._prompts.check_takes_ids()
+        if params.cache_salt not in (None, self._sequence.salt):
+            raise RequestError(
+                "A context has one cache_salt from its start, because appending fills the cache. "
+                "Give it to llm.context or llm.restore."
+            )
         if not self._sequence.tokens:
             self._become(self._prompts.started([]))
         outbox: deque[Delta] = deque()
@@ -264,7 +269,7 @@ class Context:
         self._conversation, self._reply = conversation, None
 
 
-def restore(loop: Loop, prompts: Prompts, path: Path) -> Context:
+def restore(loop: Loop, prompts: Prompts, path: Path, salt: str | None) -> Context:
     saved, runner = Saved.read(path), loop.runner
     if saved.fingerprint != runner.fingerprint:
         raise ModelError(f"{path} was saved with another model. Load that model to restore it.")
@@ -275,7 +280,7 @@ def restore(loop: Loop, prompts: Prompts, path: Path) -> Context:
         )
     prompts.check_length(len(saved.token_ids))
     if saved.embeddings is None:
-        sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)))
+        sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)), salt=salt)
     else:
         sequence = TokenSequence(as_embeddings(saved.embeddings, runner.hidden_size))
 

@@ -36,9 +36,8 @@ def request(
     if choice not in (None, "none"):
         calling = Calling.read(prompts.tokenizer, tools, choice, parallel)
     ids = prompts.started(prompts.encode(prompt, tools, template_args))
-    return Generation(
-        prompts, TokenSequence(ids), params, outbox, streaming=streaming, calling=calling
-    )
+    sequence = TokenSequence(ids, salt=params.cache_salt)
+    return Generation(prompts, sequence, params, outbox, streaming=streaming, calling=calling)
 
 
 def read(

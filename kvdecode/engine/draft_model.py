@@ -1,7 +1,7 @@
 """Drafts from a smaller model, which has its own runner and pages."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 
 from kvdecode.engine.generation import Generation
@@ -39,7 +39,7 @@ class Shadow:
     """A request as the draft model has it: the tokens that it last saw, then its draft."""
 
     tally: _Tally
-    sequence: TokenSequence = field(default_factory=lambda: TokenSequence([]))
+    sequence: TokenSequence
     real: int = 0
     """How many of the tokens are the request's."""
     spent: float = 0
@@ -56,9 +56,9 @@ class DraftModel:
         self._tally = _Tally(2.4, 3)
         self._credit = 0.0
 
-    def follow(self) -> Shadow:
+    def follow(self, task: Generation) -> Shadow:
         """A new request starts from the record of those before it."""
-        return Shadow(_Tally(3 * self._tally.chance, 3))
+        return Shadow(_Tally(3 * self._tally.chance, 3), TokenSequence([], salt=task.sequence.salt))
 
     def earn(self) -> None:
         self._credit += _ALLOWANCE

@@ -70,7 +70,7 @@ class Generation(Task):
             self._stop_ids |= prompts.eos_ids
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         source = source_of(params, calling)
-        self._grammar = None if source is None else prompts.grammars.compile(source)
+        self._grammar = None if source is None else prompts.grammars.compile(source, sequence.salt)
         self._shown = frozenset(calling.tags.values() if calling else ())
 
         self._tokens: list[int] = []
@@ -98,7 +98,7 @@ class Generation(Task):
         """Another request with this prompt, which need not be rendered and tokenized again."""
         return Generation(
             self._prompts,
-            TokenSequence(self._prompt.copy()),
+            TokenSequence(self._prompt.copy(), salt=params.cache_salt),
             params,
             self._outbox,
             streaming=self._streaming,

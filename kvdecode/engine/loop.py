@@ -13,6 +13,7 @@ from kvdecode.engine.scheduler import Scheduler
 from kvdecode.engine.speculation import Speculator
 from kvdecode.engine.task import Task
 from kvdecode.engine.turns import Turns
+from kvdecode.engine.waiting import Waiting
 from kvdecode.errors import KVDecodeError, NumericsError, RequestError
 from kvdecode.results import FinishReason, Stats
 from kvdecode.runtime import Row, Runner
@@ -38,8 +39,11 @@ class Loop:
         self.closed = False
         self._steps = self._computed = self._generated = 0
 
-    def add(self, tasks: Iterable[Task]) -> None:
+    def add(self, tasks: Sequence[Task]) -> None:
+        """Queue the tasks of one call."""
         self._check_open()
+        for task in tasks:
+            task.call = tasks[0].call
         self._arrivals.extend(tasks)
 
     def cancel(self, tasks: Iterable[Task]) -> None:
@@ -268,7 +272,7 @@ class Loop:
                 if self._arrivals:
                     if (task := self._arrivals[0]).finish_reason is None:
                         self._unfinished.add(task)
-                        self.scheduler.waiting[task] = None
+                        self.scheduler.waiting.add(task)
                     self._arrivals.popleft()
                 else:
                     self._notes[0]()
@@ -287,11 +291,11 @@ class Loop:
         self._unfinished = {task for task in self._unfinished if task.finish_reason is None}
         queue = dict.fromkeys([*scheduler.running, *scheduler.waiting, *self._unfinished])
         scheduler.running.clear()
-        scheduler.waiting.clear()
+        scheduler.waiting = Waiting()
         for task in queue:
             if task in self._unfinished:
                 task.repair()
-                scheduler.waiting[task] = None
+                scheduler.waiting.add(task)
 
 
 def _detached(error: Exception) -> Exception:

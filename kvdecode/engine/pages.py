@@ -19,8 +19,14 @@ class TokenSequence:
     """For full pages: a hash of the page's tokens and of all before them. Filled on demand."""
     private: bool = False
     """Its KV came from a file, so other requests must not find it."""
+    salt: str | None = None
+    """It shares pages only with sequences that have the same one."""
     position_shift: int = 0
     """That of the rows that made its KV. `PagePool.classify` keeps it true to the length."""
+
+    def namespace(self) -> bytes:
+        """The seed of its digests: all that keeps equal tokens from sharing a page."""
+        return blake2b(ascii((self.salt, self.position_shift)).encode()).digest()
 
 
 class PagePool:
@@ -159,7 +165,7 @@ class PagePool:
             return b""
         for start in range(len(digests) * size, (index + 1) * size, size):
             tokens = array("i", sequence.tokens[start : start + size]).tobytes()
-            before = digests[-1] if digests else sequence.position_shift.to_bytes(8)
+            before = digests[-1] if digests else sequence.namespace()
             digests.append(blake2b(before + tokens, digest_size=32).digest())
         return digests[index]
 

@@ -1,17 +1,19 @@
 """Chooses the rows of each step. It handles only integers."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from kvdecode.engine.pages import PagePool, TokenSequence
 from kvdecode.engine.task import Task, shifted_out
+from kvdecode.engine.waiting import Waiting
 from kvdecode.runtime import Limits, Row
 
 
 class Scheduler:
-    """First come, first served. Decoding always runs, and prompts share a budget of tokens.
+    """Calls are served in order. Decoding always runs, and prompts share a budget of tokens.
 
-    When pages run out, contexts that are not running lose theirs first, then the youngest task.
+    A call with many tasks fills the batch only while no other wants a place. When pages run out,
+    contexts that are not running lose theirs first, then the youngest task of the largest call.
     Both keep their tokens and are recomputed later. The oldest task always makes progress,
     because one sequence fits the pool.
     """
@@ -19,7 +21,7 @@ class Scheduler:
     def __init__(self, limits: Limits, pool: PagePool) -> None:
         self.limits = limits
         self.pool = pool
-        self.waiting: OrderedDict[Task, None] = OrderedDict()
+        self.waiting = Waiting()
         self.running: list[Task] = []
         self.kept: OrderedDict[TokenSequence, None] = OrderedDict()
         """The sequences of contexts, which outlive their tasks, the least recently used first."""
@@ -32,7 +34,7 @@ class Scheduler:
 
     def remove(self, task: Task) -> None:
         if task in self.waiting:
-            del self.waiting[task]
+            self.waiting.remove(task)
         elif task in self.running:
             self.running.remove(task)
         if task.sequence in self.kept:
@@ -96,18 +98,32 @@ class Scheduler:
                 self.pool.trim(task.sequence, task.end)
 
     def _grow_running(self) -> None:
-        for task in self.running:
+        preempted: set[Task] = set()
+        for task in self.running.copy():
             if task.kept_on_shift is not None:
                 self._shift_if_full(task, task.kept_on_shift)
             self.pool.classify(task.sequence)
-            while not self.reserve(task.sequence, task.end):
-                youngest = self.running.pop()
-                self.waiting[youngest] = None
-                self.waiting.move_to_end(youngest, last=False)
-                self.pool.uncache(youngest.sequence)
-                self.preemptions += 1
-                if youngest is task:
-                    break
+            while task not in preempted and not self.reserve(task.sequence, task.end):
+                preempted.add(self._preempt(self._shares()))
+
+    def _shares(self) -> Counter[object]:
+        return Counter(task.call for task in self.running)
+
+    def _preempt(self, shares: Counter[object]) -> Task:
+        """Send the youngest task of the largest call back to wait."""
+        task = max(reversed(self.running), key=lambda task: shares[task.call])
+        self.waiting.add(task, first=True)
+        self.running.remove(task)
+        self.pool.uncache(task.sequence)
+        self.preemptions += 1
+        shares[task.call] -= 1
+        return task
+
+    def _make_way(self, task: Task, shares: Counter[object]) -> bool:
+        """Preempt for `task`, if some call would then still have as many places as its own."""
+        if is_owed := max(shares.values(), default=0) > shares[task.call] + 1:
+            self._preempt(shares)
+        return is_owed
 
     def _shift_if_full(self, task: Task, head: int) -> None:
         tokens = task.sequence.tokens
@@ -123,10 +139,11 @@ class Scheduler:
     def _admit(self) -> None:
         pool, limits = self.pool, self.limits
         backlog = sum(task.end - task.sequence.cached - 1 for task in self.running)
-        while (
-            self.waiting and len(self.running) < limits.max_batch and backlog < limits.step_tokens
-        ):
-            task = next(iter(self.waiting))
+        shares = self._shares()
+        while self.waiting and backlog < limits.step_tokens:
+            task = self.waiting.next(shares)
+            if len(self.running) >= limits.max_batch and not self._make_way(task, shares):
+                return
             sequence = task.sequence
             if task.kept_on_shift is not None:
                 self._shift_if_full(task, task.kept_on_shift)
@@ -138,12 +155,14 @@ class Scheduler:
             awaits_prefix = any(
                 pool.will_provide(other.sequence, sequence, reusable) for other in self.running
             )
-            if awaits_prefix or not self.reserve(sequence, task.end):
-                if sequence not in self.kept:
-                    pool.uncache(sequence)
-                return
+            while awaits_prefix or not self.reserve(sequence, task.end):
+                if awaits_prefix or not self._make_way(task, shares):
+                    if sequence not in self.kept:
+                        pool.uncache(sequence)
+                    return
             self.running.append(task)
-            del self.waiting[task]
+            self.waiting.remove(task)
+            shares[task.call] += 1
             if task.cached_tokens is None:
                 task.cached_tokens = sequence.cached
                 self.cached_tokens += sequence.cached

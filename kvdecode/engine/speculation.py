@@ -87,7 +87,7 @@ class Speculator:
             if isinstance(task, Generation) and len(fed) == results == task.end - start == 1:
                 key = (task.id, task.shifted)
                 if key not in before:
-                    shadow = None if model is None else model.follow()
+                    shadow = None if model is None else model.follow(task)
                     before[key] = _Request(Lookup(task.sequence.tokens), shadow)
                 requests[task] = self._requests[key] = before.pop(key)
         for gone in before.values():

@@ -27,6 +27,8 @@ class Task(ABC):
 
     def __init__(self, sequence: TokenSequence, wanted: int, end: int) -> None:
         self.sequence = sequence
+        self.call = object()
+        """The same for tasks that were submitted together. Calls get equal shares of the batch."""
         self.wanted = wanted
         """The first position whose logits are still needed."""
         self.end = end

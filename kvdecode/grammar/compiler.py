@@ -28,12 +28,12 @@ class Compiler:
         vocabulary = LLTokenizer(TokenizerWrapper(Vocabulary(tokenizer, vocab_size, eos_ids)))
         self._compiled = lru_cache(32)(partial(_compile, vocabulary, vocab_size))
 
-    def compile(self, source: Source) -> Guide:
-        """A guide that other requests share: use a copy."""
-        return self._compiled(source)
+    def compile(self, source: Source, salt: str | None = None) -> Guide:
+        """A guide that requests with this salt share: use a copy. Others cannot time its reuse."""
+        return self._compiled(source, salt)
 
 
-def _compile(vocabulary: LLTokenizer, vocab_size: int, source: Source) -> Guide:
+def _compile(vocabulary: LLTokenizer, vocab_size: int, source: Source, _salt: str | None) -> Guide:
     name, text = source
     if name not in ("regex", "choices") and sum(map(text.count, ":([{")) > _MOST_MARKS:
         raise RequestError(

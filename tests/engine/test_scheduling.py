@@ -5,7 +5,7 @@ import threading
 import pytest
 from small_engines import SAMPLED, assert_idle, cold, finish, ids, small
 
-from kvdecode import ContextOverflowError
+from kvdecode import ContextOverflowError, RequestError
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
@@ -33,6 +33,62 @@ def test_a_long_prompt_does_not_stall_a_stream(folder):
     long = engine.submit(ids(400, 1))
     steps = [[delta.request_id for delta in engine.step()] for _ in range(10)]
     assert steps == [[running]] * 9 + [[running, long]]
+
+
+@pytest.mark.parametrize(("pages", "max_batch"), [(64, 4), (6, 64)], ids=["places", "pages"])
+def test_a_call_with_many_tasks_makes_way_for_another(folder, pages, max_batch):
+    llm = small(folder, pages, max_batch=max_batch)
+    prompts, params = [ids(5, seed) for seed in range(12)], SAMPLED | {"max_tokens": 60}
+    steps = []
+
+    def interject(tokens, _logits):
+        if len(tokens) == 10 and not steps:
+            llm.engine.submit(
+                ids(40, 99),
+                max_tokens=30,
+                ignore_eos=True,
+                logits_processor=lambda *_: steps.append(llm.stats().steps),
+            )
+            steps.append(llm.stats().steps)
+
+    done = llm.generate_batch(prompts, logits_processor=interject, **params)
+    assert steps == list(range(steps[0], steps[0] + 31))
+    for prompt, completion in zip(prompts, done, strict=True):
+        assert completion.token_ids == cold(folder).generate(prompt, **params).token_ids
+    finish(llm.engine)
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+def test_a_prefix_serves_only_its_own_salt(folder, cousin, speculate):
+    llm = small(folder, 32, speculate=cousin if speculate else None)
+    salts = [None, "alice", "bob", "None", "\ud800"]
+
+    def cached(salt):
+        return llm.generate(ids(65), max_tokens=9, cache_salt=salt, **SAMPLED).cached_tokens
+
+    assert [cached(salt) for salt in salts * 2] == [0] * 5 + [64] * 5
+    if speculate:
+        assert len(llm._loop.speculator.model.pool._page_of) == 2 * len(salts)
+
+
+def test_a_context_keeps_its_salt(folder, tmp_path):
+    llm = small(folder, 32)
+    context = llm.context(cache_salt="alice")
+    context.append(ids(40))
+    context.fork().append(ids(30, 1))
+    for salt, cached in [(None, 0), ("bob", 0), ("alice", 64)]:
+        assert (
+            llm.generate(ids(40) + ids(30, 1), max_tokens=1, cache_salt=salt).cached_tokens
+            == cached
+        )
+    context.save(tmp_path / "saved")
+    for kept in (context, llm.restore(tmp_path / "saved", cache_salt="alice")):
+        kept.generate(max_tokens=1, cache_salt="alice")
+        with pytest.raises(RequestError, match=r"llm\.context"):
+            kept.generate(cache_salt="bob")
+    with pytest.raises(RequestError, match="not empty"):
+        llm.context(cache_salt="")
 
 
 @pytest.mark.parametrize("chunk", [20, 512])

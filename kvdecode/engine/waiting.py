@@ -1,0 +1,43 @@
+"""The tasks that wait for a place in the batch."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+
+from kvdecode.engine.task import Task
+
+
+class Waiting:
+    """A line for each call, so that choosing does not walk past a call's thousands of tasks."""
+
+    def __init__(self) -> None:
+        self._lines: OrderedDict[object, OrderedDict[Task, None]] = OrderedDict()
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Task]:
+        return (task for line in self._lines.values() for task in line)
+
+    def __contains__(self, task: Task) -> bool:
+        return task in self._lines.get(task.call, ())
+
+    def add(self, task: Task, *, first: bool = False) -> None:
+        line = self._lines.setdefault(task.call, OrderedDict())
+        self._count += task not in line
+        line[task] = None
+        if first:
+            line.move_to_end(task, last=False)
+            self._lines.move_to_end(task.call, last=False)
+
+    def remove(self, task: Task) -> None:
+        line = self._lines[task.call]
+        del line[task]
+        self._count -= 1
+        if not line:
+            del self._lines[task.call]
+
+    def next(self, running: Mapping[object, int]) -> Task:
+        """The first task of the call that has the fewest `running`, and of those the oldest."""
+        idle = next((call for call in self._lines if not running.get(call)), None)
+        return next(iter(self._lines[idle or min(self._lines, key=running.__getitem__)]))
