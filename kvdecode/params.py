@@ -19,7 +19,14 @@ LogitsProcessor: TypeAlias = Callable[[list[int], "NDArray[np.float32]"], object
 
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
-_COUNTS = ("max_tokens", "min_tokens", "top_k", "logprobs", "prompt_logprobs")
+_COUNTS = (
+    "max_tokens",
+    "min_tokens",
+    "top_k",
+    "no_repeat_ngram_size",
+    "logprobs",
+    "prompt_logprobs",
+)
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("a finite number of 0 or more", lambda x: 0 <= x < 1e30),
     "top_p": ("above 0 and at most 1", lambda x: 0 < x <= 1),
@@ -49,10 +56,13 @@ class SamplingParams:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
+    bad_words: str | Sequence[str] | None = None
+    no_repeat_ngram_size: int | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logits_processor: LogitsProcessor | None = None
@@ -65,7 +75,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         # Collections are copied, so that what was checked is what is used.
-        for name in ("stop", "stop_token_ids", "choices"):
+        for name in ("bad_words", "stop", "stop_token_ids", "choices"):
             value = getattr(self, name)
             if isinstance(value, Iterable) and not isinstance(value, str | bytes):
                 object.__setattr__(self, name, tuple(value))
@@ -81,9 +91,11 @@ class SamplingParams:
             self._check(name, meaning, holds)
         self._check("seed", "a whole number", is_whole)
         self._check("logit_bias", "a mapping from token ids to numbers or -inf", _is_bias)
-        self._check("stop", "a string or a list of them, none empty", _is_stop)
+        for name in ("bad_words", "stop"):
+            self._check(name, "a string or a list of them, none empty", _is_texts)
         self._check("stop_token_ids", "a list of token ids", _is_ids)
-        self._check("ignore_eos", "True or False", lambda x: isinstance(x, bool))
+        for name in ("ignore_eos", "skip_special_tokens"):
+            self._check(name, "True or False", lambda x: isinstance(x, bool))
         self._check("logits_processor", "callable", callable)
         self._check("overflow", "'stop' or 'shift'", lambda x: x in ("stop", "shift"))
         self._check("regex", "a string", lambda x: isinstance(x, str))
@@ -136,8 +148,8 @@ def _is_bias(bias: object) -> bool:
     )
 
 
-def _is_stop(stop: object) -> bool:
-    strings = stop if isinstance(stop, tuple) else (stop,)
+def _is_texts(texts: object) -> bool:
+    strings = texts if isinstance(texts, tuple) else (texts,)
     return all(isinstance(string, str) and string for string in strings)
 
 

@@ -67,10 +67,15 @@ class SamplingOptions:
     logit_bias: Annotated[
         list[str] | None, Option(metavar="ID=BIAS", help="Add to a token's logit. Repeatable.")
     ] = None
+    bad_words: Annotated[list[str] | None, Option(help="Never write this. Repeatable.")] = None
+    no_repeat_ngram_size: Annotated[
+        int | None, Option(help="Never repeat a run of so many tokens.")
+    ] = None
     seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None
     stop: Annotated[list[str] | None, Option(help="Stop before this text. Repeatable.")] = None
     stop_token_ids: Annotated[list[int] | None, Option(help="Stop at this id. Repeatable.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past EOS.")] = False
+    skip_special_tokens: Annotated[bool, Option(help="Leave them out of the text.")] = True
     overflow: Annotated[str, Option(help="When the context is full: stop or shift.")] = "stop"
     json_schema: Annotated[
         str | None, Option(metavar="JSON|@FILE", help="Write JSON that fits this schema.")
