@@ -23,6 +23,29 @@ def logprobs(
 ) -> tuple[float, list[tuple[int, float]]]:
     """A token's log-probability, and the `count` best tokens with theirs."""
 
+class TruncationTrap:
+    """While it lives, what is cut off these mapped files reads as zeros, and kills nobody."""
+
+    def __init__(self, files: Sequence[os.PathLike[str]], /) -> None: ...
+    @property
+    def fired(self) -> bool: ...
+
+class Rule:
+    """Biases or bans for the next token, by the tokens so far. Samplers can share one."""
+
+class PhraseBias(Rule):
+    """Biases the last token of each phrase, wherever the rest of that phrase has just come."""
+
+    def __init__(self, phrases: Sequence[tuple[Sequence[int], float]], /) -> None: ...
+
+class NoRepeat(Rule):
+    """Bans each token that would end a second run of the same `size` tokens."""
+
+    def __init__(self, size: int, /) -> None: ...
+
+class BanAt(Rule):
+    def __init__(self, position: int, banned: Sequence[int], /) -> None: ...
+
 class Sampler:
     def __init__(
         self,
@@ -38,7 +61,11 @@ class Sampler:
         min_tokens: int,
         stop_ids: Sequence[int],
         seed: int,
-    ) -> None: ...
+        rules: Sequence[Rule] = ...,
+        yielding_rules: Sequence[Rule] = ...,
+    ) -> None:
+        """`yielding_rules` give way where they would ban all that the mask allows."""
+
     def draw(self, logits: NDArray[np.float32], /) -> int:
         """The token for the current position, or `NO_TOKEN`. It changes nothing."""
 

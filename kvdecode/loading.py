@@ -10,7 +10,7 @@ from kvdecode import builder, exports, hub, rewriting, runtime
 from kvdecode.contract import Contract
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.exports.finding import exports_beside, find_export
-from kvdecode.exports.identity import stored_precision
+from kvdecode.exports.identity import stored_precision, weight_files
 from kvdecode.manifest import GpuTarget
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
 
@@ -45,29 +45,75 @@ def load(
             "variant chooses an ONNX export, and calibration needs the original checkpoint. "
             "Leave one of them out."
         )
-    weights = builder.calibrated(source, precision, calibration) if calibration else source
-    export = find_export(weights, precision, device.name, variant, converts=rewrite)
+    hub.refuse_adapter(source)
+    export = None
+    if calibration is None:
+        export = find_export(source, precision, device.name, variant, converts=rewrite)
     if export is None:
-        if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
-            device = runtime.Device()  # The GPU graphs are 16-bit.
-        folder, target = _prepare(weights, precision, device)
-        runner = runtime.open_built(folder, options, device, target)
-        with suppress(ModelError):
-            return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
-        # Those were the cache's copies. The error must name the files that the user can correct.
-        return Loaded(runner, *_text(source, runner, [source.text_folder()], tokenizer), [folder])
+        loaded = _load_checkpoint(source, options, device, precision, calibration, tokenizer)
+    else:
+        loaded = _load_export(source, export, options, device, precision, rewrite, tokenizer)
+    source.keep()
+    return loaded
 
-    files = [path for path in (export.graph, export.start_graph) if path is not None]
-    rewritten, notes = _rewrite(export, precision, options, device) if rewrite else (None, [])
-    if rewritten is not None:
-        runner = runtime.open_built(rewritten.folder, options, device, rewritten.target)
-        text = _text(source, runner, export.text_folders, tokenizer)
-        return Loaded(runner, *text, [*files, rewritten.folder], notes=notes)
 
-    opened = exports.open_export(export, options, device)
-    text = _text(source, opened.runner, export.text_folders, tokenizer)
-    notes += opened.notes
-    return Loaded(opened.runner, *text, files, opened.contract, opened.repairs, notes)
+def _load_checkpoint(
+    source: hub.Source,
+    options: runtime.Options,
+    device: runtime.Device,
+    precision: str,
+    calibration: builder.Calibration | None,
+    tokenizer: str | os.PathLike[str] | None,
+) -> Loaded:
+    if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
+        device = runtime.Device()  # The GPU graphs are 16-bit.
+    folder, target = _prepare(source, precision, calibration, device)
+    runner = runtime.open_built(folder, options, device, target)
+    with suppress(ModelError):
+        return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
+    # Those were the cache's copies. The error must name the files that the user can correct.
+    return Loaded(runner, *_text(source, runner, [source.text_folder()], tokenizer), [folder])
+
+
+def _load_export(
+    source: hub.Source,
+    export: exports.Export,
+    options: runtime.Options,
+    device: runtime.Device,
+    precision: str,
+    rewrite: bool,
+    tokenizer: str | os.PathLike[str] | None,
+) -> Loaded:
+    graphs = [path for path in (export.graph, export.start_graph) if path is not None]
+    files = weight_files(export)
+    _check_export_fits(export, files)
+    watch, mapped = hub.Watch(files), runtime.MappedFiles(files)
+    with mapped:
+        rewritten, notes = _rewrite(export, precision, options, device) if rewrite else (None, [])
+        if rewritten is None:
+            opened = exports.open_export(export, options, device)
+            runner: runtime.Runner = opened.runner
+            runner.mapped = mapped
+        else:
+            runner = runtime.open_built(rewritten.folder, options, device, rewritten.target)
+    text = _text(source, runner, export.text_folders, tokenizer)
+    watch.check()
+    if rewritten is None:
+        return Loaded(runner, *text, graphs, opened.contract, opened.repairs, notes + opened.notes)
+    return Loaded(runner, *text, [*graphs, rewritten.folder], notes=notes)
+
+
+def _check_export_fits(export: exports.Export, files: Sequence[Path]) -> None:
+    """It is probed on the CPU as it is, whatever device and precision it will run in."""
+    memory = builder.Memory("cpu", runtime.usable_memory())
+    size = sum(file.stat().st_size for file in files if file.is_file())
+    if not memory.holds(size):
+        stored = stored_precision(export.graph)
+        sizes = {
+            name: size * bits / builder.BITS.get(stored, 4) for name, bits in builder.BITS.items()
+        }
+        start = "Use a smaller variant, or the model's checkpoint at"
+        raise memory.refusal(str(export.graph), stored, sizes | {stored: size}, start)
 
 
 def _rewrite(
@@ -86,11 +132,17 @@ def _rewrite(
 
 
 def _prepare(
-    source: hub.Source, precision: str, device: runtime.Device
+    source: hub.Source,
+    precision: str,
+    calibration: builder.Calibration | None,
+    device: runtime.Device,
 ) -> tuple[Path, GpuTarget | None]:
     try:
-        target = device.target(builder.stored_dtype(source, precision)) if device.gpu else None
-        return builder.prepare(source, precision, target), target
+        if size := device.memory():
+            builder.check_fits(source, precision, builder.Memory(device.name, size))
+        weights = builder.calibrated(source, precision, calibration) if calibration else source
+        target = device.target(builder.stored_dtype(weights, precision)) if device.gpu else None
+        return builder.prepare(weights, precision, target), target
     except ModelError as error:
         if names := exports_beside(source):
             raise ModelError(

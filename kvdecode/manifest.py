@@ -12,6 +12,7 @@ VERSION = 5
 """Raise this when the manifest, the custom ops or the packed weight layout changes."""
 
 FILE_NAME = "manifest.json"
+WEIGHTS_FILE = "weights.bin"
 
 _KV_DTYPES = {"fp32", "fp16", "bf16", "int8"}
 # Memory is sized by these before the graph can contradict them.

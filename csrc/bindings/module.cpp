@@ -2,6 +2,7 @@
 #include <array>
 
 #include "base/bandwidth.h"
+#include "base/truncation.h"
 #include "bindings/bindings.h"
 #include "kernels/attention.h"
 #include "kernels/table.h"
@@ -32,6 +33,9 @@ PYBIND11_MODULE(_core, module) {
   module.def("instruction_set", [] { return kvd::kernels().name; });
   module.def("choose_instruction_set", kvd::choose_instruction_set);
   module.def("read_bandwidth", kvd::read_bandwidth);
+  pybind11::class_<kvd::TruncationTrap>(module, "TruncationTrap")
+      .def(pybind11::init<const std::vector<std::filesystem::path>&>())
+      .def_property_readonly("fired", &kvd::TruncationTrap::fired);
   kvd::bind_sampling(module);
   kvd::bind_devices(module);
   kvd::bind_sessions(module);

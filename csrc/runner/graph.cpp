@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <tuple>
 
 namespace kvd {
 
@@ -16,6 +17,8 @@ Graph::Graph(ort::SessionSettings settings, std::shared_ptr<Device> device, bool
 }
 
 Graph::~Graph() {
+  // A session waits for its threads to end, and in a forked child they never will.
+  if (process_ != process_id()) std::ignore = session_.release();
   device_->dispose(
       [session = session_.release()] { std::default_delete<ort::Session>{}(session); });
 }

@@ -49,6 +49,7 @@ class Graph {
   std::shared_ptr<Device> device_;
   std::optional<ops::Domain> domain_;
   std::unique_ptr<ort::Session> session_;
+  int process_ = process_id();
   bool made_to_capture_;
   bool captures_;
   Index captured_runs_ = 0;

@@ -33,6 +33,15 @@ FAMILIES = {
     "smollm3": SMOLLM3,
 }
 """By `model_type`."""
+_WRAPPERS = (
+    "DataParallel",
+    "DeepSpeedEngine",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "OptimizedModule",
+    "PeftModelForCausalLM",
+)
+"""Classes that trainers put around a model, and then save as its own."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,9 @@ def describe(values: Mapping[str, Any], where: str) -> Architecture:
     config = Config(values, where)
     family = config.choice("model_type", FAMILIES)
     classes = config.get("architectures") or list(family.classes)
-    if not isinstance(classes, list) or not any(name in family.classes for name in classes):
+    if not isinstance(classes, list) or not any(
+        name in _WRAPPERS or str(name).removeprefix("FSDP") in family.classes for name in classes
+    ):
         config.unsupported(
             "architectures", f"Use a model that generates text: a {family.classes[0]}."
         )

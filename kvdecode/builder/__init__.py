@@ -9,12 +9,22 @@ from typing import Literal
 
 from kvdecode import manifest
 from kvdecode.builder.calibration import Calibration, calibrated
+from kvdecode.builder.footprint import BITS, Memory, check_fits
 from kvdecode.builder.record import PRECISIONS, RECORD_FILE, Record, check_precision_name
 from kvdecode.errors import DeviceError
-from kvdecode.hub import Source, cached, recall, remember
+from kvdecode.hub import Source, Watch, cached, recall, refuse_adapter, remember
 from kvdecode.manifest import GpuTarget
 
-__all__ = ["Calibration", "build", "calibrated", "prepare", "stored_dtype"]
+__all__ = [
+    "BITS",
+    "Calibration",
+    "Memory",
+    "build",
+    "calibrated",
+    "check_fits",
+    "prepare",
+    "stored_dtype",
+]
 
 
 def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> Path:
@@ -23,11 +33,7 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
     They are for the CPU, unless there is a `target`.
     """
     check_precision_name(precision)
-    key: dict[str, object] = {
-        "source": source.key(),
-        "precision": precision,
-        "version": manifest.VERSION,
-    }
+    key: dict[str, object] = {"precision": precision, "version": manifest.VERSION}
     if target is not None:
         _check_on_gpu(precision, target.dtype)
         key["target"] = asdict(target)
@@ -44,10 +50,10 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
             gpu_graph.write(weights, target, entry)
         sources.copy_text_files(folder, entry)
         if precision == "auto":
-            remember(_stored_key(source), {"precision": weights.precision})
+            _note_precision(source, weights.precision)
 
     kind = f"calibrated {precision}" if source.made_from else precision
-    return cached(key, make, model=source.owner, kind=f"{kind} for a GPU" if target else kind)
+    return cached(source.origin(), key, make, f"{kind} for a GPU" if target else kind)
 
 
 def stored_dtype(source: Source, precision: str) -> Literal["fp16", "bf16"]:
@@ -67,12 +73,15 @@ def build(
     from kvdecode.builder import built, sources
 
     check_precision_name(precision)
+    refuse_adapter(source)
+    watch = Watch(source.local_files())
     with built.replacing(output) as staging:
         if calibration is not None:
             source = calibrated(source, precision, calibration)
         weights, folder = sources.open_weights(source, precision)
         sources.copy_text_files(folder, staging)
         built.write(weights, staging)
+        watch.check()
 
 
 def _local_record(source: Source, precision: str) -> Record | None:
@@ -84,18 +93,20 @@ def _local_record(source: Source, precision: str) -> Record | None:
 
 
 def _stored_precision(source: Source) -> str:
-    known = (recall(_stored_key(source)) or {}).get("precision")
+    origin = source.origin()
+    known = recall({"precision of": origin.model}).get(origin.version)
     if known in PRECISIONS:
         return str(known)
     from kvdecode.builder import sources
 
     weights, _ = sources.open_weights(source, "auto")
-    remember(_stored_key(source), {"precision": weights.precision})
+    _note_precision(source, weights.precision)
     return weights.precision
 
 
-def _stored_key(source: Source) -> dict[str, str]:
-    return {"precision of": source.key()}
+def _note_precision(source: Source, precision: str) -> None:
+    origin = source.origin()
+    remember({"precision of": origin.model}, {origin.version: precision}, origin.model)
 
 
 def _check_on_gpu(precision: str, dtype: str) -> None:

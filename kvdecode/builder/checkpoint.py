@@ -15,7 +15,9 @@ from kvdecode.builder.fingerprint import fingerprint
 from kvdecode.builder.matrix import FLOAT_FORMATS, Array, slabs
 from kvdecode.builder.tensors import DTYPES, FLOAT_CODES, Tensor, open_checkpoint
 from kvdecode.builder.weights import finite
+from kvdecode.builder.wrappers import usual_names
 from kvdecode.errors import ModelError
+from kvdecode.hub import refuse_adapter_tensors
 
 
 class Checkpoint(Conversion):
@@ -54,16 +56,19 @@ class Checkpoint(Conversion):
         return finite(np.concatenate(runs) if runs[1:] else runs[0], tensor)
 
     def _find_tensors(self, folder: Path) -> dict[str, Tensor]:
+        refuse_adapter_tensors(self._stored, str(folder))
+        usual = usual_names(self._stored, self._locations, str(folder))
         tensors = {}
         for name, location in self._locations.items():
             names = location.names
             if self.spec.tied and name in (EMBEDDING, HEAD):
                 # Savers keep either of two tied tensors.
                 names += self._locations[EMBEDDING].names + self._locations[HEAD].names
-            found = next((self._stored[each] for each in names if each in self._stored), None)
+            found = next((self._stored[usual[each]] for each in names if each in usual), None)
             if found is None:
                 raise ModelError(
                     f"{folder} has no tensor {names[0]}, which config.json implies. "
+                    f"Its first is {min(self._stored, default='missing too')}. "
                     "Use a complete checkpoint with its own config.json."
                 )
             found.check(location.shape, *FLOAT_CODES.values())

@@ -14,6 +14,16 @@ _NORMS = {
 }
 
 
+def format_at(precision: str, spec: Spec, name: str, stored: str, tied: bool) -> str:
+    if precision in FLOATS:
+        return precision
+    if precision == "auto" or name == POSITIONS:
+        return stored
+    if spec.sensitive_head and (name == HEAD or (name == EMBEDDING and tied)):
+        return "bf16" if stored == "bf16" else "fp16"
+    return "int8" if name == EMBEDDING else precision
+
+
 class Conversion(ABC):
     """The part of `Weights` that all sources of floats share."""
 
@@ -23,13 +33,7 @@ class Conversion(ABC):
     """The head has the embedding's values."""
 
     def format(self, name: str) -> str:
-        if self._requested in FLOATS:
-            return self._requested
-        if self._requested == "auto" or name == POSITIONS:
-            return self._stored_format(name)
-        if self.spec.sensitive_head and (name == HEAD or (name == EMBEDDING and self._tied)):
-            return "bf16" if self._stored_format(name) == "bf16" else "fp16"
-        return "int8" if name == EMBEDDING else self._requested
+        return format_at(self._requested, self.spec, name, self._stored_format(name), self._tied)
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
         try:

@@ -12,12 +12,11 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from kvdecode.architectures.spec import HEAD
 from kvdecode.builder.matrix import Array
 from kvdecode.builder.weights import Weights
-from kvdecode.manifest import Manifest
+from kvdecode.manifest import WEIGHTS_FILE, Manifest
 from kvdecode.progress import progress
 
 Dimensions = Sequence[str | int]
 
-WEIGHTS_FILE = "weights.bin"
 _ALIGNMENT = 4096
 
 # ONNX Runtime shares buffers between dimensions of one name, so only equal sizes share a name.

@@ -2,8 +2,9 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
-from kvdecode.architectures import describe
+from kvdecode.architectures import Architecture, describe
 from kvdecode.builder.built import WEIGHTS_FILE, BuiltFolder
 from kvdecode.builder.checkpoint import Checkpoint
 from kvdecode.builder.record import RECORD_FILE, Record
@@ -14,11 +15,8 @@ from kvdecode.hub import Source, read_json, refuse_lfs_pointer, text_files_among
 _CONFIG = "config.json"
 
 
-def open_weights(source: Source, precision: str) -> tuple[Weights, Path]:
-    """The weights, and the folder that has the text files.
-
-    The small files are judged first, so that nobody downloads weights that would be refused.
-    """
+def read_description(source: Source) -> tuple[Record | None, dict[str, Any], Architecture]:
+    """A built folder's record, the config, and what that describes."""
     files = source.files()
     record = Record.read(source.fetch([RECORD_FILE])) if RECORD_FILE in files else None
     if _CONFIG not in files and source.folder is not None:
@@ -27,12 +25,20 @@ def open_weights(source: Source, precision: str) -> tuple[Weights, Path]:
             "Give a folder that transformers' save_pretrained or `kvdecode build` wrote."
         )
     config = read_json(source.fetch([_CONFIG]) / _CONFIG)
-    architecture = describe(config, f"{source.name}/{_CONFIG}")
+    return record, config, describe(config, f"{source.name}/{_CONFIG}")
+
+
+def open_weights(source: Source, precision: str) -> tuple[Weights, Path]:
+    """The weights, and the folder that has the text files.
+
+    The small files are judged first, so that nobody downloads weights that would be refused.
+    """
+    record, config, architecture = read_description(source)
     if record is None:
         folder = source.checkpoint()
         return Checkpoint(folder, config, architecture, precision), folder
     record.check_precision(precision, source.name)
-    folder = source.fetch([WEIGHTS_FILE, *text_files_among(files)])
+    folder = source.fetch([WEIGHTS_FILE, *text_files_among(source.files())])
     return BuiltFolder(folder, record, architecture.spec), folder
 
 

@@ -45,9 +45,17 @@ class Tensor:
         return f"Tensor {self.name} in {self.path}"
 
     def read(self, start: int, stop: int, *, transposed: bool = False) -> Array:
-        """Copy out a range of rows, or of columns as rows. The mapping ends with the call."""
-        whole = np.memmap(self.path, DTYPES[self.dtype], "r", self.offset, self.shape)
-        return np.array((whole.T if transposed else whole)[start:stop], order="C")
+        """A range of rows, or of columns as rows. It maps nothing: the file may be cut short."""
+        dtype, stride = DTYPES[self.dtype], self.size // self.shape[0]
+        shape = (self.shape[0], stop - start) if transposed else (stop - start, *self.shape[1:])
+        values = np.empty(shape, dtype)
+        first = self.offset + start * (dtype.itemsize if transposed else stride)
+        with self.path.open("rb") as file:
+            for index, run in enumerate(values if transposed else [values]):
+                file.seek(first + index * stride)
+                if file.readinto(run.view(np.uint8).data) < run.nbytes:
+                    raise ModelError(f"{self} has been cut short. Fetch the model again.")
+        return values.T.copy() if transposed else values
 
     def chunks(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:

@@ -17,7 +17,8 @@ cache = Typer(help="List or clear the cache of built models.", no_args_is_help=T
 @cache.command("list")
 def _list(as_json: AsJson = False) -> None:
     """Show each entry's size, kind and model."""
-    from kvdecode.hub.cache import entries, location
+    from kvdecode.hub.cache import entries
+    from kvdecode.hub.notes import location
 
     found = entries()
     if as_json:
@@ -45,7 +46,7 @@ def _clear(
         raise ModelError(f"The cache has nothing of {model!r}. See `kvdecode cache list`.")
     forget(model)
     for entry in chosen:
-        remove(entry)
+        remove(entry.folder)
     echo(f"Removed {_total(chosen)}", err=True)
 
 

@@ -16,3 +16,5 @@ class Export:
     """Where its configs and tokenizer may be, the nearest first."""
     model: str
     """Its hub id or its path, by which the user knows its entries in the cache."""
+    branch: str = ""
+    """On the hub, its revision and its file."""

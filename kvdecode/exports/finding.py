@@ -7,7 +7,7 @@ from kvdecode.builder.record import RECORD_FILE, check_precision_name
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.exports import variants
 from kvdecode.exports.export import CONVERTIBLE, Export
-from kvdecode.exports.identity import stored_precision
+from kvdecode.exports.identity import data_names, stored_precision
 
 _GENAI_CONFIG = "genai_config.json"
 
@@ -18,7 +18,6 @@ def find_export(
     """The export to run, or None where the source is a checkpoint or a built model.
 
     If the caller `converts`, an export of floats will do where none has the precision.
-    A choice on the hub is remembered, so that the next load needs no network.
     """
     check_precision_name(precision)
     if variant is not None and not (isinstance(variant, str) and variant):
@@ -55,26 +54,11 @@ def _find_in_folder(
 def _find_on_hub(
     source: hub.Source, precisions: list[str], device: str, variant: str | None
 ) -> Export | None:
-    checkpoint_key = {"checkpoint": source.key()}
-    if variant is None and hub.recall(checkpoint_key) is not None:
-        return None
-    key = {"export": source.key(), "precision": precisions, "device": device, "variant": variant}
-    match hub.recall(key):
-        case {"root": str(root), "graph": str(graph), "start": start, "files": [*files]}:
-            if all(Path(root, name).exists() for name in files):
-                return _export(source, Path(root), graph, start)
-
-    chosen = _choose(source, precisions, device, variant)
-    if chosen is None:
-        if _has_weights(source):
-            hub.remember(checkpoint_key, {"model": source.name})
+    if (chosen := _choose(source, precisions, device, variant)) is None:
         return None
     _refuse_encoder_decoder(source, chosen, source.files())
     start = variants.pair(chosen, source.files())[1]
-    folder, files = _download(source, [chosen, start] if start else [chosen], precisions)
-    if source.cache_only is None:  # else a better variant, or a tokenizer, may be out of sight
-        choice = {"root": str(folder), "graph": chosen, "start": start, "files": files}
-        hub.remember(key, {"model": source.name, **choice})
+    folder = _download(source, [chosen, start] if start else [chosen], precisions)
     return _export(source, folder, chosen, start)
 
 
@@ -160,20 +144,19 @@ def _check_precision(source: hub.Source, graph: Path, precisions: list[str]) -> 
     )
 
 
-def _download(
-    source: hub.Source, graphs: list[str], precisions: list[str]
-) -> tuple[Path, list[str]]:
+def _download(source: hub.Source, graphs: list[str], precisions: list[str]) -> Path:
     """Fetch the graphs, their data and the text files on the way up to the repository's top."""
-    from kvdecode.exports.graph_file import data_files
-
     names = list(graphs)
     for parent in PurePosixPath(graphs[0]).parents:
         names += hub.text_files_among(source.files(), str(parent))
     folder = source.fetch(names)
     _check_precision(source, folder / graphs[0], precisions)
-    paths = {path for graph in graphs for path in data_files(folder / graph)}
-    data = sorted(path.relative_to(folder).as_posix() for path in paths)
-    return source.fetch(data), names + data
+    data = {
+        str(PurePosixPath(graph).parent / name)
+        for graph in graphs
+        for name in data_names(folder / graph)
+    }
+    return source.fetch(sorted(data))
 
 
 def _export(source: hub.Source, root: Path, graph: str, start: str | None) -> Export:
@@ -181,4 +164,5 @@ def _export(source: hub.Source, root: Path, graph: str, start: str | None) -> Ex
     if root.name == "onnx":  # given directly, though the tokenizer is by custom one level up
         folders.append(root.parent)
     model = source.name if source.folder is None else str(root.resolve() / graph)
-    return Export(root / graph, root / start if start else None, tuple(folders), model)
+    branch = f"{source.origin().branch}/{graph}" if source.folder is None else ""
+    return Export(root / graph, root / start if start else None, tuple(folders), model, branch)

@@ -12,7 +12,7 @@ from typing import TypeVar
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 
-from kvdecode import hub
+from kvdecode import hub, runtime
 from kvdecode.errors import ModelError
 from kvdecode.exports.versions import refuse_too_new
 from kvdecode.exports.wire import without_weights
@@ -80,7 +80,11 @@ def _parse(path: Path) -> onnx.ModelProto:
     hub.refuse_lfs_pointer(path)
     if path.stat().st_size == 0:
         raise ModelError(f"{path} is empty, as after a failed download. {_AGAIN}")
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with (
+        runtime.MappedFiles([path]),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
         head = data[:16]
         try:
             model = onnx.load_model_from_string(without_weights(data, _OWN_FILE))

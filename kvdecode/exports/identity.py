@@ -1,77 +1,68 @@
 """What is known of an export's files without reading them again, and what identifies them."""
 
-import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 from kvdecode import hub
 from kvdecode.exports.export import Export
 from kvdecode.exports.settings import config_files
-from kvdecode.progress import progress
 from kvdecode.runtime import library
 
-_FORMAT = 4
+_FORMAT = 5
 """Raise it when the probes or the repairs change. Older findings and rewrites are then not used."""
-_CHUNK = 1 << 22
 
 
-def identity(export: Export) -> dict[str, object]:
-    """It changes with any of the export's files, and with ONNX Runtime."""
-    files = [*_weight_files(export), *config_files(export)]
-    versions = [_version(file) for file in files]
-    return {"export": versions, "onnxruntime": library.start(), "format": _FORMAT}
+def origin(export: Export) -> hub.Origin:
+    watch = hub.Watch([*weight_files(export), *config_files(export)])
+    version = f"{fingerprint(export)} {hub.digest(config_files(export))}"
+    return hub.Origin(export.model, version, export.branch, watch)
+
+
+def findings_key() -> dict[str, object]:
+    """All that what is found of an export depends on, beside its files."""
+    return {"onnxruntime": library.start(), "format": _FORMAT}
 
 
 def fingerprint(export: Export) -> str:
     """Saved contexts record it, so the definition can never change."""
-    files, digest = _weight_files(export), hashlib.sha256()
-    with progress("Reading weights", sum(file.stat().st_size for file in files)) as advance:
-        for file in files:
-            digest.update(f"{file.stat().st_size}\n".encode())
-            with file.open("rb") as data:
-                while chunk := data.read(_CHUNK):
-                    digest.update(chunk)
-                    advance(len(chunk))
-    return digest.hexdigest()
+    return hub.digest(weight_files(export))
 
 
-def _weight_files(export: Export) -> list[Path]:
-    """Each graph, followed by its data."""
-    graphs = [path for path in (export.graph, export.start_graph) if path]
-    return [file for graph in graphs for file in (graph, *_data_of(graph))]
+def weight_files(export: Export) -> list[Path]:
+    """Each graph, followed by its data, which lies beside it or beside the file it links to."""
+    files = []
+    for graph in filter(None, (export.graph, export.start_graph)):
+        files.append(graph)
+        for name in data_names(graph):
+            near, far = graph.parent / name, graph.resolve().parent / name
+            files.append(far if not near.exists() and far.exists() else near)
+    return files
 
 
 def stored_precision(graph: Path) -> str:
+    def read() -> list[str]:
+        from kvdecode.exports.graph_file import weight_precision
+
+        return [weight_precision(graph)]
+
+    return _noted("precision of", graph, read)[0]
+
+
+def data_names(graph: Path) -> list[str]:
+    def read() -> list[str]:
+        from kvdecode.exports.graph_file import data_files
+
+        return [file.relative_to(graph.parent).as_posix() for file in data_files(graph)]
+
+    return _noted("data of", graph, read)
+
+
+def _noted(question: str, graph: Path, read: Callable[[], list[str]]) -> list[str]:
+    """Reading a graph imports `onnx`, which takes longer than the rest of a start."""
     hub.refuse_lfs_pointer(graph)
-    key = {"precision of": _version(graph)}
-    match hub.recall(key):
-        case {"precision": str(precision)}:
-            pass
-        case _:
-            from kvdecode.exports.graph_file import weight_precision
-
-            hub.remember(key, {"precision": (precision := weight_precision(graph))})
-    return precision
-
-
-def _data_of(graph: Path) -> list[Path]:
-    """It lies beside the graph, or beside the file that the graph links to."""
-    key = {"data of": _version(graph)}
-    match hub.recall(key):
-        case {"names": [*names]} if all(isinstance(name, str) for name in names):
-            pass
-        case _:
-            from kvdecode.exports.graph_file import data_files
-
-            names = [str(file.relative_to(graph.parent)) for file in data_files(graph)]
-            hub.remember(key, {"names": names})
-    folders = graph.parent, graph.resolve().parent
-    return [next((f / n for f in folders if (f / n).exists()), folders[0] / n) for n in names]
-
-
-def _version(file: Path) -> list[object] | None:
-    """None for a file that is missing, which reading the graph then explains."""
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return [str(file.resolve()), status.st_size, status.st_mtime_ns]
+    path, version = str(graph.absolute()), [*(hub.Stamp.of(graph) or ())]
+    match hub.recall({question: path}):
+        case {"of": of, "answer": [*answer]} if of == version and answer == [*map(str, answer)]:
+            return answer
+    hub.remember({question: path}, {"of": version, "answer": (answer := read())}, path)
+    return answer

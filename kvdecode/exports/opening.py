@@ -11,7 +11,7 @@ from kvdecode.errors import ModelError
 from kvdecode.exports.export import Export
 from kvdecode.exports.graph import Graph
 from kvdecode.exports.graph_file import read_graph, weight_precision
-from kvdecode.exports.identity import fingerprint, identity
+from kvdecode.exports.identity import findings_key, fingerprint, origin
 from kvdecode.exports.record import Record
 from kvdecode.exports.settings import read_settings
 from kvdecode.exports.study import study
@@ -68,8 +68,7 @@ class _Opening:
 
     def recall(self) -> Record:
         try:
-            key = identity(self._export)
-            folder = hub.cached(key, self._write, model=self._export.model, kind="findings")
+            folder = hub.cached(origin(self._export), findings_key(), self._write, "findings")
             if self._fresh is None:
                 return self._read(folder)
         except ModelError as error:

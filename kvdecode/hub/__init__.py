@@ -1,19 +1,28 @@
 """From a model's name or folder to checked local files, and the cache of built models."""
 
-from kvdecode.hub.cache import cached, recall, remember
+from kvdecode.hub.adapters import refuse_adapter, refuse_adapter_tensors
+from kvdecode.hub.cache import Origin, cached
 from kvdecode.hub.files import read_json, read_text, refuse_lfs_pointer
 from kvdecode.hub.names import locate
+from kvdecode.hub.notes import recall, remember
 from kvdecode.hub.source import Source
 from kvdecode.hub.text_files import TEMPLATE_FOLDER, text_files_among, text_files_in
+from kvdecode.hub.versions import Stamp, Watch, digest
 
 __all__ = [
     "TEMPLATE_FOLDER",
+    "Origin",
     "Source",
+    "Stamp",
+    "Watch",
     "cached",
+    "digest",
     "locate",
     "read_json",
     "read_text",
     "recall",
+    "refuse_adapter",
+    "refuse_adapter_tensors",
     "refuse_lfs_pointer",
     "remember",
     "text_files_among",

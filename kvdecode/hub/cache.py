@@ -5,28 +5,39 @@ of its files' sizes and its small JSON files' checksums, so readers need no lock
 entry's lock, which the operating system frees if they die.
 """
 
-import hashlib
 import json
 import os
 import re
 import shutil
-import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvdecode.atomic import atomic_file, atomic_folder
+from kvdecode.atomic import atomic_folder
 from kvdecode.errors import ModelError
-from kvdecode.hub.files import read_json
+from kvdecode.hub import notes
+from kvdecode.hub.versions import Watch
 
 _RECORD = ".entry.json"
 _CHECKED_BYTES = 1 << 20
-_NOTE = ".note"
-_NAME = re.compile(r"[0-9a-f]{32}")
 _LEFTOVER = re.compile(r"\.([0-9a-f]{32})\.\w+\.(tmp|old)")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What an entry is made from. A new version's entry replaces those of the ones before."""
+
+    model: str
+    """A hub id or an absolute path."""
+    version: str
+    """A commit, or a digest of the content."""
+    branch: str = ""
+    """Versions on different branches of one model do not replace each other."""
+    watch: Watch = field(default_factory=Watch, compare=False, repr=False)
+    """The files that `version` was read from."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +49,27 @@ class Entry:
 
 
 def cached(
-    key: Mapping[str, object], make: Callable[[Path], None], *, model: str = "", kind: str = ""
+    origin: Origin, key: Mapping[str, object], make: Callable[[Path], None], kind: str = ""
 ) -> Path:
-    """The folder that `make` filled for this key, now or before. The key's values are JSON.
+    """The folder that `make` filled for this origin and key, now or before.
 
-    `model` and `kind` tell the user what the entry is.
+    The key's values are JSON. `kind` tells the user what the entry is.
     """
-    entry = _entry(key)
+    key = {**key, "origin": [origin.model, origin.version]}
+    entry = notes.place_of(key)
     root = entry.parent
     if _is_whole(entry):
         return entry
+
+    def fill(folder: Path) -> None:
+        try:
+            make(folder)
+        finally:  # A file that is being saved explains any other error, too.
+            origin.watch.check()
+
+    record = {"key": key, "kind": kind, "version": origin.version, "branch": origin.branch}
     try:
-        _build(entry, {"key": dict(key), "model": model, "kind": kind}, make)
+        _build(entry, {**record, **notes.provenance(origin.model)}, fill)
     except OSError as error:
         if _is_elsewhere(error, root):
             raise
@@ -57,40 +77,13 @@ def cached(
             f"The model cache at {root} cannot be written ({error.strerror or error}). "
             "Free some space, or set KVDECODE_CACHE to a writable folder with room."
         ) from error
+    _remove_superseded(origin)
     return entry
 
 
-def remember(key: Mapping[str, object], value: Mapping[str, object]) -> None:
-    """Keep a small JSON object that saves work. A cache that cannot be written just forgets."""
-    with suppress(OSError, ModelError):
-        path = _entry(key).with_suffix(_NOTE)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as staging:
-            staging.write_text(json.dumps(dict(value)))
-
-
-def recall(key: Mapping[str, object]) -> dict[str, Any] | None:
-    """What `remember` last kept for this key."""
-    return _read_note(_entry(key).with_suffix(_NOTE))
-
-
-def _read_note(path: Path) -> dict[str, Any] | None:
-    try:
-        return read_json(path)
-    except ModelError:
-        return None
-
-
 def entries() -> list[Entry]:
-    """KVDECODE_CACHE may name a folder with other things in it, so a name alone proves nothing."""
     found = []
-    for record in location().glob(f"*/{_RECORD}"):
-        if not _NAME.fullmatch((folder := record.parent).name):
-            continue
-        try:
-            facts = read_json(record)
-        except ModelError:
-            facts = {}
+    for folder, facts in _records():
         with suppress(FileNotFoundError):  # another process is removing it
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             found.append(
@@ -99,50 +92,43 @@ def entries() -> list[Entry]:
     return sorted(found, key=lambda entry: (entry.model, entry.kind, entry.folder))
 
 
-def remove(entry: Entry) -> None:
+def remove(folder: Path) -> None:
     """After the rename, a kill leaves only a leftover, which the next build removes."""
-    doomed = entry.folder.with_name(f".{entry.folder.name}.{os.urandom(6).hex()}.old")
+    doomed = folder.with_name(f".{folder.name}.{os.urandom(6).hex()}.old")
     with suppress(FileNotFoundError):
-        shutil.rmtree(entry.folder.rename(doomed))
+        shutil.rmtree(folder.rename(doomed))
+    folder.with_suffix(".lock").unlink(missing_ok=True)
 
 
 def forget(model: str | None = None) -> None:
-    """Remove what killed builds left, and all that `remember` kept, or kept with this "model"."""
-    if (root := location()).is_dir():
-        for note in root.glob(f"*{_NOTE}"):
-            if not _NAME.fullmatch(note.name.removesuffix(_NOTE)):
-                continue
-            if model is None or (_read_note(note) or {}).get("model") == model:
-                note.unlink(missing_ok=True)
+    """Remove what killed builds left, and all notes or those of one model."""
+    if (root := notes.location()).is_dir():
+        notes.forget(lambda note: model in (None, note.get("model")))
         _remove_leftovers(root, None)
 
 
-def _entry(key: Mapping[str, object]) -> Path:
-    canonical = json.dumps(dict(key), sort_keys=True)
-    return location() / hashlib.sha256(canonical.encode()).hexdigest()[:32]
+def _records() -> Iterator[tuple[Path, dict[str, Any]]]:
+    """KVDECODE_CACHE may name a folder with other things in it, so a name alone proves nothing."""
+    for record in notes.location().glob(f"*/{_RECORD}"):
+        if notes.NAME.fullmatch(record.parent.name):
+            yield record.parent, notes.read_leniently(record)
 
 
-def location() -> Path:
-    if chosen := os.environ.get("KVDECODE_CACHE"):
-        root = chosen
-    elif Path(xdg := os.environ.get("XDG_CACHE_HOME", "")).is_absolute():
-        root = f"{xdg}/kvdecode"
-    else:
-        defaults = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}
-        root = f"{defaults.get(sys.platform, '~/.cache')}/kvdecode"
-    try:
-        return Path(os.path.realpath(Path(root).expanduser()))
-    except RuntimeError as error:
-        raise ModelError(
-            f"There is no home folder for the model cache, {root}. "
-            "Set KVDECODE_CACHE to a writable folder."
-        ) from error
+def _remove_superseded(origin: Origin) -> None:
+    """Trainers save over a checkpoint, or save each in a new folder and delete the oldest."""
+    for folder, facts in _records():
+        is_same = (facts.get("model"), facts.get("branch")) == (origin.model, origin.branch)
+        if (is_same and facts.get("version") != origin.version) or notes.is_orphan(facts):
+            with suppress(OSError):  # It is another user's.
+                remove(folder)
+    with suppress(OSError):
+        notes.forget(notes.is_orphan)
 
 
 def _is_whole(entry: Path) -> bool:
     try:
         record = json.loads((entry / _RECORD).read_bytes())
-        sizes, checksums = record["sizes"].items(), record.get("checksums", {}).items()
+        sizes, checksums = record["sizes"].items(), record["checksums"].items()
         return all((entry / name).stat().st_size == size for name, size in sizes) and all(
             _checksum(entry / name) == checksum for name, checksum in checksums
         )

@@ -1,16 +1,17 @@
 """A model in a local folder."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from kvdecode.errors import ModelError
+from kvdecode.hub.cache import Origin
 from kvdecode.hub.files import refuse_lfs_pointer
-from kvdecode.hub.source import Source
+from kvdecode.hub.source import BUILT_FILES, Source
 from kvdecode.hub.text_files import text_files_in
-
-_MODEL_SUFFIXES = (".safetensors", ".safetensors.index.json", ".onnx", ".onnx_data", ".data")
+from kvdecode.hub.versions import Watch, digest
 
 
 class Folder(Source):
@@ -22,20 +23,37 @@ class Folder(Source):
         self.name = str(path / (graph or ""))
         self.graph = graph
         self.folder = path.resolve()
+        self._origin: Origin | None = None
 
-    def key(self) -> str:
-        stamps = []
+    def origin(self) -> Origin:
+        if self.made_from is not None:
+            return self.made_from.origin()
+        if self._origin is None:
+            files = self.local_files()
+            watch = Watch(files)
+            digests = [[str(file.relative_to(self.folder)), digest([file])] for file in files]
+            version = hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+            self._origin = Origin(str(self.folder), version, watch=watch)
+        return self._origin
+
+    def local_files(self) -> list[Path]:
+        return [*self._weight_files(), *map(self.folder.joinpath, text_files_in(self.folder))]
+
+    def _weight_files(self) -> list[Path]:
+        """Those of the built folder or the checkpoint, whether or not they are all there."""
         try:
-            weights = [p.name for p in self.folder.iterdir() if p.name.endswith(_MODEL_SUFFIXES)]
-            for name in sorted([*weights, *text_files_in(self.folder)]):
-                if (path := self.folder / name).is_file():
-                    status = path.stat()
-                    stamps.append((name, status.st_size, status.st_mtime_ns))
+            names = [path.name for path in self.folder.iterdir()]
         except OSError as error:
             raise ModelError(
                 f"{self.name} cannot be read ({error.strerror}). Check its permissions."
             ) from error
-        return json.dumps([str(self.folder), stamps])
+        chosen = BUILT_FILES if BUILT_FILES[0] in names else self._checkpoint_files(names)
+        return [self.folder / name for name in chosen]
+
+    def has_weights(self) -> bool:
+        if files := self._weight_files():
+            return all(file.exists() for file in files)
+        return any(name.lower().endswith(".onnx") for name in self.files())
 
     def files(self) -> list[str]:
         return list_files(self.folder)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from kvdecode.errors import ModelError
 from kvdecode.hub.folder import Folder
-from kvdecode.hub.repository import Repository
 from kvdecode.hub.source import Source
 
 _PART = r"\w([\w.-]{0,94}\w)?"
@@ -35,6 +34,8 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source
         raise ModelError(f"{model!r} is neither a folder nor a valid hub id. Give {_WANTED}.")
     if revision is not None and (not isinstance(revision, str) or _BAD_REVISION.search(revision)):
         raise ModelError(f"{revision!r} is not a valid revision. Give a branch, tag or commit.")
+    from kvdecode.hub.repository import Repository  # The hub's client is slow to import.
+
     return Repository(model, revision or "main")
 
 

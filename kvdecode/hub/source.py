@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvdecode.errors import ModelError
+from kvdecode.hub.cache import Origin
 from kvdecode.hub.files import read_json, refuse_lfs_pointer
 from kvdecode.hub.text_files import text_files_among
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+BUILT_FILES = ("kvdecode.json", "weights.safetensors")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -31,14 +33,9 @@ class Source(ABC):
     made_from: "Source | None" = None
     """Set if `folder` is itself an entry of the cache."""
 
-    @property
-    def owner(self) -> str:
-        """The hub id or absolute path under which the cache lists what is built from this."""
-        return self.made_from.owner if self.made_from else str(self.folder or self.name)
-
     @abstractmethod
-    def key(self) -> str:
-        """An identity to cache builds under. It is cheap and needs no network."""
+    def origin(self) -> Origin:
+        """This version of the checkpoint and its text files, to cache builds under."""
 
     @abstractmethod
     def files(self) -> list[str]:
@@ -52,6 +49,13 @@ class Source(ABC):
     def text_folder(self) -> Path:
         """A folder with the model's configs, tokenizer and chat templates."""
 
+    def local_files(self) -> list[Path]:
+        """Those of the checkpoint and its text that lie in a folder of the user's."""
+        return []
+
+    def keep(self) -> None:  # noqa: B027 (a folder has only one version)
+        """Say that this version has loaded, and so is the one to use without a network."""
+
     def has_checkpoint(self) -> bool:
         files = self.files()
         return _WEIGHTS in files or _INDEX in files
@@ -62,11 +66,7 @@ class Source(ABC):
         As in transformers, `model.safetensors` wins over an index that lies beside it.
         """
         files = [self.graph] if self.graph else self.files()
-        if _WEIGHTS in files:
-            weights = [_WEIGHTS]
-        elif _INDEX in files:
-            weights = _shards(self.fetch([_INDEX]) / _INDEX)
-        else:
+        if not (weights := self._checkpoint_files(files)):
             raise self._no_weights(files)
         text = self._text_files()
         folder = self.fetch(text)
@@ -77,6 +77,11 @@ class Source(ABC):
         for name in weights:
             refuse_lfs_pointer(folder / name)
         return folder
+
+    def _checkpoint_files(self, files: list[str]) -> list[str]:
+        if _WEIGHTS in files:
+            return [_WEIGHTS]
+        return [_INDEX, *_shards(self.fetch([_INDEX]) / _INDEX)] if _INDEX in files else []
 
     def _text_files(self) -> list[str]:
         return text_files_among(self.files())

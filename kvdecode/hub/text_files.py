@@ -15,6 +15,8 @@ FIXED_NAMES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_OLDER_TOKENIZER = ("vocab.json", "merges.txt")
+"""They count only where there is no `tokenizer.json`."""
 TEMPLATE_FOLDER = "additional_chat_templates"
 """It holds the templates other than the default, such as `tool_use.jinja`."""
 
@@ -24,8 +26,9 @@ _TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/[^./\\][^/\\]*\.jinja")
 def text_files_among(names: Iterable[str], within: str = ".") -> list[str]:
     """Those of a source's files that are the text files of one of its folders."""
     prefix = "".join(f"{part}/" for part in PurePosixPath(within).parts)
-    inner = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
-    return [prefix + name for name in inner if name in FIXED_NAMES or _TEMPLATE.fullmatch(name)]
+    inner = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    fixed = FIXED_NAMES if "tokenizer.json" in inner else FIXED_NAMES + _OLDER_TOKENIZER
+    return [prefix + name for name in inner if name in fixed or _TEMPLATE.fullmatch(name)]
 
 
 def text_files_in(folder: Path) -> list[str]:
@@ -33,5 +36,5 @@ def text_files_in(folder: Path) -> list[str]:
     templates = sorted(
         f"{TEMPLATE_FOLDER}/{path.name}" for path in folder.glob(f"{TEMPLATE_FOLDER}/*")
     )
-    names = text_files_among([*FIXED_NAMES, *templates])
-    return [name for name in names if (folder / name).is_file()]
+    names = [*FIXED_NAMES, *_OLDER_TOKENIZER, *templates]
+    return text_files_among(name for name in names if (folder / name).is_file())

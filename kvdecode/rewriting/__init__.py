@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from kvdecode import hub, manifest, runtime
 from kvdecode.errors import ModelError
 from kvdecode.exports.export import CONVERTIBLE, Export
-from kvdecode.exports.identity import identity, stored_precision
+from kvdecode.exports.identity import findings_key, origin, stored_precision
 from kvdecode.manifest import GpuTarget
 from kvdecode.rewriting.refusal import RefusalError, require
 from kvdecode.rewriting.verdict import Verdict
@@ -50,8 +50,9 @@ def rewrite(
 
         return Maker(export, options.thread_count())
 
-    key = identity(export) | {"rewritten": _VERSION, "version": manifest.VERSION}
-    folder = _cached(export, key, "rewrite", lambda entry: maker().write_exact(entry))
+    source = origin(export)
+    key = findings_key() | {"rewritten": _VERSION, "version": manifest.VERSION}
+    folder = _cached(source, key, "rewrite", lambda entry: maker().write_exact(entry))
     verdict = Verdict.read(folder)
     require(verdict.accepted, verdict.note)
     require(
@@ -61,15 +62,15 @@ def rewrite(
     if precision != stored or target is not None:
         key |= {"precision": precision, "target": target and asdict(target)}
         kind = f"rewrite to {precision}" + " for a GPU" * bool(target)
-        folder = _cached(export, key, kind, lambda to: maker().write_as(to, precision, target))
+        folder = _cached(source, key, kind, lambda to: maker().write_as(to, precision, target))
     return Rewritten(folder, target, f"Rewritten. In {stored}, a probe showed {verdict.note}.")
 
 
 def _cached(
-    export: Export, key: dict[str, object], kind: str, make: Callable[[Path], None]
+    source: hub.Origin, key: dict[str, object], kind: str, make: Callable[[Path], None]
 ) -> Path:
     try:
-        return hub.cached(key, make, model=export.model, kind=kind)
+        return hub.cached(source, key, make, kind)
     except ModelError as error:
         if isinstance(error.__cause__, OSError):
             raise RefusalError(f"the model cache cannot be written ({error.__cause__})") from error

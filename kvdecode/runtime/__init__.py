@@ -4,6 +4,8 @@ from kvdecode._core import NO_TOKEN, UNSOUND, logprobs
 from kvdecode.runtime.built import open_built
 from kvdecode.runtime.device import Device, open_device
 from kvdecode.runtime.export import Embedding, ExportRunner, rehearse
+from kvdecode.runtime.machine import usable_memory
+from kvdecode.runtime.mapped import MappedFiles
 from kvdecode.runtime.options import Options
 from kvdecode.runtime.paged import PagedRunner
 from kvdecode.runtime.runner import Limits, Row, Runner, dtype_named
@@ -17,6 +19,7 @@ __all__ = [
     "Embedding",
     "ExportRunner",
     "Limits",
+    "MappedFiles",
     "Options",
     "PagedRunner",
     "Row",
@@ -28,4 +31,5 @@ __all__ = [
     "open_built",
     "open_device",
     "rehearse",
+    "usable_memory",
 ]

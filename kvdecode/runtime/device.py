@@ -54,6 +54,10 @@ class Device:
             return sys.maxsize
         return ((1 << 32) - 1 if self.is_cuda else 128 << 20) // item_bytes
 
+    def memory(self) -> int | None:
+        """The bytes that a model can have here, if that is known."""
+        return usable_memory() if self.gpu is None else self.gpu.free_memory()
+
     def kv_room(self) -> tuple[int, int]:
         """The bytes that KV takes by default, and that it may take for just one sequence."""
         if self.gpu is None:

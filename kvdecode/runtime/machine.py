@@ -3,11 +3,13 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_LIMITS = Path("/proc/self/limits")
 _CPUS = Path("/sys/devices/system/cpu")
 
 
@@ -30,10 +32,12 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """Bytes of physical memory within the cgroup's limit."""
+    """Bytes of physical memory within the limits of the cgroup and of `ulimit -v`."""
     total = 8 << 30
     with contextlib.suppress(AttributeError, ValueError):
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if found := re.search(r"^Max address space +(\d+)", _read(_LIMITS), re.MULTILINE):
+        total = min(total, int(found[1]))
     for group in _groups("memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
-from kvdecode.manifest import GpuTarget, Manifest, plane_cells
+from kvdecode.manifest import WEIGHTS_FILE, GpuTarget, Manifest, plane_cells
 from kvdecode.runtime.device import Device
+from kvdecode.runtime.mapped import MappedFiles
 from kvdecode.runtime.options import Options
 from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Runner, dtype_named
 from kvdecode.runtime.session import Session, explaining_memory
@@ -73,6 +74,7 @@ class PagedRunner(Runner):
             caches=len(caches),
             limits=limits,
             native=native,
+            mapped=MappedFiles([] if device.gpu else [folder / WEIGHTS_FILE]),
         )
 
     def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kvdecode import _core
 from kvdecode.runtime.array_sampler import cupy_sampler
+from kvdecode.runtime.mapped import MappedFiles
 from kvdecode.runtime.sampler import Sampler
 from kvdecode.runtime.session import Session
 
@@ -60,6 +61,8 @@ class Runner(ABC):
     caches: int
     limits: Limits
     native: _core.Runner
+    mapped: MappedFiles = field(default_factory=MappedFiles)
+    """The files that the session reads at each step."""
 
     def __post_init__(self) -> None:
         self.logits = self.native.logits()
@@ -78,7 +81,7 @@ class Runner(ABC):
         if hasattr(self, "native"):
             self.kv_bytes = 0
             self._draw = None  # it borrows the device's stream
-            del self.native, self.logits, self.session
+            del self.native, self.logits, self.session, self.mapped
 
     def first_bad_cache(self, pages: list[int], length: int) -> str | None:
         """The name of the first cache that holds a NaN or an infinity for this sequence."""
@@ -89,6 +92,10 @@ class Runner(ABC):
         """Each row's token, `NO_TOKEN` or `UNSOUND`. The results are left in `logits`,
         unless nobody reads them and the device can draw the tokens itself.
         """
+        with self.mapped:
+            return self._step(rows)
+
+    def _step(self, rows: Sequence[Row]) -> list[int]:
         if (draw := self._draw) is not None:
             drawing = [i for i, row in enumerate(rows) if row[3]]
             samplers = [

@@ -185,7 +185,11 @@ def test_version():
     ("group", "target", "python_only"),
     [
         (ModelOptions, LLM, {"model"}),
-        (SamplingOptions, SamplingParams, {"logprobs", "prompt_logprobs", "logits_processor"}),
+        (
+            SamplingOptions,
+            SamplingParams,
+            {"logprobs", "prompt_logprobs", "logits_processor", "cache_salt"},
+        ),
     ],
 )
 def test_options_mirror_the_python_arguments_and_are_documented(group, target, python_only):

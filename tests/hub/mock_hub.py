@@ -15,6 +15,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(self.headers)
         if hub.down:
             return None
+        if hub.faults and hub.faults[0][0] in self.path:
+            return self.answer(hub.faults.pop(0)[1], {})
         listing = self.path.startswith(f"/api/models/{REPO}/revision/")
         if not listing and not self.path.startswith(f"/{REPO}/resolve/"):
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})

@@ -4,16 +4,19 @@ import errno
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
+from kvdecode import hub
 from kvdecode.errors import ModelError
-from kvdecode.hub import cached
+from kvdecode.hub import Origin
 
+cached = partial(hub.cached, Origin("org/model", "1"))
 KEY = {"model": "a"}
 BUILDER = """
 import sys
-from kvdecode.hub import cached
+from kvdecode.hub import Origin, cached
 
 def make(folder):
     (folder / "weights").write_text("theirs")
@@ -21,7 +24,7 @@ def make(folder):
     sys.stdin.readline()
 
 print("started", flush=True)
-print(cached({"model": "a"}, make), "filelock" in sys.modules, flush=True)
+print(cached(Origin("org/model", "1"), {"model": "a"}, make), "filelock" in sys.modules, flush=True)
 """
 
 

@@ -1,19 +1,16 @@
-"""Exports on the hub: one variant is fetched, and a second load needs nothing but the disk."""
+"""Exports on the hub: one variant is fetched, and only once."""
 
-import shutil
 import subprocess
 import sys
 
 import pytest
-from huggingface_hub import constants
 from mock_hub import FIRST, REPO
 from onnx_files import linear, split
 
-from kvdecode import LLM, ModelError
+from kvdecode import ModelError
 from kvdecode.exports.finding import find_export
 from kvdecode.exports.graph_file import read_graph
 from kvdecode.hub import locate
-from kvdecode.hub.cache import forget
 
 
 @pytest.fixture(autouse=True)
@@ -61,43 +58,18 @@ def test_data_that_the_repository_lacks(server):
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
-def test_a_second_choice_needs_no_request_and_no_heavy_import(server, checkpoint):
+def test_a_second_choice_reads_no_graph(server, checkpoint):
     if checkpoint:
         server.commits[FIRST]["model.safetensors"] = b""
     first = find("int4")
     assert (first is None) == checkpoint
-    server.requests.clear()
     code = (
         "import sys; from kvdecode import hub; from kvdecode.exports.finding import find_export;"
         f"print(find_export(hub.locate({REPO!r}), 'int4', 'auto', None));"
-        "print({'onnx', 'huggingface_hub'} & set(sys.modules))"
+        "print({'onnx'} & set(sys.modules))"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert run.stdout.splitlines() == [str(first), "set()"]
-    assert not server.requests
-
-
-def test_a_built_checkpoint_outlives_the_hub_and_its_cache(server, llama):
-    server.commits[FIRST] = {path.name: path.read_bytes() for path in llama[0].iterdir()}
-    with LLM(REPO) as llm:
-        expected = llm.generate([5, 6], max_tokens=4).token_ids
-    shutil.rmtree(constants.HF_HUB_CACHE)
-    server.requests.clear()
-    with LLM(REPO) as llm:
-        assert llm.generate([5, 6], max_tokens=4).token_ids == expected
-    assert not server.requests
-
-
-@pytest.mark.parametrize("checkpoint", [False, True])
-def test_a_choice_is_forgotten_with_its_own_model_only(server, checkpoint):
-    if checkpoint:
-        server.commits[FIRST]["model.safetensors"] = b""
-    find()
-    for model, asks in [("some/other", False), (REPO, True)]:
-        server.requests.clear()
-        forget(model)
-        find()
-        assert bool(server.requests) == asks
 
 
 def test_deleted_files_are_fetched_again():

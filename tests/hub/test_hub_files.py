@@ -63,21 +63,22 @@ def test_folder_lists_and_serves_its_files(tmp_path):
     assert source.folder == source.checkpoint() == source.text_folder() == tmp_path
 
 
-def test_folder_key_follows_only_the_files_that_matter(tmp_path, monkeypatch):
+def test_a_folders_version_follows_only_the_content_of_the_files_that_matter(tmp_path, monkeypatch):
     weights = tmp_path / "model.safetensors"
     weights.write_text("a")
-    keys = [locate(tmp_path).key()]
-    (tmp_path / "README.md").write_text("notes")
+    origins = [locate(tmp_path).origin()]
+    for name in ("README.md", "optimizer.safetensors"):
+        (tmp_path / name).write_text("notes")
+    os.utime(weights, ns=(1, 1))
     monkeypatch.chdir(tmp_path)
-    assert locate(".").key() == keys[0]
+    assert locate(".").origin() == origins[0]
+    weights.write_text("b")
     os.utime(weights, ns=(1, 1))
-    keys.append(locate(".").key())
-    weights.write_text("ab")
-    os.utime(weights, ns=(1, 1))
-    keys.append(locate(".").key())
-    (tmp_path / "chat_template.jinja").write_text("")
-    keys.append(locate(".").key())
-    assert len(set(keys)) == 4
+    origins.append(locate(".").origin())
+    for name in ("chat_template.jinja", "vocab.json"):
+        (tmp_path / name).write_text("")
+        origins.append(locate(".").origin())
+    assert len(set(origins)) == 4
 
 
 @pytest.mark.parametrize(
@@ -148,9 +149,9 @@ def test_hub_ids_are_those_of_the_hub_client(name):
         assert accepted
 
 
-def test_locating_imports_nothing_heavy():
+def test_locating_a_folder_imports_nothing_heavy():
     code = (
-        "import sys, kvdecode.hub as hub; hub.locate('a/b').key();"
+        "import sys, kvdecode.hub as hub; hub.locate('.').origin();"
         "assert not {'huggingface_hub', 'filelock'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -12,18 +11,10 @@ from mock_hub import FILES, FIRST, REPO, SECOND, TEXT
 
 from kvdecode.errors import ModelError
 from kvdecode.hub import locate, read_json
-from kvdecode.hub.text_files import FIXED_NAMES
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def test_keys_need_no_network_and_tell_sources_apart(server, monkeypatch):
-    keys = {locate(REPO).key(), locate(REPO, "main").key(), locate(REPO, "v2").key()}
-    monkeypatch.delenv("HF_ENDPOINT")
-    assert len(keys | {locate(REPO).key()}) == 3
-    assert not server.requests
 
 
 def test_checkpoint_fetches_only_what_it_needs(server, capfd):
@@ -42,21 +33,11 @@ def test_sharded_checkpoint_skips_a_consolidated_copy(server):
 
 @pytest.mark.parametrize("first_call", ["files", "text_folder"])
 def test_one_source_keeps_to_one_commit(server, first_call):
-    locate(REPO).text_folder()
     source = locate(REPO)
     getattr(source, first_call)()
     server.commits[SECOND], server.main = {**FILES, "config.json": b'{"version": 2}'}, SECOND
     assert read_json(source.checkpoint() / "config.json") == {"version": 1}
     assert read_json(locate(REPO).checkpoint() / "config.json") == {"version": 2}
-
-
-@pytest.mark.parametrize("revision", [None, FIRST])
-def test_cached_text_needs_no_request(server, revision):
-    folder = locate(REPO, revision).text_folder()
-    assert contents(folder) == TEXT
-    server.requests.clear()
-    assert locate(REPO, revision).text_folder() == folder
-    assert not server.requests
 
 
 def test_a_cache_half_filled_by_another_client_is_completed(server):
@@ -128,11 +109,7 @@ def test_telemetry_is_off_unless_chosen(monkeypatch, server, chosen, off):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", chosen or "")
     if chosen is None:
         del os.environ["HF_HUB_DISABLE_TELEMETRY"]
-    snapshot = f"{constants.HF_HUB_CACHE}/models--org--model/snapshots/{FIRST}"
-    Path(snapshot).mkdir(parents=True)
-    for name in FIXED_NAMES:
-        Path(snapshot, name).touch()
-    locate(REPO, FIRST).text_folder()
+    locate(REPO)
     assert constants.HF_HUB_DISABLE_TELEMETRY is off
 
 

@@ -66,5 +66,5 @@ def test_threads_are_the_physical_cores_within_the_affinity(host, llama, monkeyp
 )
 def test_the_default_cache_and_length_keep_to_the_memory_limit(host, llama, files):
     host(files)
-    stats = LLM(llama[0]).stats()
+    stats = LLM(llama[0], precision="int8", kv_dtype="fp32").stats()
     assert (stats.kv_bytes, stats.max_length) == (1 << 17, 256)

@@ -47,8 +47,8 @@ def calibrated(source: Source, precision: str, calibration: Calibration) -> Sour
         with workers(calibration.threads) as run:
             built.write(Calibrated(exact, sequences, run), entry, "Calibrating")
 
-    key = {"source": source.key(), "calibration": [VERSION, calibration.key]}
-    result = locate(cached(key, make, model=source.owner, kind="calibration"))
+    key = {"calibration": [VERSION, calibration.key]}
+    result = locate(cached(source.origin(), key, make, "calibration"))
     result.made_from = source
     return result
 

@@ -11,13 +11,13 @@ from kvdecode.builder.calibration import VERSION
 from kvdecode.builder.calibration.rounding import Rounding
 from kvdecode.builder.calibration.stream import DAMPING, Stream
 from kvdecode.builder.calibration.workers import Run
+from kvdecode.builder.footprint import BITS
 from kvdecode.builder.matrix import Array, Rows
 from kvdecode.builder.quantise import convert, expand
 from kvdecode.builder.weights import Weights
 from kvdecode.errors import ModelError
 
 MOST_BITS = 5.5
-_BITS = {"int4": 4.5, "int8": 8.5, "fp16": 16, "bf16": 16, "fp32": 32}
 _SHARED_DAMPING = 1.0
 """A head that is also the embedding has its values read as they are, so they count as much."""
 
@@ -85,7 +85,7 @@ def _formats(exact: Weights, head: str) -> dict[str, str]:
         formats[head] = "bf16" if exact.format(head) == "bf16" else "fp16"
     for name in (EMBEDDING, head):
         wider = formats | {name: "int8"}
-        bits = sum(_BITS[wider[each]] * size for each, size in sizes.items()) / sum(sizes.values())
+        bits = sum(BITS[wider[each]] * size for each, size in sizes.items()) / sum(sizes.values())
         if formats[name] == "int4" and bits <= MOST_BITS:
             formats = wider
     return formats
