@@ -23,6 +23,7 @@ from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts, is_chat
 from kvdecode.errors import ModelError, RequestError
+from kvdecode.forks import on_fork, refuse_forked
 from kvdecode.params import Message, Prompt, SamplingParams, combine, is_whole
 from kvdecode.results import Completion, Delta
 
@@ -53,7 +54,7 @@ def _all_or_nothing(
 
     @functools.wraps(method)
     def call(self: "Context", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        self._loop.check_caller()
+        self._check_caller()
         with self._lock:
             if not self._release.alive:
                 raise RequestError("This context is closed.")
@@ -89,10 +90,12 @@ class Context:
         self._reply: _Reply | None = None
         self._lock = threading.RLock()
         self._release = weakref.finalize(self, loop.release, sequence)
+        self._is_lost = False
+        on_fork(self, Context._note_if_busy)
 
     @property
     def token_ids(self) -> list[int]:
-        self._loop.check_caller()
+        self._check_caller()
         with self._lock:
             self._absorb_reply()
             return self._sequence.tokens.copy()
@@ -216,6 +219,17 @@ class Context:
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
+
+    def _note_if_busy(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._is_lost = True
+
+    def _check_caller(self) -> None:
+        self._loop.check_caller()
+        if self._is_lost:
+            refuse_forked("this context")
 
     def _become(self, ids: list[int]) -> None:
         """Hold these tokens, keeping the KV of those that do not change."""

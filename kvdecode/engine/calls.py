@@ -92,10 +92,9 @@ def deltas(
     return started
 
 
-def drain(outbox: deque[Delta]) -> list[Delta]:
+def drain(outbox: deque[Delta], into: list[Delta] | None = None) -> list[Delta]:
     """Empty an outbox that other threads may be filling, or emptying too."""
-    taken = []
-    with suppress(IndexError):
-        while outbox:
-            taken.append(outbox.popleft())
+    taken = [] if into is None else into
+    with suppress(IndexError):  # In one native call, so that no Ctrl-C finds a delta in neither.
+        taken.extend(iter(outbox.popleft, None))
     return taken

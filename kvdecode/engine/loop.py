@@ -107,7 +107,8 @@ class Loop:
             if self.speculator is not None:
                 self.speculator.close()
 
-        if not sys.is_finalizing():  # by then, a stopped daemon thread may hold the turn
+        # At exit, a stopped daemon thread may hold the turn.
+        if not (sys.is_finalizing() or self._turns.is_lost):
             self._turns.take(turn)
 
     def stats(self) -> Stats:
@@ -137,6 +138,8 @@ class Loop:
         )
 
     def _check_open(self) -> None:
+        if self._turns.is_lost:
+            self.check_caller()
         if self.closed:
             raise RequestError("This LLM is closed.")
 

@@ -45,11 +45,19 @@ class Engine:
         The list is empty after a step that only read part of a prompt.
         """
         self._loop.step_unless(lambda: self._outbox or not self._tasks)
-        deltas = calls.drain(self._outbox)
-        for delta in deltas:
-            if delta.finish_reason is not None:
-                self._tasks.pop(delta.request_id, None)
-        return deltas
+        deltas: list[Delta] = []
+        ended: dict[int, Generation] = {}
+        try:
+            calls.drain(self._outbox, deltas)
+            for delta in deltas:
+                if delta.finish_reason is not None and delta.request_id in self._tasks:
+                    ended[delta.request_id] = self._tasks[delta.request_id]
+                    del self._tasks[delta.request_id]
+            return deltas
+        except BaseException:  # A Ctrl-C. The next call returns them.
+            self._tasks |= ended
+            self._outbox.extendleft(deltas[::-1])
+            raise
 
     def cancel(self, request_id: int) -> None:
         """End a request with a "cancelled" delta. One that has already ended is left alone."""

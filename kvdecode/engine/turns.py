@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kvdecode.errors import RequestError
+from kvdecode.forks import on_fork, refuse_forked
 
 T = TypeVar("T")
 
@@ -21,6 +22,9 @@ class Turns:
         self._waiting = 0
         self._queue: list[int] = []
         """Threads in `take`. They go first, or a thread that keeps stepping would starve them."""
+        self.is_lost = False
+        """The process was forked during another thread's turn, which will never end."""
+        on_fork(self, Turns._forget_other_threads)
 
     def take(self, work: Callable[[], T]) -> T:
         """Do `work` alone."""
@@ -63,7 +67,7 @@ class Turns:
     def take_if_free(self, work: Callable[[], object]) -> None:
         me = threading.get_ident()
         # At exit, a daemon thread may have been stopped while it held the lock.
-        if self._holder is not None or sys.is_finalizing():
+        if self._holder is not None or self.is_lost or sys.is_finalizing():
             return
         try:
             with self._lock:
@@ -78,10 +82,18 @@ class Turns:
 
     def identify(self) -> int:
         """The calling thread, which must not be inside a turn: it would wait for itself."""
+        if self.is_lost:
+            refuse_forked("this LLM")
         me = threading.get_ident()
         if self._holder == me:
             raise RequestError("A logits processor cannot call the model that is running it.")
         return me
+
+    def _forget_other_threads(self) -> None:
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting, self._queue = 0, []
+        self.is_lost |= self._holder not in (None, threading.get_ident())
 
     def _wait(self) -> None:
         self._waiting += 1

@@ -116,3 +116,22 @@ def test_an_interrupt_in_the_model_keeps_the_cache(folder, monkeypatch, speculat
         context.generate()
     assert context.generate(max_tokens=1).cached_tokens == 95
     audit(llm)
+
+
+def test_an_interrupted_engine_step_loses_no_delta(talker):
+    llm, params = small(talker, 4), SAMPLED | {"max_tokens": 2}
+    wanted = [cold(talker).generate(ids(3, seed), **params) for seed in range(2)]
+    for point in itertools.count():
+        requests = [llm.engine.submit(ids(3, seed), **params) for seed in range(2)]
+        deltas = llm.engine.step()
+        hit = interrupted(lambda into=deltas: into.extend(llm.engine.step()), point)
+        while llm.engine.pending:
+            deltas += llm.engine.step()
+        for request, completion in zip(requests, wanted, strict=True):
+            own = [delta for delta in deltas if delta.request_id == request]
+            assert [delta.token_ids for delta in own] == [[t] for t in completion.token_ids]
+            assert "".join(delta.text for delta in own) == completion.text
+        assert_idle(llm)
+        if not hit:
+            break
+    assert point > 20
