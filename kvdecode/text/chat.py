@@ -10,6 +10,7 @@ from kvdecode.text.backend import Backend
 from kvdecode.text.messages import Message, check_messages, has_parts, join_parts, plain
 from kvdecode.text.shield import Shield
 from kvdecode.text.template import render
+from kvdecode.text.template_budget import RunawayError
 from kvdecode.text.tool_prompt import spell_out
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
@@ -96,6 +97,8 @@ def _reads_parts(rendered: Callable[[list[Message]], str], messages: list[Messag
         labels.update(texts)
     try:
         text = rendered(trial)
+    except RunawayError:
+        raise
     except RequestError:
         return False
     return "trial-field" not in text and labels <= set(re.findall(r"trial-text-\d+-\d+-", text))

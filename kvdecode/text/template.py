@@ -10,13 +10,17 @@ from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvdecode.errors import ModelError, RequestError
+from kvdecode.text.template_budget import Budget, budget
+from kvdecode.text.template_sandbox import BoundedEnvironment
+
+_LONGEST_SOURCE = 500_000
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
     template = _compile(source)
+    outer = budget.set(Budget(variables))
     try:
         return template.render(variables)
     except RequestError:
@@ -31,6 +35,8 @@ def render(source: str, variables: dict[str, Any]) -> str:
             f"The model's chat template failed on these messages: {error}. "
             "Check that they have the roles and fields that this model expects."
         ) from error
+    finally:
+        budget.reset(outer)
 
 
 class _GenerationTag(Extension):
@@ -51,9 +57,18 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    budget.get().allow(indent if isinstance(indent, int) else 0)
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    if indent is None and budget.get().size_of(separators) < 32:
+        return encoder.encode(value)
+    return BoundedEnvironment.concat(encoder.iterencode(value))
+
+
+def _strftime_now(pattern: str) -> str:
+    budget.get().allow(256 * len(pattern))  # So far can the widths in it pad the result.
+    return datetime.now().strftime(pattern)
 
 
 def _refuse(reason: object) -> NoReturn:
@@ -70,15 +85,22 @@ def _compile(source: str) -> jinja2.Template:
             "The model's chat template is empty, so it would drop every message. "
             "Download the model again, or pass the prompt as a string."
         )
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    if len(source) > _LONGEST_SOURCE:
+        raise ModelError(
+            f"The model's chat template has {len(source)} characters, and the most is "
+            f"{_LONGEST_SOURCE}. Shorten it, or pass the prompt as a string."
+        )
+    environment = BoundedEnvironment(
+        {"tojson": _to_json},
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[loopcontrols, _GenerationTag],
     )
-    environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    environment.globals["strftime_now"] = _strftime_now
     try:
-        return environment.from_string(source)
-    except (jinja2.TemplateSyntaxError, SyntaxError) as error:
+        return environment.bounded(source)
+    except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError, ValueError) as error:
         raise ModelError(
             f"The model's chat template is not valid Jinja: {error}. "
             "Correct it, or pass the prompt as a string."
