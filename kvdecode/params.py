@@ -128,6 +128,10 @@ def combine(params: SamplingParams | None, keywords: Mapping[str, Any]) -> Sampl
     return replace(params, **keywords) if keywords else params
 
 
+def as_texts(texts: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else tuple(texts or ())
+
+
 def is_whole(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 

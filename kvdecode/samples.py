@@ -18,6 +18,7 @@ from kvdecode.loading import load
 from kvdecode.params import SamplingParams
 from kvdecode.progress import progress
 from kvdecode.results import Delta
+from kvdecode.text import GenerationConfig
 
 SEQUENCES = 48
 TOKENS = 192
@@ -46,11 +47,12 @@ def calibration_for(
         runner = loaded.runner
         with closing(Loop(runner, prefix_cache=False, speculator=None)) as loop:
             length = min(TOKENS, runner.limits.max_length)
-            prompts = Prompts(loaded.tokenizer, loaded.config, runner.vocab_size, length)
+            bare = GenerationConfig(loaded.config.bos_id, loaded.config.eos_ids)
+            prompts = Prompts(loaded.tokenizer, bare, runner.vocab_size, length)
             given = _windows(prompts, text) if text else []
             return given + _sampled(loop, prompts, SEQUENCES - sum(map(len, given)) // length)
 
-    other = hub.locate(tokenizer).key() if tokenizer is not None else None
+    other = hub.locate(tokenizer).origin().version if tokenizer is not None else None
     key = hashlib.sha256(json.dumps([text, other, SEQUENCES, TOKENS]).encode()).hexdigest()
     return Calibration(key, sequences, options.thread_count())
 
@@ -102,15 +104,7 @@ def _sampled(loop: Loop, prompts: Prompts, count: int) -> list[list[int]]:
         firsts[::4] = [bos] * len(firsts[::4])
     if prompts.max_length == 1:
         return [[first] for first in firsts]
-    params = SamplingParams(
-        max_tokens=prompts.max_length - 1,
-        temperature=1,
-        top_k=0,
-        top_p=1,
-        min_p=0,
-        repetition_penalty=1,
-        ignore_eos=True,
-    )
+    params = SamplingParams(max_tokens=prompts.max_length - 1, temperature=1, ignore_eos=True)
     outbox: deque[Delta] = deque()
     tasks = [
         calls.request(prompts, [first], params, {"seed": seed}, outbox, streaming=True)

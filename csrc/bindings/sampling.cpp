@@ -36,7 +36,7 @@ auto logprobs(const Logits& array, int32_t token, Index count) {
 }
 
 py::object edits(const Sampler& sampler, Index vocab_size, Index offset) {
-  const auto found = sampler.edits();
+  const auto found = sampler.edits(vocab_size);
   if (found.empty()) return py::none();
   py::array_t<double> table({std::ssize(found), py::ssize_t{4}});
   double* next = table.mutable_data();
@@ -64,19 +64,27 @@ void bind_sampling(py::module_& module) {
   module.attr("NO_TOKEN") = kNoToken;
   module.attr("UNSOUND") = kUnsound;
   module.def("logprobs", logprobs);
+  const py::class_<Rule, std::shared_ptr<Rule>> rule(module, "Rule");
+  py::class_<PhraseBias, std::shared_ptr<PhraseBias>>(module, "PhraseBias", rule)
+      .def(py::init<const std::vector<PhraseBias::Phrase>&>());
+  py::class_<NoRepeat, std::shared_ptr<NoRepeat>>(module, "NoRepeat", rule).def(py::init<size_t>());
+  py::class_<BanAt, std::shared_ptr<BanAt>>(module, "BanAt", rule)
+      .def(py::init<size_t, std::vector<int32_t>>());
   py::class_<Sampler>(module, "Sampler")
-      .def(py::init([](const std::vector<int32_t>& prompt, double temperature, int64_t top_k,
-                       double top_p, double min_p, float repetition_penalty, float presence_penalty,
-                       float frequency_penalty, std::unordered_map<int32_t, float> logit_bias,
-                       int64_t min_tokens, std::vector<int32_t> stop_ids, uint64_t seed) {
-             return Sampler(
-                 {temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
-                  frequency_penalty, std::move(logit_bias), min_tokens, std::move(stop_ids), seed},
-                 prompt);
-           }),
-           "prompt"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "repetition_penalty"_a,
-           "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "min_tokens"_a,
-           "stop_ids"_a, "seed"_a)
+      .def(
+          py::init([](const std::vector<int32_t>& prompt, double temperature, int64_t top_k,
+                      double top_p, double min_p, float repetition_penalty, float presence_penalty,
+                      float frequency_penalty, std::unordered_map<int32_t, float> logit_bias,
+                      int64_t min_tokens, std::vector<int32_t> stop_ids, uint64_t seed, Rules rules,
+                      Rules yielding_rules) {
+            return Sampler({temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
+                            frequency_penalty, std::move(logit_bias), min_tokens,
+                            std::move(stop_ids), seed, std::move(rules), std::move(yielding_rules)},
+                           prompt);
+          }),
+          "prompt"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "repetition_penalty"_a,
+          "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "min_tokens"_a, "stop_ids"_a,
+          "seed"_a, "rules"_a = Rules(), "yielding_rules"_a = Rules())
       .def("accept", &Sampler::accept)
       .def("allow", allow)
       .def("mask", mask)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numeric>
 
 #include "kernels/table.h"
@@ -10,8 +9,6 @@
 
 namespace kvd {
 namespace {
-
-constexpr float kRuledOut = -std::numeric_limits<float>::infinity();
 
 // The finaliser of SplitMix64.
 uint64_t scramble(uint64_t x) {
@@ -59,12 +56,25 @@ void rule_out(std::span<float> logits, std::span<const uint8_t> mask) {
   }
 }
 
+bool bans_all(std::span<const Bias> biases, std::vector<uint8_t> mask) {
+  for (const auto& [token, amount] : biases) {
+    const auto id = static_cast<size_t>(token);
+    if (amount == kRuledOut && id / 8 < mask.size()) mask[id / 8] &= ~(1U << (id % 8));
+  }
+  return std::ranges::all_of(mask, [](uint8_t bits) { return bits == 0; });
+}
+
 }  // namespace
 
 Sampler::Sampler(SamplerSettings settings, std::span<const int32_t> prompt)
     : settings_(std::move(settings)), prompt_length_(std::ssize(prompt)) {
+  if (has_rules()) tokens_.assign(prompt.begin(), prompt.end());
   if (settings_.repetition_penalty == 1) return;
   for (const int32_t token : prompt) seen_.emplace(token, 0);
+}
+
+bool Sampler::has_rules() const {
+  return !settings_.rules.empty() || !settings_.yielding_rules.empty();
 }
 
 bool Sampler::penalizes() const {
@@ -87,14 +97,31 @@ double Sampler::uniform() const {
 void Sampler::accept(int32_t token) {
   ++generated_;
   if (penalizes()) ++seen_[token];
+  if (has_rules()) tokens_.push_back(token);
+}
+
+// A rule may name tokens that a draft model's smaller vocabulary lacks.
+std::vector<Bias> Sampler::ruled(size_t vocab_size) const {
+  std::vector<Bias> biases;
+  for (const auto& rule : settings_.rules) rule->apply(tokens_, biases);
+  const size_t firm = biases.size();
+  for (const auto& rule : settings_.yielding_rules) rule->apply(tokens_, biases);
+  if (biases.size() > firm && !mask_.empty() && bans_all(biases, mask_)) biases.resize(firm);
+  std::erase_if(biases, [&](Bias bias) { return static_cast<size_t>(bias.token) >= vocab_size; });
+  return biases;
 }
 
 std::span<const float> Sampler::adjusted(std::span<const float> logits,
                                          std::vector<float>& copy) const {
   const bool too_short = generated_ < settings_.min_tokens;
-  if (seen_.empty() && settings_.logit_bias.empty() && !too_short && mask_.empty()) return logits;
+  const std::vector<Bias> biases = ruled(logits.size());
+  const bool is_biased = !settings_.logit_bias.empty() || !biases.empty();
+  if (seen_.empty() && !is_biased && !too_short && mask_.empty()) return logits;
   copy.assign(logits.begin(), logits.end());
   for (const auto& [token, bias] : settings_.logit_bias) copy.at(token) += bias;
+  // A ban holds even against a logits processor's infinity.
+  for (const auto& [token, bias] : biases)
+    copy[token] = bias == kRuledOut ? bias : copy[token] + bias;
   for (const auto& [token, count] : seen_) {
     float& logit = copy.at(token);
     logit = logit > 0 ? logit / settings_.repetition_penalty : logit * settings_.repetition_penalty;
@@ -107,13 +134,14 @@ std::span<const float> Sampler::adjusted(std::span<const float> logits,
   return copy;
 }
 
-std::unordered_map<int32_t, Edit> Sampler::edits() const {
+std::unordered_map<int32_t, Edit> Sampler::edits(size_t vocab_size) const {
   std::unordered_map<int32_t, Edit> edits;
   edits.reserve(seen_.size() + settings_.logit_bias.size());
   for (const auto& [token, count] : seen_) {
     edits[token] = {.repetition = settings_.repetition_penalty, .penalty = penalty(count)};
   }
   for (const auto& [token, bias] : settings_.logit_bias) edits[token].bias = bias;
+  for (const auto& [token, bias] : ruled(vocab_size)) edits[token].bias += bias;
   if (generated_ < settings_.min_tokens) {
     for (const int32_t id : settings_.stop_ids) edits[id] = {.bias = kRuledOut};
   }

@@ -2,14 +2,19 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <unordered_map>
 #include <vector>
+
+#include "sampling/rules.h"
 
 namespace kvd {
 
 // What is drawn from logits that hold a NaN, or rule every token out.
 inline constexpr int32_t kNoToken = -1;
+
+using Rules = std::vector<std::shared_ptr<Rule>>;
 
 struct SamplerSettings {
   double temperature;  // 0 is greedy
@@ -23,6 +28,8 @@ struct SamplerSettings {
   int64_t min_tokens;  // until this many are generated, `stop_ids` are ruled out
   std::vector<int32_t> stop_ids;
   uint64_t seed;
+  Rules rules;
+  Rules yielding_rules;  // these give way where they would ban all that the mask allows
 };
 
 // What happens to one token's logit before a draw, in this order.
@@ -44,7 +51,7 @@ class Sampler {
   void allow(std::span<const uint8_t> mask) { mask_.assign(mask.begin(), mask.end()); }
 
   // What the current position's draw depends on, for making that draw where the logits are.
-  [[nodiscard]] std::unordered_map<int32_t, Edit> edits() const;
+  [[nodiscard]] std::unordered_map<int32_t, Edit> edits(size_t vocab_size) const;
   [[nodiscard]] std::span<const uint8_t> mask() const { return mask_; }
   [[nodiscard]] double uniform() const;
 
@@ -52,6 +59,8 @@ class Sampler {
   [[nodiscard]] std::span<const float> adjusted(std::span<const float> logits,
                                                 std::vector<float>& copy) const;
   [[nodiscard]] int32_t sample(std::span<const float> logits, float most) const;
+  [[nodiscard]] std::vector<Bias> ruled(size_t vocab_size) const;
+  [[nodiscard]] bool has_rules() const;
   [[nodiscard]] bool penalizes() const;
   [[nodiscard]] float penalty(int32_t count) const;
 
@@ -60,6 +69,7 @@ class Sampler {
   int64_t generated_ = 0;
   // How often each token was generated. One that is only in the prompt has 0.
   std::unordered_map<int32_t, int32_t> seen_;
+  std::vector<int32_t> tokens_;  // the prompt and all since, if there are rules
   std::vector<uint8_t> mask_;
 };
 

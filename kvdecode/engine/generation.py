@@ -6,6 +6,7 @@ import time
 from collections import deque
 
 from kvdecode import runtime
+from kvdecode.engine.ending import Ending
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.sampling import make_sampler
@@ -18,8 +19,8 @@ from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
 _ids = itertools.count(1)
 
 NOTHING_TO_DRAW = (
-    "No token can be drawn: logit_bias, min_tokens or the logits processor left a NaN, or ruled "
-    "out every token that could come next."
+    "No token can be drawn: logit_bias, bad_words, no_repeat_ngram_size, min_tokens or the logits "
+    "processor left a NaN, or ruled out every token that could come next."
 )
 """The one `NumericsError` that is the request's fault, and not the model's."""
 
@@ -60,18 +61,14 @@ class Generation(Task):
         self._streaming = streaming
         self.calling = calling
         self._prompt = prompt.copy()
-        self._min_tokens = params.min_tokens or 0
-        self._max_tokens = params.max_tokens
-        if not shifts:
-            room = prompts.max_length - len(prompt)
-            self._max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        self._stop_ids = frozenset(map(int, params.stop_token_ids or ()))
-        if not params.ignore_eos:
-            self._stop_ids |= prompts.eos_ids
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         source = source_of(params, calling)
         self._grammar = None if source is None else prompts.grammars.compile(source, sequence.salt)
+        self._ending = Ending.of(params, prompts, len(prompt), shifts=shifts, guided=bool(source))
+        self._rules = prompts.bans.asked(params), prompts.bans.inherited(params, len(prompt))
         self._shown = frozenset(calling.tags.values() if calling else ())
+        if params.skip_special_tokens is False and prompts.has_text:
+            self._shown = prompts.tokenizer.special_ids
 
         self._tokens: list[int] = []
         self._pieces: list[str] = []
@@ -86,8 +83,8 @@ class Generation(Task):
     @property
     def room(self) -> int:
         """The most tokens that it can still add, before it ends or has to shift."""
-        room = self._prompts.max_length - self.end
-        return room if self._max_tokens is None else min(room, self._max_tokens - self._counted)
+        room, most = self._prompts.max_length - self.end, self._ending.max_tokens
+        return room if most is None else min(room, most - self._counted)
 
     @property
     def shifted(self) -> int:
@@ -118,7 +115,7 @@ class Generation(Task):
         if sequence.cached < self.end:
             self.wanted += count
             return None
-        if self._max_tokens == 0:
+        if self._ending.max_tokens == 0:
             return "length"
         if self._guide is not None and self._guide.mask is None:
             return "stop"  # Only the empty text matches.
@@ -131,6 +128,8 @@ class Generation(Task):
             edited = logits[first + count - 1].copy()
             params.logits_processor(self._prompt + self._tokens, edited)
             token = self._sampler.draw(edited)
+        if self._counted in self._ending.forced:
+            token = self._ending.forced[self._counted]
         if token == runtime.NO_TOKEN:
             raise NumericsError(NOTHING_TO_DRAW)
         if params.logprobs is not None:
@@ -199,25 +198,30 @@ class Generation(Task):
 
     def _start(self) -> None:
         params, prompts = self._params, self._prompts
-        self._guide = self._grammar and self._grammar.copy(self._stop_ids)
+        self._guide = self._grammar and self._grammar.copy(self._ending.stop_ids)
         # The text must be what the grammar matched, whatever state the prompt leaves a decoder in.
         before = self._prompt if self._guide is None else prompts.tokenizer.encode("a")
-        self._text = prompts.text_stream(before, params.stop, self._shown)
+        self._text = prompts.text_stream(before, self._ending.stop, self._shown)
         self._sampler = self._new_sampler(self._guide)
         self.sampler = self._sampler if params.logits_processor is None else None
 
     def _new_sampler(self, guide: Guide | None) -> runtime.Sampler:
         params, config, prompt = self._params, self._prompts.config, self._prompt
-        return make_sampler(params, config, prompt, self._stop_ids, self._seed, guide, self._tokens)
+        return make_sampler(
+            params, config, prompt, self._ending, self._rules, self._seed, guide, self._tokens
+        )
 
     def _accept(self, token: int) -> FinishReason | None:
-        tokens, text = self._tokens, self._text
+        tokens, text, ending = self._tokens, self._text, self._ending
         tokens.append(token)
         self._sampler.accept(token)
-        if token in self._stop_ids:
-            return "stop"
         length = len(tokens)
-        self._pieces.append("" if text is None else text.push(token, length >= self._min_tokens))
+        may_stop = length >= (self._params.min_tokens or 0)
+        if token in ending.stop_ids:
+            self._pieces.append("" if text is None else text.push_unseen(token, may_stop))
+            was_cut = length == ending.max_tokens and length - 1 in ending.forced
+            return "length" if was_cut else "stop"
+        self._pieces.append("" if text is None else text.push(token, may_stop))
         if text is not None and text.stopped:
             return "stop"
         if (guide := self._guide) is not None and guide.mask is None:
@@ -226,7 +230,7 @@ class Generation(Task):
                     f"The constraint failed after {length} tokens: {guide.fault:.300}. Simplify it."
                 )
             return "stop"
-        return "length" if length == self._max_tokens else None
+        return "length" if length == ending.max_tokens else None
 
 
 def _logprob(logits: Logits, token: int, top: int) -> TokenLogprob:

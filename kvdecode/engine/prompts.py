@@ -1,11 +1,12 @@
 """From any kind of prompt to token ids that the model can take."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kvdecode.engine.bans import Bans
 from kvdecode.errors import ContextOverflowError, RequestError
 from kvdecode.grammar import open_compiler
 from kvdecode.params import Message, Prompt, is_whole
@@ -32,23 +33,35 @@ class Prompts:
         self._takes_ids = takes_ids
         self._tokenizer = tokenizer
         self.has_text = tokenizer is not None
-        self.config = config
+        self.config = config = config.within(vocab_size)
         self.vocab_size = vocab_size
         self.max_length = max_length
         self.eos_ids = frozenset(token for token in config.eos_ids if 0 <= token < vocab_size)
+        self.bans = Bans(config, tokenizer)
+        self._grammars: Compiler | None = None
+        if config.unfollowed:
+            warnings.warn(
+                f"These settings of the model are not followed: {'; '.join(config.unfollowed)}.",
+                stacklevel=3,
+            )
 
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError(
-                "This model has no tokenizer.json, so it works only with token ids. To use text, "
-                "pass tokenizer= with a hub id or a folder that has one."
+                "This model has no tokenizer.json, nor vocab.json and merges.txt, so it works only "
+                "with token ids. To use text, pass tokenizer= with a hub id or a folder that has "
+                "them. A SentencePiece tokenizer.model is not read: transformers converts it with "
+                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
             )
         return self._tokenizer
 
-    @cached_property
+    @property
     def grammars(self) -> "Compiler":
-        return open_compiler(self.tokenizer, self.vocab_size, self.eos_ids)
+        # `cached_property` would hold a lock, which a forked child could never take.
+        if self._grammars is None:
+            self._grammars = open_compiler(self.tokenizer, self.vocab_size, self.eos_ids)
+        return self._grammars
 
     @property
     def adds_bos(self) -> bool:
@@ -132,8 +145,8 @@ class Prompts:
             )
 
     def text_stream(
-        self, ids: list[int], stop: str | Sequence[str] | None, shown: frozenset[int]
+        self, ids: list[int], stop: Sequence[str], shown: frozenset[int]
     ) -> TextStream | None:
         if self._tokenizer is None and not stop:
             return None
-        return self.tokenizer.stream(ids, [stop] if isinstance(stop, str) else stop or [], shown)
+        return self.tokenizer.stream(ids, stop, shown)

@@ -1,8 +1,10 @@
 """From a request's parameters to the sampler that draws its tokens."""
 
 from kvdecode import runtime
+from kvdecode.engine.ending import Ending
 from kvdecode.grammar import Guide
 from kvdecode.params import SamplingParams
+from kvdecode.runtime.sampler import Rule
 from kvdecode.text import GenerationConfig
 
 
@@ -26,12 +28,16 @@ def make_sampler(
     params: SamplingParams,
     config: GenerationConfig,
     prompt: list[int],
-    stop_ids: frozenset[int],
+    ending: Ending,
+    rules: tuple[list[Rule], list[Rule]],
     seed: int,
     guide: Guide | None,
     generated: list[int],
 ) -> runtime.Sampler:
-    """One that has accepted the `generated` tokens. It takes over `guide`, which has too."""
+    """One that has accepted the `generated` tokens. It takes over `guide`, which has too.
+
+    `rules` are the request's, and then the model's, which give way to the request's grammar.
+    """
 
     def setting(name: str, neutral: float) -> float:
         value = getattr(params, name)
@@ -50,9 +56,11 @@ def make_sampler(
         presence_penalty=setting("presence_penalty", 0),
         frequency_penalty=setting("frequency_penalty", 0),
         logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
-        min_tokens=int(min(params.min_tokens or 0, 2**62)),
-        stop_ids=list(stop_ids),
+        min_tokens=int(min(ending.min_tokens, 2**62)),
+        stop_ids=list(ending.withheld),
         seed=seed,
+        rules=rules[0],
+        yielding_rules=rules[1],
         reads_logits=params.logprobs is not None or params.prompt_logprobs is not None,
     )
     for token in generated:

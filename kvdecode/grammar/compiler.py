@@ -1,5 +1,6 @@
 """From a grammar's source to a guide at its start."""
 
+import os
 import re
 import threading
 from collections.abc import Callable
@@ -19,6 +20,12 @@ from kvdecode.text import Tokenizer
 _MOST_MARKS = 20_000
 _STACK_BYTES = 256 << 20
 _stack_size_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child must inherit neither the lock nor the size.
+    os.register_at_fork(
+        before=_stack_size_lock.acquire,
+        after_in_parent=_stack_size_lock.release,
+        after_in_child=_stack_size_lock.release,
+    )
 
 
 class Compiler:

@@ -48,7 +48,7 @@ def draw(xp: Any, logits: Array, samplers: Sequence[Sampler]) -> list[int]:
 
 
 def _edit(xp: Any, logits: Array, samplers: Sequence[Sampler]) -> Array:
-    """The logits after biases, penalties and `min_tokens`: a copy, unless there are none."""
+    """The logits after biases, bans, penalties and `min_tokens`: a copy, unless there are none."""
     vocab = logits.shape[1]
     edits = (sampler.edits(vocab, row * vocab) for row, sampler in enumerate(samplers))
     found = [rows for rows in edits if rows is not None]

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvdecode import _core
+from kvdecode._core import BanAt, NoRepeat, PhraseBias, Rule
+
+__all__ = ["BanAt", "NoRepeat", "PhraseBias", "Rule", "Sampler"]
 
 
 class Sampler(_core.Sampler):

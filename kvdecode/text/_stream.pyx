@@ -4,10 +4,16 @@
 
 cimport cython
 from cpython.unicode cimport PyUnicode_DecodeUTF8
-from libcpp.string cimport string
+from libcpp.string cimport npos, string
 from libcpp.vector cimport vector
 
 cdef object UNKNOWN = object()
+
+
+cdef struct Unseen:
+    # A special token that a stop string was matched against, though it adds nothing to the text.
+    Py_ssize_t position  # In the whole text.
+    Py_ssize_t length
 
 
 cdef struct Stop:
@@ -16,12 +22,23 @@ cdef struct Stop:
     vector[Py_ssize_t] border  # By prefix length: the longest shorter prefix that also ends it.
     Py_ssize_t matched  # How many bytes of `text` the output ends with.
     Py_ssize_t matched_before_run
+    vector[Unseen] unseen
 
 
 cdef inline Py_ssize_t advance(Stop* stop, Py_ssize_t matched, char byte) noexcept:
     while matched and stop.text[matched] != byte:
         matched = stop.border[matched]
     return matched + (stop.text[matched] == byte)
+
+
+cdef inline Py_ssize_t match_from(Stop* stop, Py_ssize_t matched, Py_ssize_t end) noexcept:
+    """Where in the whole text a match of so many bytes starts, if it reaches to `end`."""
+    cdef size_t i = stop.unseen.size()
+    while i and matched > end - stop.unseen[i - 1].position:
+        i -= 1
+        matched = max(matched - (end - stop.unseen[i].position) - stop.unseen[i].length, 0)
+        end = stop.unseen[i].position
+    return end - matched
 
 
 cdef Stop make_stop(bytes text):
@@ -59,16 +76,20 @@ cdef class TextStream:
     Three things are held back: an unfinished character, the start of what may be a stop string,
     and a run of SentencePiece fallback bytes. The last waits because one bad byte makes the
     tokenizer replace the whole run. Stop strings are still matched inside it without delay.
+
+    A special token without text is there only for the stop strings that spell it out in full.
     """
 
     cdef readonly bint stopped
     cdef object spelling
     cdef dict table
     cdef vector[Stop] stops
+    cdef object spelt  # The text of the special tokens that some stop string spells, by id.
     cdef bint started  # A token with a piece has been seen.
     cdef char strip_byte
     cdef Py_ssize_t strip_left
     cdef string held  # Valid UTF-8 that has not been returned yet.
+    cdef Py_ssize_t taken  # How many bytes came before those.
     cdef Py_ssize_t match_start  # Where in `held` this token's earliest match starts, or -1.
     cdef string partial  # An unfinished character.
     cdef bint partial_is_context
@@ -76,7 +97,7 @@ cdef class TextStream:
     cdef Py_ssize_t run_start  # Where in `held` the run starts.
     cdef Py_ssize_t run_length  # Its bytes, without those of the context.
 
-    def __init__(self, spelling, context_ids, stop):
+    def __init__(self, spelling, context_ids, stop, spelt=None):
         self.spelling = spelling
         self.table = spelling.table
         self.strip_byte = spelling.strip_byte
@@ -84,6 +105,7 @@ cdef class TextStream:
         self.resume(context_ids)
         for text in stop:
             self.stops.push_back(make_stop(text))
+        self.spelt = spelt
 
     def push(self, token_id, bint may_stop=True):
         """Add a token, and return the text that is now safe to show.
@@ -94,16 +116,15 @@ cdef class TextStream:
             return ""
         self.match_start = -1
         self.add_token(token_id)
-        if may_stop and self.match_start >= 0:
-            return self.stop_at_match()
-        cdef Py_ssize_t undecided = 0
-        cdef bint run_waits = self.in_run and not self.run_is_broken
-        cdef size_t i
-        for i in range(self.stops.size()):
-            undecided = max(
-                undecided, self.stops[i].matched_before_run if run_waits else self.stops[i].matched
-            )
-        return self.take((self.run_start if run_waits else self.size()) - undecided)
+        return self.settle(may_stop)
+
+    def push_unseen(self, token_id, bint may_stop=True):
+        """Like `push`, for a token that never has text, such as EOS."""
+        if self.stopped:
+            return ""
+        self.match_start = -1
+        self.add_unseen(token_id)
+        return self.settle(may_stop)
 
     def flush(self):
         """End the text, and return what was held back."""
@@ -118,6 +139,22 @@ cdef class TextStream:
         for i in range(self.stops.size()):
             self.stops[i].matched = 0
         return self.take(self.size())
+
+    cdef str settle(self, bint may_stop):
+        if may_stop and self.match_start >= 0:
+            return self.stop_at_match()
+        cdef bint run_waits = self.in_run and not self.run_is_broken
+        cdef Py_ssize_t end = self.taken + (self.run_start if run_waits else self.size())
+        cdef Py_ssize_t decided = end
+        cdef Stop* stop
+        cdef size_t i
+        for i in range(self.stops.size()):
+            stop = &self.stops[i]
+            decided = min(
+                decided,
+                match_from(stop, stop.matched_before_run if run_waits else stop.matched, end),
+            )
+        return self.take(decided - self.taken)
 
     cdef int resume(self, context_ids) except -1:
         """Replay just enough of the context to be in the state that all of it would leave."""
@@ -147,7 +184,7 @@ cdef class TextStream:
         cdef unsigned char byte
         piece = self.lookup(token_id) if self.started else self.spelling.piece(int(token_id), True)
         if piece is None:
-            return 0
+            return self.add_unseen(token_id)
         self.started = True
         if type(piece) is not bytes:
             return self.add_fallback_byte(piece)
@@ -157,6 +194,23 @@ cdef class TextStream:
                 self.abandon_partial()
             if not self.add_byte(byte):
                 self.write_replacement()
+        return 0
+
+    cdef int add_unseen(self, token_id) except -1:
+        if not self.spelt or token_id not in self.spelt:
+            return 0
+        cdef string text = self.spelt[token_id]
+        cdef Stop* stop
+        cdef size_t i, j
+        self.end_run()
+        self.abandon_partial()
+        for i in range(self.stops.size()):
+            stop = &self.stops[i]
+            if stop.text.find(text) != npos:
+                stop.unseen.push_back(Unseen(self.taken + self.size(), 0))
+                for j in range(text.size()):
+                    stop.unseen[stop.unseen.size() - 1].length = j + 1
+                    self.feed(stop, text[j])
         return 0
 
     cdef bint add_byte(self, unsigned char byte) except -1:
@@ -219,7 +273,6 @@ cdef class TextStream:
         return self.write(<char>0xBD)
 
     cdef int write(self, char byte) except -1:
-        cdef Stop* stop
         cdef size_t i
         if self.strip_left and byte == self.strip_byte:
             self.strip_left -= 1
@@ -227,13 +280,17 @@ cdef class TextStream:
         self.strip_left = 0
         self.held.push_back(byte)
         for i in range(self.stops.size()):
-            stop = &self.stops[i]
-            stop.matched = advance(stop, stop.matched, byte)
-            if stop.matched == <Py_ssize_t>stop.text.size():
-                if self.match_start < 0 or self.size() - stop.matched < self.match_start:
-                    self.match_start = self.size() - stop.matched
-                stop.matched = stop.border[stop.matched]
+            self.feed(&self.stops[i], byte)
         return 0
+
+    cdef inline void feed(self, Stop* stop, char byte) noexcept:
+        cdef Py_ssize_t start
+        stop.matched = advance(stop, stop.matched, byte)
+        if stop.matched == <Py_ssize_t>stop.text.size():
+            start = match_from(stop, stop.matched, self.taken + self.size()) - self.taken
+            if self.match_start < 0 or start < self.match_start:
+                self.match_start = start
+            stop.matched = stop.border[stop.matched]
 
     cdef inline Py_ssize_t size(self) noexcept:
         return <Py_ssize_t>self.held.size()
@@ -245,5 +302,6 @@ cdef class TextStream:
     cdef str take(self, Py_ssize_t count):
         text = PyUnicode_DecodeUTF8(self.held.data(), count, NULL)
         self.held.erase(0, count)
+        self.taken += count
         self.run_start -= count
         return text

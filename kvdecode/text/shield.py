@@ -13,7 +13,6 @@ import json
 import re
 import secrets
 from collections.abc import Callable
-from functools import cached_property
 from unicodedata import category
 
 from kvdecode.text.backend import Backend
@@ -24,6 +23,7 @@ _BRACKETS = ("Ps", "Pe", "Sm")  # Unicode counts < and > among the mathematical 
 class Shield:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._twin: Backend | None = None
         texts = sorted(backend.specials.values(), key=len, reverse=True)
         self._longest = len(texts[0]) if texts else 0
         self._special = re.compile("|".join(map(re.escape, texts)) or "(?!)")
@@ -80,10 +80,10 @@ class Shield:
         if self._special.findall(text) == intended and found <= len(intended):
             return ids
         aliased = self._special.sub(lambda special: self._aliases[special[0]], rendered)
+        self._twin = self._twin or self._make_twin()
         return self._twin.encode(self.reveal(aliased), add_special_tokens=False, capacity=capacity)
 
-    @cached_property
-    def _twin(self) -> Backend:
+    def _make_twin(self) -> Backend:
         """The same tokenizer with the same ids, where each special token has only its alias."""
         aliases, definition = self._aliases, self._backend.definition()
         definition["post_processor"] = None

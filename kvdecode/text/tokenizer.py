@@ -1,23 +1,15 @@
 """A model's tokenizer."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvdecode import hub
-from kvdecode.errors import ModelError, RequestError
+from kvdecode.errors import RequestError
 from kvdecode.text._stream import TextStream
 from kvdecode.text.backend import Backend
-from kvdecode.text.pipeline import with_class_steps
-from kvdecode.text.settings import (
-    named_tokens,
-    read_optional,
-    read_settings,
-    read_templates,
-    with_added_tokens,
-)
+from kvdecode.text.settings import named_tokens, read_templates
 from kvdecode.text.spelling import Spelling
+from kvdecode.text.tokenizer_files import find_tokenizer, read_tokenizer
 
 if TYPE_CHECKING:
     from kvdecode.text.chat import ChatEncoder
@@ -31,32 +23,19 @@ class Tokenizer:
         self.named = named
         self.templates = templates
         self._spellings: dict[frozenset[int], Spelling] = {}
+        self._chat: ChatEncoder | None = None
+        self.special_ids = frozenset(backend.specials)
         self.vocab_size = backend.vocab_size
         self.bos_id = backend.token_to_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_id = backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
 
     @classmethod
-    def load(cls, folder: Path) -> "Tokenizer | None":
-        """The tokenizer in `folder`, or None where there is no `tokenizer.json`."""
-        path = folder / "tokenizer.json"
-        if not path.is_file():
+    def load(cls, folders: Path | Sequence[Path]) -> "Tokenizer | None":
+        """The tokenizer that these folders have, nearest first, or None."""
+        folder = find_tokenizer([folders] if isinstance(folders, Path) else folders)
+        if folder is None:
             return None
-        source, settings = hub.read_text(path), read_settings(folder)
-        model_type = read_optional(folder / "config.json").get("model_type")
-        try:
-            backend = Backend(with_class_steps(source, settings, model_type))
-        except Exception as error:  # The library raises plain `Exception`.
-            raise ModelError(
-                f"{path} is not a usable tokenizer: {error}. Download the model again, "
-                "or name another source with tokenizer=."
-            ) from error
-        try:
-            backend = with_added_tokens(backend, settings)
-        except Exception as error:
-            raise ModelError(
-                f"The tokens in {folder / 'tokenizer_config.json'} are malformed: {error!r}. "
-                "Correct them, or download the model again."
-            ) from error
+        backend, settings = read_tokenizer(folder)
         return cls(backend, named_tokens(settings), read_templates(folder, settings))
 
     def fits(self, vocab_size: int) -> bool:
@@ -97,6 +76,10 @@ class Tokenizer:
                 "This model has no chat template, so it cannot take messages. Pass the prompt "
                 "as a string, or use an instruction-tuned model."
             )
+        if self._chat is None:
+            from kvdecode.text.chat import ChatEncoder  # Importing jinja2 takes tens of ms.
+
+            self._chat = ChatEncoder(self.backend, self.named, self.templates)
         return self._chat.encode(messages, add_generation_prompt, tools, template_args, capacity)
 
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
@@ -112,19 +95,17 @@ class Tokenizer:
         self, context_ids: Sequence[int], stop: Sequence[str], shown: frozenset[int] = frozenset()
     ) -> TextStream:
         """A decoder for the tokens that follow `context_ids`, which ends at any of `stop`."""
-        return TextStream(self.spelling(shown), context_ids, _stop_bytes(stop))
+        stop_bytes = _stop_bytes(stop)
+        joined = "\0".join(stop)
+        specials = self.backend.specials.items() if stop else ()
+        spelt = {i: text.encode() for i, text in specials if text in joined}
+        return TextStream(self.spelling(shown), context_ids, stop_bytes, spelt)
 
     def spelling(self, shown: frozenset[int] = frozenset()) -> Spelling:
         """Of the special tokens, only those `shown` have text."""
         if shown not in self._spellings:
             self._spellings[shown] = Spelling(self.backend, shown)
         return self._spellings[shown]
-
-    @cached_property
-    def _chat(self) -> "ChatEncoder":
-        from kvdecode.text.chat import ChatEncoder  # Importing jinja2 takes tens of milliseconds.
-
-        return ChatEncoder(self.backend, self.named, self.templates)
 
 
 def _stop_bytes(stop: Sequence[str]) -> list[bytes]:

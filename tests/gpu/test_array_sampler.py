@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from kvdecode import DeviceError, RequestError
 from kvdecode.runtime import NO_TOKEN, UNSOUND, Sampler, array_sampler, cuda
 from kvdecode.runtime.array_sampler import cupy_sampler, draw
+from kvdecode.runtime.sampler import BanAt, NoRepeat, PhraseBias
 
 NEUTRAL = {
     "prompt": [],
@@ -58,7 +59,16 @@ def batches(draw):
         logits = logits.round()
     logits[random.random(logits.shape) < draw(st.sampled_from([0, 0.3]))] = -INF
     token = st.integers(0, min(vocab - 1, 20))
+    phrase = st.tuples(st.lists(token, min_size=1, max_size=2), st.sampled_from([-INF, 4]))
+    rules = st.lists(
+        st.builds(PhraseBias, st.lists(phrase))
+        | st.builds(NoRepeat, st.integers(1, 3))
+        | st.builds(BanAt, st.integers(0, 2), st.lists(token)),
+        max_size=2,
+    )
     optional = {
+        "rules": rules,
+        "yielding_rules": rules,
         "prompt": st.lists(token),
         "generated": st.lists(token),
         "temperature": st.sampled_from([0, 1e-40, 0.3, 1.7, 1e29]),

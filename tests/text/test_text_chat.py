@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from text_models import SPECIALS, STYLES, ours, reference, variant
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.text import Tokenizer
@@ -64,7 +64,7 @@ def test_ids_match_transformers(style, texts, prompt):
 @pytest.mark.parametrize("special", SPECIALS)
 def test_special_text_stays_text_wherever_it_is(tmp_path, style, special):
     tokenizer = variant(tmp_path, style, chat_template=RICH)
-    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    theirs = PreTrainedTokenizerFast.from_pretrained(tmp_path)
     messages, tools, arguments = everywhere("<the>")
     harmless = tokenizer.encode_chat(messages, tools=tools, template_args=arguments)
     assert harmless == expected_ids(theirs, messages, tools=tools, **arguments)

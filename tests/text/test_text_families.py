@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 from checkpoints import tiny_llama
 from family_tokenizers import STYLES, folder
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from kvdecode import LLM, ModelError, RequestError
 from kvdecode.text import Tokenizer
@@ -42,7 +42,7 @@ def ours(name):
 
 @cache
 def theirs(name):
-    return AutoTokenizer.from_pretrained(folder(name))
+    return PreTrainedTokenizerFast.from_pretrained(folder(name))
 
 
 def random_text(rng, more=()):
@@ -185,7 +185,10 @@ def test_a_turn_marker_that_only_the_settings_call_special(tmp_path):
     path = tmp_path / "tokenizer_config.json"
     settings = json.loads(path.read_bytes()) | {"additional_special_tokens": ["<tool_call>"]}
     path.write_text(json.dumps(settings))
-    reference, tokenizer = AutoTokenizer.from_pretrained(tmp_path), Tokenizer.load(tmp_path)
+    reference, tokenizer = (
+        AutoTokenizer.from_pretrained(tmp_path),
+        Tokenizer.load(tmp_path),
+    )
     ids = tokenizer.encode("a<tool_call>b")
     assert tokenizer.decode(ids) == reference.decode(ids, skip_special_tokens=True)
     assert ids[1] not in tokenizer.encode_chat([{"role": "user", "content": "<tool_call>"}])

@@ -87,6 +87,45 @@ def test_stop_strings_match_a_search_of_the_decoded_text(style):
     assert 100 < stopped < 900
 
 
+@pytest.mark.parametrize("style", ["bytes", "legacy"])
+def test_a_special_token_counts_only_for_the_stops_that_spell_it(style):
+    rng, tokenizer, stopped = random.Random(5), ours(style), 0
+    words = ["a", "s", "<", "\n", "</s>", "[INST]"]
+    ids = {word: tokenizer.encode(f"\n{word}", False)[-1] for word in words[:4]}
+    ids |= {word: tokenizer.backend.token_to_id(word) for word in words[4:]}
+    for _ in range(3000):
+        stops = ["".join(rng.choices(words, k=rng.randint(1, 3))) for _ in range(2)]
+        stream, shown, said, starts = tokenizer.stream([ids["a"]], stops), "", [], []
+        for word in rng.choices(words, k=8):
+            shown += stream.push(ids[word])
+            said.append(word)
+            for stop in stops:
+                # Each character that this stop sees, with how much text comes before it.
+                seen = [
+                    (character, sum(len(before) == 1 for before in said[:i]))
+                    for i, word in enumerate(said)
+                    for character in word * (len(word) == 1 or word in stop)
+                ]
+                if (found := "".join(character for character, _ in seen).find(stop)) >= 0:
+                    starts.append(seen[found][1])
+            assert stream.stopped == bool(starts)
+            if starts:
+                break
+        stopped += stream.stopped
+        text = "".join(word for word in said if len(word) == 1)
+        assert shown + stream.flush() == text[: min(starts, default=None)]
+    assert 500 < stopped < 2500
+
+
+@pytest.mark.parametrize("style", ["bytes", "legacy", "metaspace"])
+def test_special_tokens_can_be_shown(style):
+    rng, tokenizer = random.Random(6), ours(style)
+    for _ in range(200):
+        ids = tokenizer.encode("".join(rng.choices(["the", " cat", "é", "</s>", "[INST]"], k=5)))
+        stream = tokenizer.stream([], [], tokenizer.special_ids)
+        assert streamed(stream, ids) == tokenizer.decode(ids, skip_special=False)
+
+
 def test_only_a_possible_stop_is_held_back():
     tokenizer = ours("bytes")
     stream = tokenizer.stream([], ["aab"])

@@ -2,6 +2,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from text_models import EVERY, folder, ours, reference, variant
@@ -23,14 +24,25 @@ def test_ids_and_text_match_transformers(style, text, special):
     assert ours(style).vocab_size == len(reference(style))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3"])
-@pytest.mark.parametrize("prefix", [None, False])
-def test_llama_class_beside_each_model_type(tmp_path, model_type, prefix):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    tokenizer = variant(tmp_path, "llama", add_prefix_space=prefix)
-    expected = AutoTokenizer.from_pretrained(tmp_path)
-    for text in (" the</s>cat", "the"):
-        assert tokenizer.encode(text) == expected.encode(text)
+@pytest.mark.parametrize("name", ["LlamaTokenizer", "GPT2Tokenizer"])
+@pytest.mark.parametrize("style", ["bytes", "legacy"])
+def test_no_setting_changes_how_tokenizer_json_splits(tmp_path, style, name):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    listed = {2: {"content": "</s>", "lstrip": True, "rstrip": True, "special": False}}
+    flags = {"add_prefix_space": style == "bytes", "add_bos_token": False, "add_eos_token": True}
+    tokenizer = variant(
+        tmp_path, style, tokenizer_class=name, added_tokens_decoder=listed, pad_token="t", **flags
+    )
+    text = "the </s>  cat sat"
+    assert tokenizer.encode(text) == reference(style).encode(text)
+    assert tokenizer.decode(tokenizer.encode(text)) == ours(style).decode(ours(style).encode(text))
+
+
+@pytest.mark.hub
+def test_smollm_keeps_digits_apart_after_whitespace():
+    text = "To do:\n\n1. Wash up.\n\n2. Sweep  3"
+    own = tokenizers.Tokenizer.from_file(str(folder("smollm") / "tokenizer.json"))
+    assert ours("smollm").encode(text) == own.encode(text).ids
 
 
 def test_long_texts_from_several_threads():
@@ -52,12 +64,56 @@ def test_lone_surrogate():
 
 def test_tokens_that_only_the_settings_have(tmp_path):
     size = ours("metaspace").vocab_size
-    listed = {size: {"content": "<tool>", "special": False}, 2: {"content": "</s>", "rstrip": True}}
-    listed[2]["special"] = True
-    tokenizer = variant(tmp_path, added_tokens_decoder=listed, eos_token="<end>")
-    expected = AutoTokenizer.from_pretrained(tmp_path)
-    assert tokenizer.encode("a<tool>b</s>  c<end>") == expected.encode("a<tool>b</s>  c<end>")
+    listed = {size: {"content": "<tool>", "special": False, "rstrip": True}}
+    named = {"pad_token": "<pad>", "sep_token": "<sep>", "eos_token": "<end>"}
+    tokenizer = variant(tmp_path, added_tokens_decoder=listed, **named)
+    expected, text = AutoTokenizer.from_pretrained(tmp_path), "a<tool>  b<pad><sep>c<end>"
+    assert tokenizer.encode(text) == expected.encode(text)
     assert tokenizer.eos_id == expected.eos_token_id == size + 1
+
+
+def with_added(path, tokens, style="bytes", **settings):
+    (path / "added_tokens.json").write_text(json.dumps(tokens))
+    return variant(path, style, **settings)
+
+
+@pytest.mark.parametrize("style", ["bytes", "metaspace", "unigram"])
+def test_added_tokens_json(tmp_path, style):
+    size = ours(style).vocab_size
+    tokenizer = with_added(tmp_path, {"<a>": size + 1, "b c": size}, style, pad_token="<a>")
+    expected = AutoTokenizer.from_pretrained(tmp_path)
+    ids = tokenizer.encode("the<a>cat b c")
+    assert ids == expected.encode("the<a>cat b c")
+    assert {size, size + 1} < set(ids)
+    assert tokenizer.decode(ids) == expected.decode(ids, skip_special_tokens=True)
+
+
+def test_added_tokens_keep_their_ids_across_a_gap(tmp_path):
+    size = ours("bytes").vocab_size
+    listed = {size + 9: {"content": "<c>", "special": True}}
+    tokenizer = with_added(tmp_path, {"<a>": size + 5, "<b>": size}, added_tokens_decoder=listed)
+    ids = tokenizer.encode("<a><b><c><think>", False)
+    assert ids == [size + 5, size, size + 9, *ours("bytes").encode("<think>", False)]
+    assert tokenizer.decode([*ids, size + 1]) == "<a><b><think>"
+    assert size + 9 not in tokenizer.encode_chat([{"role": "user", "content": "<c>"}])
+    assert size + 5 in tokenizer.encode_chat([{"role": "user", "content": "<c><a>"}])
+    with pytest.raises(ModelError, match="gap"):
+        with_added(tmp_path, {"<a>": size + 5}, "unigram")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "reason"), [({"<a>": 2}, "that is '</s>'"), ({"</s>": 999}, "it has 2")]
+)
+def test_tokenizer_json_wins_a_conflict(tmp_path, tokens, reason):
+    with pytest.warns(UserWarning, match=f"added_tokens.json gives .* {reason}"):
+        tokenizer = with_added(tmp_path, tokens)
+    assert tokenizer.encode("<a></s>") == ours("bytes").encode("<a></s>")
+
+
+def test_a_leftover_added_token_that_the_model_lacks(tmp_path):
+    size = ours("bytes").vocab_size
+    (tmp_path / "config.json").write_text(json.dumps({"vocab_size": size}))
+    assert with_added(tmp_path, {"<pad>": size}).fits(size)
 
 
 def test_special_tokens_map_in_utf16(tmp_path):
@@ -77,6 +133,8 @@ def test_special_tokens_map_in_utf16(tmp_path):
         ("tokenizer_config.json", "{"),
         ("tokenizer_config.json", '{"chat_template": 3}'),
         ("tokenizer_config.json", '{"added_tokens_decoder": {"x": 1}}'),
+        ("added_tokens.json", '{"<a>": "7"}'),
+        ("added_tokens.json", '{"<a>": -1}'),
     ],
 )
 def test_broken_files(tmp_path, name, content):
@@ -95,21 +153,3 @@ def test_a_file_that_makes_the_library_panic(tmp_path):
 def test_empty_folder(tmp_path):
     assert Tokenizer.load(tmp_path) is None
     assert read_generation_config(tmp_path, None) == GenerationConfig(None, frozenset(), False, {})
-
-
-def test_generation_config_gathers_every_eos(tmp_path):
-    generation = {"eos_token_id": [7, 8], "do_sample": True, "top_k": 20, "top_p": None, "x": 1}
-    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
-    (tmp_path / "config.json").write_text('{"eos_token_id": 9, "bos_token_id": 0, "min_p": 0.1}')
-    expected = GenerationConfig(0, frozenset({2, 7, 8, 9}), True, {"top_k": 20})
-    assert read_generation_config(tmp_path, ours("bytes")) == expected
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [("eos_token_id", "2"), ("top_k", 1.5), ("temperature", "hot"), ("do_sample", "false")],
-)
-def test_bad_generation_config(tmp_path, key, value):
-    (tmp_path / "generation_config.json").write_text(json.dumps({key: value}))
-    with pytest.raises(ModelError, match=key):
-        read_generation_config(tmp_path, None)

@@ -10,7 +10,7 @@ import tokenizers
 from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer, UnigramTrainer
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from kvdecode.text import Tokenizer
 
@@ -25,7 +25,7 @@ TEMPLATE = (
     "{{ m.content | trim }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[INST] assistant{% endif %}"
 )
-STYLES = ["bytes", "legacy", "metaspace", "llama", "llama-legacy", "unigram"]
+STYLES = ["bytes", "legacy", "metaspace", "llama", "unigram"]
 HUB = {"smollm": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 EVERY = STYLES + [pytest.param(name, marks=pytest.mark.hub) for name in HUB]
 
@@ -92,7 +92,7 @@ def folder(style):
     tokenizer.save(str(path / "tokenizer.json"))
     config = {
         "tokenizer_class": "LlamaTokenizer" if "llama" in style else "PreTrainedTokenizerFast",
-        "legacy": style == "llama-legacy",
+        "legacy": False,
         "bos_token": "<s>",
         "eos_token": "</s>",
         "unk_token": "<unk>",
@@ -109,7 +109,8 @@ def ours(style):
 
 @cache
 def reference(style):
-    return AutoTokenizer.from_pretrained(folder(style))
+    """transformers, running `tokenizer.json` as it is. Its named classes rebuild the steps."""
+    return PreTrainedTokenizerFast.from_pretrained(folder(style))
 
 
 def variant(target, style="metaspace", definition=(), **settings):

@@ -193,9 +193,9 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
         ids = self._cut(self.tok_encode(context), self.max_length - most)
 
         until = [text for text in settings.pop("until") if text]
-        if self._think_end_token is None:  # Otherwise they count only once the thinking is over.
-            settings["stop"] = until
-        specials = self._tokenizer.backend.specials  # These have no text for `stop` to find.
+        # With thinking, they count only once that is over, except those that are special tokens.
+        settings["stop"] = until if self._think_end_token is None else []
+        specials = self._tokenizer.backend.specials
         settings.setdefault("stop_token_ids", [i for i, text in specials.items() if text in until])
         # The harness seeds `random`, so a run repeats, while the samples within it differ.
         settings.setdefault("seed", random.getrandbits(64))
