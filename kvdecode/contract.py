@@ -90,6 +90,8 @@ class Contract:
     """For a two-file decoder: the graph that starts a sequence. It has presents but no pasts."""
     width: int
     max_length: int
+    why_limited: str = ""
+    """If the model has more positions than `max_length`: why they cannot be used, and the cure."""
     short_length: int | None = None
     """With LongRoPE: a longer sequence has this added to its positions."""
     window: int = 0
@@ -104,6 +106,8 @@ class Contract:
     """One token each for sequences of different lengths, in one run, gives the right logits."""
     shares_scales: bool = False
     """The tokens of a run are quantised together, so each changes the others' results."""
+    caps_scores: bool = False
+    """Its fused attention has a `softcap`."""
 
     @property
     def runner(self) -> str:

@@ -104,7 +104,8 @@ void ExportRunner::run_alone(Piece whole, const Bank* spare) {
 void ExportRunner::recompute(Piece whole) {
   if (whole.first_result == whole.end()) return;
   const Index first_end = contract_.call.last_only ? whole.first_result + 1 : whole.end();
-  for (Piece piece{whole.pages, 0, first_end, whole.first_result, whole.results};
+  for (Piece piece{whole.pages, 0, first_end, whole.first_result, whole.results,
+                   whole.position_shift};
        piece.count <= whole.end();
        ++piece.count, ++piece.first_result, piece.results += contract_.width) {
     run({&piece, 1}, nullptr);

@@ -14,6 +14,7 @@ from kvdecode.errors import ModelError
 from kvdecode.exports.graph import Graph
 from kvdecode.exports.noise import Noise
 from kvdecode.exports.pasts import batch_axes
+from kvdecode.exports.thresholds import Hazard
 from kvdecode.exports.trial import Array, distance, sample_tokens
 
 Step: TypeAlias = Mapping[int, list[int] | Array]
@@ -31,16 +32,19 @@ class Probes:
         self._graph, self._rehearse, self._noise = graph, rehearse, noise
         self._tolerance = min(noise.most, max(noise.usual, 4 * measured))
         self.notes: list[str] = []
-        longest = min(_LONGEST, contract.max_length - _DECODED - 1)
+        length = min(contract.max_length, contract.short_length or contract.max_length)
+        longest = min(_LONGEST, length - _DECODED - 1)
         one, other = sample_tokens(graph, contract.call, longest + _DECODED)
         # The longest is neither first nor last, or a length taken from that row would be right.
         self._sequences = [other[: 1 + _DECODED], one, other[-longest // 4 - _DECODED :]]
         self._expected = [self._feed(contract, tokens) for tokens in self._sequences]
 
-    def improve(self, contract: Contract) -> Contract:
+    def improve(self, contract: Contract, hazards: frozenset[Hazard]) -> Contract:
+        """`hazards` show only near a switch, which these few tokens do not reach."""
         if contract.layout == "none":
             return contract
-        if contract.layout == "growing" and "GroupQueryAttention" in self._graph.ops:
+        may_share = "GroupQueryAttention" in self._graph.ops and "measures the cache" not in hazards
+        if contract.layout == "growing" and may_share:
             shared = replace(contract, layout="shared")
             if self._try(shared, self._in_turn, "One buffer as both past and present"):
                 contract = shared
@@ -51,6 +55,9 @@ class Probes:
         if self._noise.shares_scales:
             self.notes.append("Batches are not used: one sequence would change another's rounding.")
             return replace(contract, shares_scales=True)
+        if "sums the batch" in hazards:
+            self.notes.append("Batches are not used: the graph takes their sum for a length.")
+            return contract
         for batched in self._batched(contract):
             if self._try(batched, self._together, "A batch of different lengths"):
                 return batched

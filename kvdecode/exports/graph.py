@@ -13,10 +13,10 @@ import onnx
 
 from kvdecode.errors import ModelError
 
-_CARRIERS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten"}
-_CARRIERS |= {"Expand", "Tile", "Slice", "Split", "Gather", "DequantizeLinear"}
+CARRIERS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten"}
+CARRIERS |= {"Expand", "Tile", "Slice", "Split", "Gather", "DequantizeLinear"}
 """These pass the values of their first input on."""
-_MEASURES = {"Shape", "Size"}
+MEASURES = {"Shape", "Size"}
 _SOURCES = {"Constant", "RandomNormal", "RandomUniform", "SequenceEmpty", "Optional"}
 """The standard operators that need no input."""
 _LONGEST_AXIS = 1 << 24
@@ -79,10 +79,10 @@ class Graph:
         found, waiting, seen = [], [name], {name}
         while waiting:
             for node, index in self.consumers[waiting.pop()]:
-                if node.op_type in _CARRIERS and index == 0:
+                if node.op_type in CARRIERS and index == 0:
                     waiting += set(node.output) - seen
                     seen.update(node.output)
-                elif node.op_type not in _MEASURES:
+                elif node.op_type not in MEASURES:
                     found.append((node, index))
         return found
 
@@ -113,7 +113,7 @@ class Graph:
         found, waiting = set(names), list(names)
         while waiting:
             for node, _ in self.consumers[waiting.pop()]:
-                if through_shapes or node.op_type not in _MEASURES:
+                if through_shapes or node.op_type not in MEASURES:
                     fresh = set(node.output) - found - {""}
                     found |= fresh
                     waiting += fresh
@@ -128,8 +128,8 @@ class Graph:
             nodes = [node for node, _ in self.consumers[value]]
             nodes += [self.producers[value]] if value in self.producers else []
             for node in nodes:
-                if node.op_type not in _MEASURES:
-                    inputs = node.input[:1] if node.op_type in _CARRIERS else node.input
+                if node.op_type not in MEASURES:
+                    inputs = node.input[:1] if node.op_type in CARRIERS else node.input
                     fresh = [n for n in (*inputs, *node.output) if n not in seen]
                     seen.update(fresh)
                     waiting += [n for n in fresh if n not in self.constants]

@@ -147,7 +147,8 @@ def _output(model: onnx.ModelProto, name: str) -> onnx.ValueInfoProto:
 
 
 def add_input(model: onnx.ModelProto, given: Input) -> None:
-    model.graph.input.append(helper.make_tensor_value_info(given.name, TensorProto.INT64, [1]))
+    value = helper.make_tensor_value_info(given.name, TensorProto.INT64, given.axes)
+    model.graph.input.append(value)
 
 
 def constant(model: onnx.ModelProto, number: int) -> str:

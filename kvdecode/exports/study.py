@@ -1,16 +1,20 @@
 """From graphs that nothing is known about to a contract that runs have confirmed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import onnx
 
 from kvdecode import runtime
 from kvdecode.contract import Call, Contract
 from kvdecode.errors import ModelError
-from kvdecode.exports import longrope, repairs
+from kvdecode.exports import repairs
 from kvdecode.exports.capabilities import Probes, Step
 from kvdecode.exports.discovery import Finding, Search
 from kvdecode.exports.graph import Graph, says
 from kvdecode.exports.length import has_fixed_window, length_limit
+from kvdecode.exports.longrope import Switch, study_switch
 from kvdecode.exports.noise import Noise, expected_noise
 from kvdecode.exports.readings import Reading
 from kvdecode.exports.refusals import refuse_encoder_decoder
@@ -41,27 +45,33 @@ def study(graphs: list[Graph], settings: Settings, threads: int) -> Study:
     found = Search(main, start, noise).find(settings.sizes)
 
     limit = length_limit(found.reading, main, start, settings.max_length)
+    reading = _settle_heads(found, pieces, noise)
+    switch = study_switch(reading, pieces, limit and limit[0], noise, found.starts_with_many)
+    why_limited = ""
+    if held := _held(switch, settings, limit and limit[0]):
+        limit, why_limited = (held[0], "a switch that cannot be followed"), held[1]
     length, source = limit or (_DEFAULT_LENGTH, "the default, since nothing states a limit")
-    reading = found.reading
     if reading.layout == "scattered" and not has_fixed_window(main.graph, reading):
         if length > _LONGEST_CHOSEN_WINDOW:
             length, source = _LONGEST_CHOSEN_WINDOW, "the size chosen for the cache"
         window = length + max(reading.call.fixed_tokens - 1, 0)
     else:
         window = reading.window
-    reading = _normalise(_settle_heads(found, pieces, noise), pieces)
+    reading = _normalise(reading, pieces)
     contract = Contract(
         layout=reading.layout,
         caches=reading.caches,
-        call=_windowed(reading.call, settings),
-        start=reading.start and _windowed(reading.start, settings),
+        call=_completed(reading.call, settings, switch),
+        start=reading.start and _completed(reading.start, settings, switch),
         width=found.width,
         max_length=length,
+        why_limited=why_limited,
+        short_length=switch.short_length if switch.inputs else None,
         window=window,
         least_past=reading.least_past,
         starts_with_many=found.starts_with_many or reading.layout == "none",
+        caps_scores=any(_caps_scores(node) for graph in graphs for node in graph.nodes),
     )
-    contract = _with_switch(contract, pieces[0])
 
     def rehearse(candidate: Contract, steps: Sequence[Step]) -> list[list[Array]]:
         start_session = pieces[1].session() if start else None
@@ -74,8 +84,15 @@ def study(graphs: list[Graph], settings: Settings, threads: int) -> Study:
             f"{main.graph.path} runs a few tokens, but fails on a longer sequence: {error} "
             "Export it again with dynamic lengths."
         ) from error
-    contract = probes.improve(contract)
+    contract = probes.improve(contract, switch.hazards)
     notes = [*_describe(found), *probes.notes, f"The limit of {length} tokens is from {source}."]
+    if why_limited:
+        notes.append(why_limited)
+    elif contract.short_length:
+        notes.append(
+            f"A sequence is long after {contract.short_length} tokens. "
+            "Unless max_length is within that, sequences take turns."
+        )
     return Study(contract, pieces, notes, length_is_known=bool(limit or window))
 
 
@@ -117,17 +134,25 @@ def _normalise(reading: Reading, pieces: list[Workpiece]) -> Reading:
     return reading
 
 
-def _with_switch(contract: Contract, piece: Workpiece) -> Contract:
-    call = contract.call
-    condition, length = longrope.find_switch(piece.graph, call) or ("", 0)
-    if contract.start or not 0 < length < contract.max_length:
-        return contract
-    piece.edit(lambda model: longrope.follow_the_engine(model, call, condition, length))
-    inputs = (*call.inputs, longrope.FIRST_POSITION)
-    return replace(contract, call=replace(call, inputs=inputs), short_length=length)
+def _held(switch: Switch, settings: Settings, limit: int | None) -> tuple[int, str] | None:
+    """The length beyond which the logits could be wrong, and what to say of that."""
+    if switch.inputs:
+        return None
+    if length := switch.short_length:
+        cause = "its graph computes every token differently, in a way that a cache cannot follow"
+    elif (length := settings.short_length) and length < (limit or math.inf):
+        cause = (
+            "its config asks for other rotary frequencies, and its graph does not switch to them"
+        )
+    else:
+        return None
+    return length, (
+        f"This export is held to {length} tokens: in a longer sequence {cause} (LongRoPE or "
+        "dynamic rotary scaling). For more, give the checkpoint that it was made from."
+    )
 
 
-def _windowed(call: Call, settings: Settings) -> Call:
+def _completed(call: Call, settings: Settings, switch: Switch) -> Call:
     """A graph that is given its causal mask cannot apply a window itself."""
     inputs = tuple(
         replace(given, sliding_window=settings.sliding_window)
@@ -137,7 +162,11 @@ def _windowed(call: Call, settings: Settings) -> Call:
         else given
         for given in call.inputs
     )
-    return replace(call, inputs=inputs)
+    return replace(call, inputs=(*inputs, *switch.inputs))
+
+
+def _caps_scores(node: onnx.NodeProto) -> bool:
+    return any(attribute.name == "softcap" and attribute.f for attribute in node.attribute)
 
 
 def _describe(found: Finding) -> list[str]:

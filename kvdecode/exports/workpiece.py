@@ -70,6 +70,11 @@ class Workpiece:
         self._edits.append(change)
         self._rebuild(self._head_axis)
 
+    def undo(self) -> None:
+        """Take back the last edit."""
+        self._edits.pop()
+        self._rebuild(self._head_axis)
+
     def settle_head(self, call: Call, feeds: dict[str, Array] | None, tolerance: float) -> Call:
         """Keep a slice before the head only if it works on `feeds`, which hold several tokens."""
         if self._head_axis is None:

@@ -31,6 +31,7 @@ class Rewritten:
     folder: Path
     target: GpuTarget | None
     note: str
+    why_limited: str
 
 
 def rewrite(
@@ -57,13 +58,15 @@ def rewrite(
     require(verdict.accepted, verdict.note)
     require(
         verdict.longest is None or (options.max_length or 0) <= verdict.longest,
-        f"it states no limit, and was checked only up to {verdict.longest} tokens",
+        verdict.why_limited.removesuffix(".")
+        or f"it states no limit, and was checked only up to {verdict.longest} tokens",
     )
     if precision != stored or target is not None:
         key |= {"precision": precision, "target": target and asdict(target)}
         kind = f"rewrite to {precision}" + " for a GPU" * bool(target)
         folder = _cached(source, key, kind, lambda to: maker().write_as(to, precision, target))
-    return Rewritten(folder, target, f"Rewritten. In {stored}, a probe showed {verdict.note}.")
+    note = f"Rewritten. In {stored}, a probe showed {verdict.note}. {verdict.why_limited}"
+    return Rewritten(folder, target, note.rstrip(), verdict.why_limited)
 
 
 def _cached(

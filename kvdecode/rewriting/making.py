@@ -36,9 +36,10 @@ class Maker:
             accepted, note = False, str(refusal)
             for file in folder.iterdir():
                 file.unlink()
-        record = self._record
-        longest = None if record.length_is_known else record.contract.max_length
-        Verdict(accepted, note, longest).write(folder)
+        contract = self._record.contract
+        is_whole = self._record.length_is_known and not contract.why_limited
+        longest = None if is_whole else contract.max_length
+        Verdict(accepted, note, longest, contract.why_limited).write(folder)
 
     def write_as(self, folder: Path, precision: str, target: GpuTarget | None) -> None:
         """Write the model in another precision or for a GPU, once the verdict has accepted it."""
@@ -57,7 +58,14 @@ class Maker:
         require(contract.starts_with_many and not contract.least_past, "it cannot take a prompt")
         with progress("Reading the export's graph", None), _refusing("it is not understood"):
             main, start = programs(self._export, contract)
-            return main, start, recover(main)
+            decoder = recover(main)
+        # The other graph of a pair is read only up to a short length.
+        switch = contract.short_length or contract.max_length
+        require(
+            switch >= contract.max_length or switch == decoder.spec.short_length,
+            f"it changes after {switch} tokens, and not as LongRoPE does",
+        )
+        return main, start, decoder
 
     def _weights(self, *, requested: str = "auto", fine: bool = False) -> ExportWeights:
         (main, _, decoder), record = self._recovered, self._record

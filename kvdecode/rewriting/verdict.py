@@ -15,7 +15,9 @@ class Verdict:
     note: str
     """The probe's figures, or the reason for refusing."""
     longest: int | None
-    """For an export that states no limit, the length that it was checked to."""
+    """For an export that states no limit or is held below it, the length that it was checked to."""
+    why_limited: str = ""
+    """As in `Contract`."""
 
     def write(self, folder: Path) -> None:
         (folder / _FILE_NAME).write_text(json.dumps(asdict(self)), encoding="utf-8")

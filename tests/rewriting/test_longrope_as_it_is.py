@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from fused import original_logits, write
-from rewrites import ids
+from onnx.parser import parse_graph
+from rewrites import Editor, ids
 
 from kvdecode import LLM, SamplingParams
 
@@ -49,6 +50,19 @@ def test_short_sequences_share_a_batch(folder):
     with as_it_is(folder, max_length=SHORT) as llm:
         assert llm._loop.runner._contract.batches
         assert_fresh(llm, folder, [ids(9), ids(80, 1)])
+
+
+def test_a_length_that_is_read_off_the_cache(tmp_path):
+    """A buffer that is both past and present has its full size, however short the sequence."""
+    folder = write(tmp_path, switch=SHORT, length=700)
+    text = """held = Shape<start=2, end=3>("past_key_values.0.key")
+        new = Shape<start=1>(input_ids) total = Add(held, new)"""
+    with Editor(folder) as editor:
+        editor.nodes("Greater")[0].input[0] = "total"
+        for place, node in enumerate(parse_graph(f"g () => () {{ {text} }}").node):
+            editor.graph.node.insert(place, node)
+    with as_it_is(folder) as llm:
+        assert_fresh(llm, folder, [ids(9), ids(SHORT - 1, 2)])
 
 
 def test_the_graph_that_onnxruntime_genai_writes():
