@@ -75,9 +75,8 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         current = budget.get()
         current.tick()
         if not isinstance(function, Macro | LoopContext | jinja2.Undefined):
-            args, named = tuple(map(_measured_whole, args)), {}
-            for key in kwargs.keys() - _JINJA_KEYWORDS:
-                named[key] = kwargs[key] = _measured_whole(kwargs[key])
+            args = tuple(map(_measured_whole, args))
+            named = {key: _measured(kwargs[key]) for key in kwargs.keys() - _JINJA_KEYWORDS}
             current.allow(self._cost(getattr(function, "__wrapped__", function), args, named))
         return current.made(super().call(context, function, *args, **kwargs))
 
@@ -141,7 +140,11 @@ def _measured(value: T) -> T:
 
 def _measured_whole(value: Any) -> Any:
     """An iterator has to be read to be measured."""
-    return _measured(list(value) if isinstance(value, Iterator) else value)
+    return _measured(list(value) if _is_lazy(value) else value)
+
+
+def _is_lazy(value: object) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, LoopContext)
 
 
 def _remainder(value: object, num: object = 2) -> int:
@@ -177,7 +180,7 @@ def _metered(
         if cost is not None:
             current.allow(cost(*args[first:], **kwargs))
         result = function(*args, **kwargs)
-        return _counted(result) if isinstance(result, Iterator) else current.made(result)
+        return _counted(result) if _is_lazy(result) else current.made(result)
 
     return run
 

@@ -172,6 +172,8 @@ def test_a_debugger_keeps_its_hooks():
 
 
 SOUND = [
+    "{% for x in 'ab' %}{{ loop | attr('index') }}{{ (loop | default(0)).last }}{% endfor %}",
+    "{% set ns = namespace(none=[] | select) %}{{ 'a generator' if ns.none }}",
     "{{ 'a' ~ 1 ~ none ~ [m] ~ missing }}{{ 2 ** 10 - 7 % 4 * 1.5 }}{{ 2 ** -1 }}{{ '=' * 3 }}",
     "{{ 1 < 2 < 3 }}{{ m in messages }}{{ m == messages[-1] }}{{ m.content[1:][::-1] }}",
     "{{ '%s %5d %.2f' % ('a', 1, 2) }}{{ '%(role)s' % m }}{{ '%s' | format(m) }}{{ '%s' % m }}",
