@@ -12,7 +12,7 @@ PhraseBias::PhraseBias(const std::vector<Phrase>& phrases) {
     require(!tokens.empty(), Fault::request, "A phrase has no tokens.");
     entries_.push_back({{tokens.rbegin() + 1, tokens.rend()}, {tokens.back(), amount}});
   }
-  std::ranges::stable_sort(entries_, {}, &Entry::before);
+  std::ranges::sort(entries_, {}, &Entry::before);
 }
 
 // Walks back from the last token. The entries that still match are a range, the shortest first.
