@@ -4,17 +4,20 @@ import asyncio
 import threading
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any, cast
 
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
 from kvdecode.errors import RequestError
+from kvdecode.forks import on_fork
 from kvdecode.llm import LLM
 from kvdecode.params import Prompt, SamplingParams
 from kvdecode.results import Completion, Delta
 
 Observer = Callable[[Completion], None]
+
+_FORKED = "This request belongs to the process that this one was forked from. Make it again here."
 
 
 class Feed:
@@ -81,6 +84,8 @@ class AsyncLLM:
         self._feeds: dict[int, Feed] = {}
         self._lock = threading.Lock()
         self._driving = False
+        self._inherited: list[Generation] = []
+        on_fork(self, AsyncLLM._leave_parent)
 
     async def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any
@@ -132,6 +137,9 @@ class AsyncLLM:
         """
         feed = Feed(tasks, observe)
         with self._lock:
+            if self._inherited:
+                self.llm._loop.cancel(self._inherited)
+                self._inherited = []
             # Outside the `try`: cancelling a refused task would post a delta that has no feed.
             self.llm._loop.add(tasks)
             self._feeds.update((task.id, feed) for task in tasks)
@@ -143,6 +151,19 @@ class AsyncLLM:
             yield feed
         finally:
             self.llm._loop.cancel(tasks)
+
+    def _leave_parent(self) -> None:
+        """A forked child has no thread that drives, and the requests in progress are not its own.
+
+        They are cancelled on first use, because most children never touch the model.
+        """
+        feeds = dict.fromkeys(self._feeds.values())
+        self._outbox, self._feeds = deque(), {}
+        self._lock, self._driving = threading.Lock(), False
+        for feed in feeds:
+            self._inherited += feed.tasks
+            with suppress(RuntimeError):  # Its event loop has closed.
+                feed.put(RequestError(_FORKED))
 
     def _drive(self) -> None:
         while True:
