@@ -17,7 +17,9 @@ async def serve(llm: AsyncLLM, port: int) -> None:
             prompt = (await reader.readline()).decode(errors="replace").rstrip("\r\n")
             try:
                 # Connections share batches. If one breaks, closing its stream frees the request.
-                async with aclosing(llm.stream(prompt, max_tokens=64)) as deltas:
+                # The salt keeps one address from timing what another has left in the prefix cache.
+                salt = writer.get_extra_info("peername")[0]
+                async with aclosing(llm.stream(prompt, max_tokens=64, cache_salt=salt)) as deltas:
                     async for delta in deltas:
                         writer.write(delta.text.encode())
                         await writer.drain()

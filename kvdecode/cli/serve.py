@@ -25,6 +25,9 @@ def serve(
     ] = None,
     max_body: Annotated[int, Option(min=0, help="The largest request, in bytes.")] = 4 * 2**20,
     max_queue: Annotated[int, Option(min=0, help="Sequences that may wait for the batch.")] = 256,
+    max_memory: Annotated[
+        int, Option(min=0, help="The memory of all requests together, in bytes.")
+    ] = 2**30,
     drain_timeout: Annotated[
         int, Option(min=0, help="Seconds for requests to end, after SIGTERM.")
     ] = 30,
@@ -32,7 +35,7 @@ def serve(
 ) -> None:
     """Serve a model over HTTP, with the OpenAI protocol."""
     from kvdecode.server import create_app, process
-    from kvdecode.server.guard import Access
+    from kvdecode.server.access import Access
 
     origins = cors_origin or []
     Access(api_key, origins, allow_host)  # Mistakes show before the model is loaded.
@@ -50,5 +53,6 @@ def serve(
                 allowed_hosts=[host, *(allow_host or [])] if checks_host else None,
                 max_body=max_body,
                 max_queue=max_queue,
+                max_memory=max_memory,
             )
-            process.run(app, llm, listener, drain_timeout)
+            process.run(app, llm, listener, max_queue, drain_timeout)

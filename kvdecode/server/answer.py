@@ -2,14 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from kvdecode.engine.generation import Generation
 from kvdecode.results import Completion, Delta
 from kvdecode.server.errors import closed
 from kvdecode.server.protocol import Sampled
-from kvdecode.server.wire import encode, event
+from kvdecode.server.wire import BATCH, encode, event, pieces
 
 
 class Choice(Protocol):
@@ -29,7 +29,16 @@ class Kind(NamedTuple):
 
 
 class Answer:
-    def __init__(self, kind: Kind, body: Sampled, model: str, choices: Sequence[Choice]) -> None:
+    def __init__(
+        self,
+        kind: Kind,
+        body: Sampled,
+        model: str,
+        choices: Sequence[Choice],
+        measure: Callable[[], int],
+    ) -> None:
+        self.measure = measure
+        """The memory that it has taken so far."""
         self.streams = bool(body.stream)
         self.tasks = [choice.task for choice in choices]
         self._choices = {choice.task.id: choice for choice in choices}
@@ -45,20 +54,25 @@ class Answer:
         self._opening = f'{encode(self._envelope)[:-1]},"choices":['
         self._closing = '],"usage":null}\n\n' if self._counts else "]}\n\n"
 
-    def whole(self, deltas: Iterable[Delta]) -> str:
+    def whole(self, deltas: Iterable[Delta]) -> Iterator[str]:
+        """In pieces, because logprobs take far more room as JSON, and more again on their way."""
         last = {delta.request_id: delta for delta in deltas}
-        # One at a time, because the logprobs of many choices take far more room as objects.
-        choices = ",".join(
-            encode(self._choices[task.id].whole(last[task.id])) for task in self.tasks
-        )
-        return f'{self._opening}{choices}],"usage":{encode(self._usage())}}}'
+        for i, task in enumerate(self.tasks):
+            yield "," if i else self._opening
+            yield from pieces(self._choices[task.id].whole(last[task.id]))
+        yield f'],"usage":{encode(self._usage())}}}'
 
-    def events(self, deltas: Iterable[Delta], into: list[str]) -> None:
-        """Raises a task's error, after adding what came before it."""
+    def events(self, deltas: Iterable[Delta]) -> Iterator[str]:
+        """Each in one piece, unless it has the logprobs of many tokens."""
         for delta in deltas:
-            check(delta)
+            is_long = len(delta.logprobs or ()) + scored_prompt(delta) > BATCH
             for chunk in self._choices[delta.request_id].chunks(delta):
-                into += ("data: ", self._opening, encode(chunk), self._closing)
+                if is_long:
+                    yield f"data: {self._opening}"
+                    yield from pieces(chunk)
+                    yield self._closing
+                else:
+                    yield f"data: {self._opening}{encode(chunk)}{self._closing}"
 
     def last_event(self) -> str:
         if not self._counts:
@@ -79,8 +93,12 @@ class Answer:
         }
 
 
-def check(delta: Delta) -> None:
-    if delta.completion is not None and delta.completion.error is not None:
-        raise delta.completion.error
-    if delta.finish_reason == "cancelled":
-        raise closed()
+def failure_of(delta: Delta) -> Exception | None:
+    if delta.completion is None:
+        return None
+    return closed() if delta.finish_reason == "cancelled" else delta.completion.error
+
+
+def scored_prompt(delta: Delta) -> int:
+    """How many of the prompt's tokens it has logprobs for."""
+    return 0 if delta.completion is None else len(delta.completion.prompt_logprobs or ())

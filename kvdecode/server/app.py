@@ -14,8 +14,9 @@ from kvdecode.errors import RequestError
 from kvdecode.llm import LLM
 from kvdecode.params import is_whole
 from kvdecode.server import chat, completions, tokens
+from kvdecode.server.access import Access
 from kvdecode.server.errors import as_api_error
-from kvdecode.server.guard import Access, Guard
+from kvdecode.server.guard import Guard
 from kvdecode.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from kvdecode.server.service import Service
 from kvdecode.server.wire import json_response
@@ -44,15 +45,17 @@ def create_app(
     allowed_hosts: Sequence[str] | None = None,
     max_body: int = 4 * 2**20,
     max_queue: int = 256,
+    max_memory: int = 2**30,
 ) -> FastAPI:
     """An ASGI application that serves `llm`. It needs no lifespan, and never closes the model.
 
     docs/server.md describes the arguments.
     """
-    for limit, value in (("max_body", max_body), ("max_queue", max_queue)):
+    limits = {"max_body": max_body, "max_queue": max_queue, "max_memory": max_memory}
+    for limit, value in limits.items():
         if not is_whole(value) or value < 0:
             raise RequestError(f"{limit} must be a whole number of 0 or more, not {value!r}.")
-    service = Service(llm, name, max_body, max_queue)
+    service = Service(llm, name, **limits)
 
     # FastAPI's pages of documentation would load scripts from another site.
     app = _App(title="kvdecode", version="1", docs_url=None, redoc_url=None)
@@ -75,20 +78,20 @@ def create_app(
     }
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
-    async def create_chat_completion(request: Request) -> Response:
-        return await service.generate(request, ChatBody, chat.prepare)
+    async def create_chat_completion() -> Response:
+        return service.generate(ChatBody, chat.prepare)
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
-    async def create_completion(request: Request) -> Response:
-        return await service.generate(request, CompletionBody, completions.prepare)
+    async def create_completion() -> Response:
+        return service.generate(CompletionBody, completions.prepare)
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
-    async def tokenize(request: Request) -> Response:
-        return await service.compute(request, TokenizeBody, tokens.tokenize)
+    async def tokenize() -> Response:
+        return service.compute(TokenizeBody, tokens.tokenize)
 
     @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
-    async def detokenize(request: Request) -> Response:
-        return await service.compute(request, DetokenizeBody, tokens.detokenize)
+    async def detokenize() -> Response:
+        return service.compute(DetokenizeBody, tokens.detokenize)
 
     @app.get("/v1/models")
     async def list_models() -> Response:

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
-from starlette.requests import Request
 
 from kvdecode.server.errors import ApiError
 from kvdecode.server.wire import encode
@@ -15,24 +14,6 @@ _MAX_CONTAINERS = 50_000
 _MAX_SCHEMA = 128 * 1024
 
 M = TypeVar("M", bound=BaseModel)
-
-
-async def read(request: Request, limit: int) -> bytes:
-    """The body. It is counted as it comes, because a chunked one declares no length."""
-    body = bytearray()
-    declared = request.headers.get("content-length", "")
-    if not (declared.isdecimal() and int(declared) > limit):
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                break
-        else:
-            return bytes(body)
-    raise ApiError(
-        413,
-        f"The body is over the limit of {limit} bytes. Send less, or raise --max-body.",
-        code="request_too_large",
-    )
 
 
 def parse(body: bytes, model: type[M]) -> M:

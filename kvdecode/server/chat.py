@@ -3,7 +3,6 @@
 import secrets
 from typing import Any
 
-from kvdecode.async_llm import AsyncLLM
 from kvdecode.engine.generation import Generation
 from kvdecode.results import Delta
 from kvdecode.server import logprobs
@@ -12,6 +11,7 @@ from kvdecode.server.conversation import plain_arguments, plain_messages, plain_
 from kvdecode.server.errors import ApiError
 from kvdecode.server.protocol import ChatBody
 from kvdecode.server.sampling import params_of
+from kvdecode.server.tasks import Order, make_tasks
 from kvdecode.text import Tokenizer
 from kvdecode.text.tool_calls import CallDelta
 
@@ -86,17 +86,17 @@ class _Choice:
         return "tool_calls" if called and delta.finish_reason == "stop" else delta.finish_reason
 
 
-def prepare(engine: AsyncLLM, body: ChatBody, model: str) -> Answer:
+def prepare(order: Order, body: ChatBody) -> Answer:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-    prompts, messages = engine.llm._prompts, plain_messages(body.messages)
+    prompts, messages = order.engine.llm._prompts, plain_messages(body.messages)
     settings = _calling(body) | {"template_args": plain_arguments(body.template_args)}
     top = (body.top_logprobs or 0) if body.logprobs else None
-    params, *others = params_of(body, prompts.config, logprobs=top)
-    first = engine._request(messages, params, settings, bool(body.stream))
-    tasks = [first, *map(first.sibling, others)]
+    params, streams = params_of(body, prompts.config, order.caller, logprobs=top), bool(body.stream)
+    first = order.engine._request(messages, params, settings, streams)
+    tasks, measure = make_tasks([first], params, body.n or 1, streams, order.claim)
     choices = [_Choice(index, task, prompts.tokenizer) for index, task in enumerate(tasks)]
-    return Answer(_KIND, body, model, choices)
+    return Answer(_KIND, body, order.model, choices, measure)
 
 
 def _calling(body: ChatBody) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """/v1/completions."""
 
+from collections.abc import Iterator
 from typing import Any, cast
 
-from kvdecode.async_llm import AsyncLLM
 from kvdecode.engine.generation import Generation
 from kvdecode.errors import RequestError
 from kvdecode.params import Prompt
@@ -12,6 +12,7 @@ from kvdecode.server.errors import ApiError
 from kvdecode.server.logprobs import Columns
 from kvdecode.server.protocol import MAX_CHOICES, CompletionBody
 from kvdecode.server.sampling import params_of
+from kvdecode.server.tasks import Order, make_tasks
 
 _KIND = Kind("cmpl", "text_completion", "text_completion")
 
@@ -55,26 +56,34 @@ class _Choice:
         return choice if self._has_text else choice | {"token_ids": delta.token_ids}
 
 
-def prepare(engine: AsyncLLM, body: CompletionBody, model: str) -> Answer:
-    prompts, given = engine.llm._prompts, _prompts_of(body)
-    scores = body.logprobs if body.echo else None
-    each = params_of(body, prompts.config, logprobs=body.logprobs, prompt_logprobs=scores)
+def prepare(order: Order, body: CompletionBody) -> Answer:
+    engine, given, n = order.engine, _prompts_of(body), body.n or 1
+    prompts, scores = engine.llm._prompts, body.logprobs if body.echo else None
+    params = params_of(
+        body, prompts.config, order.caller, logprobs=body.logprobs, prompt_logprobs=scores
+    )
     # The prompt's logprobs come first in the answer, but last from the engine.
-    streaming = bool(body.stream) and scores is None
+    streams = bool(body.stream) and scores is None
+
+    def firsts() -> Iterator[Generation]:
+        for number, prompt in enumerate(given):
+            try:
+                yield engine._request(prompt, params, {}, streams)
+            except RequestError as error:
+                place = f"Prompt {number}: " if given[1:] else ""
+                raise type(error)(f"{place}{error}") from None
+
+    tasks, measure = make_tasks(firsts(), params, n, streams, order.claim)
     choices: list[_Choice] = []
     for number, prompt in enumerate(given):
-        try:
-            ids = prompts.started(prompts.encode(prompt))
-            first = engine._request(ids, each[0], {}, streaming)
-        except RequestError as error:
-            raise type(error)(f"Prompt {number}: {error}" if given[1:] else str(error)) from None
-        echo = None
+        own, echo = tasks[number * n : (number + 1) * n], None
         if body.echo:
+            ids = own[0].sequence.tokens
             echo = prompt if isinstance(prompt, str) else engine.llm.detokenize(ids)
-        for task in [first, *map(first.sibling, each[1:])]:
+        for task in own:
             columns = None if body.logprobs is None else Columns(prompts.tokenizer)
             choices.append(_Choice(len(choices), task, echo, columns, prompts.has_text))
-    return Answer(_KIND, body, model, choices)
+    return Answer(_KIND, body, order.model, choices, measure)
 
 
 def _prompts_of(body: CompletionBody) -> list[Prompt]:

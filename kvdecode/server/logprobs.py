@@ -16,11 +16,11 @@ def for_chat(tokenizer: Tokenizer, entries: Iterable[TokenLogprob]) -> dict[str,
         name, raw = _spell(tokenizer, token)
         return {"token": name, "logprob": _finite(logprob), "bytes": list(raw)}
 
-    content = [
+    content = (
         describe(entry.token_id, entry.logprob)
         | {"top_logprobs": [describe(*other) for other in entry.top.items()]}
         for entry in entries
-    ]
+    )
     return {"content": content, "refusal": None}
 
 
@@ -31,7 +31,7 @@ class Columns:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
-        self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
+        self._rows: list[tuple[str, TokenLogprob | None, int]] = []
 
     def add_prompt(self, text: str, first: int, rest: Iterable[TokenLogprob]) -> None:
         for token, entry in [(first, None), *((entry.token_id, entry) for entry in rest)]:
@@ -52,19 +52,23 @@ class Columns:
 
     def take(self) -> dict[str, Any]:
         rows, self._rows = self._rows, []
-        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-        return {name: [row[i] for row in rows] for i, name in enumerate(names)}
+        return {
+            "tokens": (name for name, _, _ in rows),
+            "token_logprobs": (entry and _finite(entry.logprob) for _, entry, _ in rows),
+            "top_logprobs": (entry and self._top(entry) for _, entry, _ in rows),
+            "text_offset": (offset for _, _, offset in rows),
+        }
 
     def _add(self, token: int, entry: TokenLogprob | None, offset: int) -> tuple[str, bytes]:
         name, raw = _spell(self._tokenizer, token)
-        if entry is None:
-            self._rows.append((name, None, None, offset))
-            return name, raw
-        top: dict[str, float] = {}
-        for other, logprob in (*entry.top.items(), (token, entry.logprob)):
-            top.setdefault(_spell(self._tokenizer, other)[0], _finite(logprob))
-        self._rows.append((name, _finite(entry.logprob), top, offset))
+        self._rows.append((name, entry, offset))
         return name, raw
+
+    def _top(self, entry: TokenLogprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in (*entry.top.items(), (entry.token_id, entry.logprob)):
+            top.setdefault(_spell(self._tokenizer, token)[0], _finite(logprob))
+        return top
 
 
 def _spell(tokenizer: Tokenizer, token: int) -> tuple[str, bytes]:

@@ -35,7 +35,9 @@ class Metrics(Collector):
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         self.refused = Counter(
-            "kvdecode_refused_requests", "Requests that met a full queue.", registry=registry
+            "kvdecode_refused_requests",
+            "Requests that met a full queue or full memory.",
+            registry=registry,
         )
         self._prompt_tokens = Counter(
             "kvdecode_prompt_tokens", "Prompt tokens of ended sequences.", registry=registry

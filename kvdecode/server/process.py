@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from kvdecode.errors import RequestError
 from kvdecode.llm import LLM
+from kvdecode.server.connections import Connection, allow_connections
 
 _log = logging.getLogger("kvdecode.server")
 
@@ -38,7 +39,9 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def run(app: ASGIApp, llm: LLM, listener: socket.socket, drain_timeout: float) -> None:
+def run(
+    app: ASGIApp, llm: LLM, listener: socket.socket, max_queue: int, drain_timeout: float
+) -> None:
     """Serve until SIGTERM or Ctrl-C, and then until the requests in progress have ended."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for name in (_log.name, "uvicorn.access"):
@@ -47,9 +50,10 @@ def run(app: ASGIApp, llm: LLM, listener: socket.socket, drain_timeout: float) -
     host, port = listener.getsockname()[:2]
     with _explained(host, port):
         listener.listen()
+    allow_connections(llm.stats().max_batch + max_queue)
     config = uvicorn.Config(
         app,
-        http="h11",  # Unlike httptools, it limits the size of the headers.
+        http=Connection,
         loop="asyncio",
         lifespan="off",
         ws="none",

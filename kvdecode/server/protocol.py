@@ -14,6 +14,7 @@ TokenId: TypeAlias = Annotated[int, Field(ge=0)]
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=2**63)]
 Penalty: TypeAlias = Annotated[float, Field(ge=-2, le=2)]
 Stop: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
+Word: TypeAlias = Annotated[str, Field(min_length=1, max_length=128)]
 Name: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 Bias: TypeAlias = dict[
     Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]
@@ -151,6 +152,10 @@ class Sampled(Body):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     stop_token_ids: Annotated[List[TokenId], Field(max_length=256)] | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    bad_words: Word | Annotated[List[Word], Field(max_length=1024)] | None = None
+    no_repeat_ngram_size: Annotated[int, Field(ge=0, le=128)] | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     json_schema: Object | str | None = None
     regex: str | None = None
     choices: List[str] | None = None

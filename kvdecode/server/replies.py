@@ -1,23 +1,16 @@
-"""Writes an answer for as long as its client is there."""
+"""Writes an answer, whole or as a stream."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
-
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from kvdecode.async_llm import Feed
 from kvdecode.results import Delta
-from kvdecode.server.answer import Answer, check
-from kvdecode.server.errors import as_api_error
-from kvdecode.server.wire import event
+from kvdecode.server.answer import Answer, failure_of, scored_prompt
+from kvdecode.server.exchange import Client
+from kvdecode.server.wire import BATCH, DONE
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_WRITE = 64 * 1024
 
 
 class Pace:
@@ -47,98 +40,82 @@ class Pace:
         return period and (now // period + 1) * period
 
 
-class WhileConnected(Response):
-    """Runs a reply, and cancels it as soon as the client leaves, whatever it is waiting for."""
-
-    def __init__(self, reply: Callable[[Send], Awaitable[None]]) -> None:
-        super().__init__()
-        self._reply = reply
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        replying, watching = asyncio.ensure_future(self._reply(send)), asyncio.create_task(watch())
-        try:
-            await asyncio.wait((replying, watching), return_when=asyncio.FIRST_COMPLETED)
-            if replying.done():
-                with suppress(ConnectionError):
-                    replying.result()
-        finally:
-            replying.cancel()
-            watching.cancel()
-
-
-async def send_json(send: Send, text: str) -> None:
-    body = text.encode()
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
-
-
-async def send_whole(send: Send, answer: Answer, feed: Feed) -> None:
+async def send_whole(client: Client, answer: Answer, feed: Feed) -> None:
     deltas = []
     while feed.unfinished:
         for delta in await feed.take():
-            check(delta)
+            if error := failure_of(delta):
+                raise error
             deltas.append(delta)
-    text = await asyncio.to_thread(answer.whole, deltas) if _heavy(deltas) else answer.whole(deltas)
-    await send_json(send, text)
+    await send_pieces(client, answer.whole(deltas), heavy=_heavy(deltas))
 
 
-async def send_stream(send: Send, answer: Answer, feed: Feed, pace: Pace) -> None:
+async def send_stream(client: Client, answer: Answer, feed: Feed, pace: Pace) -> None:
     """One write for all that is ready. While a write waits, the feed goes on filling."""
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS.copy()})
-    more, quiet_until = True, 0.0
-    while more:
-        parts: list[str] = []
-        try:
-            deltas = await feed.take(quiet_until)
-            if quiet_until and len(deltas) > 1:
-                deltas = _merged(deltas)
-            if _heavy(deltas):
-                await asyncio.to_thread(answer.events, deltas, parts)
-            else:
-                answer.events(deltas, parts)
-            if not (more := feed.unfinished > 0):
-                parts.append(answer.last_event())
-        except Exception as error:  # The status has been sent, so the error has to be an event.
-            parts.append(event(as_api_error(error).body()))
-            more = False
-        if not more:
-            parts.append("data: [DONE]\n\n")
-        if body := "".join(parts).encode():
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+    await client.start_stream()
+    quiet_until = 0.0
+    while feed.unfinished:
+        deltas = await feed.take(quiet_until)
+        if quiet_until and len(deltas) > 1:
+            deltas = _merged(deltas)
+        if error := next(filter(None, map(failure_of, deltas)), None):
+            deltas = [delta for delta in deltas if not failure_of(delta)]
+        if await send_pieces(client, answer.events(deltas), heavy=_heavy(deltas), ends=False):
             quiet_until = pace.next_write(feed.events.time())
+        if error:
+            raise error
+    await client.write((answer.last_event() + DONE).encode(), more=False)
+
+
+async def send_pieces(
+    client: Client, pieces: Iterator[str], *, heavy: bool = False, ends: bool = True
+) -> bool:
+    """Make text only as fast as the client reads it. Returns whether there was any."""
+    more, wrote = True, False
+    while more:
+        data, more = await asyncio.to_thread(_gather, pieces) if heavy or wrote else _gather(pieces)
+        if data or ends:
+            await client.write(data, more or not ends)
+            wrote = True
+    return wrote
+
+
+def _gather(pieces: Iterator[str]) -> tuple[bytes, bool]:
+    """Enough for a write, and whether more may follow."""
+    taken, size = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        if (size := size + len(piece)) >= _WRITE:
+            break
+    return "".join(taken).encode(), size >= _WRITE
 
 
 def _merged(deltas: list[Delta]) -> list[Delta]:
     """One for each request, because a chunk costs a client far more than it costs us.
 
-    Last deltas stay apart, so that an error takes no text with it.
+    Last deltas stay apart, so that an error takes no text with it. Logprobs go in batches, so
+    that a write ends with an event, and an error can follow it.
     """
     runs: dict[int, list[Delta]] = {}
     for delta in deltas:
         if delta.completion is None:
             runs.setdefault(delta.request_id, []).append(delta)
-    merged = [
-        Delta(
-            request_id,
-            "".join([delta.text for delta in run]),
-            [token for delta in run for token in delta.token_ids],
-            run[0].logprobs and [entry for delta in run for entry in delta.logprobs or ()],
-        )
-        for request_id, run in runs.items()
-    ]
+    merged = []
+    for run in runs.values():
+        size = BATCH if run[0].logprobs else len(run)
+        merged += [_joined(run[start : start + size]) for start in range(0, len(run), size)]
     return merged + [delta for delta in deltas if delta.completion is not None]
+
+
+def _joined(run: list[Delta]) -> Delta:
+    return Delta(
+        run[0].request_id,
+        "".join([delta.text for delta in run]),
+        [token for delta in run for token in delta.token_ids],
+        run[0].logprobs and [entry for delta in run for entry in delta.logprobs or ()],
+    )
 
 
 def _heavy(deltas: list[Delta]) -> bool:
     """Whether writing them would keep the event loop from other streams."""
-    tokens = 0
-    for delta in deltas:
-        tokens += len(delta.token_ids)
-        if delta.completion is not None:
-            tokens += len(delta.completion.prompt_logprobs or ())
-    return tokens > 256
+    return sum([len(delta.token_ids) + scored_prompt(delta) for delta in deltas]) > 256

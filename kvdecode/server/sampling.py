@@ -1,11 +1,10 @@
-"""From a body's fields to the `SamplingParams` of each of its choices."""
+"""From a body's fields to its `SamplingParams`."""
 
-import random
-from dataclasses import replace
 from typing import Any
 
 from kvdecode.params import CONSTRAINTS, SamplingParams
 from kvdecode.server.bodies import check_size
+from kvdecode.server.credentials import cache_scope
 from kvdecode.server.errors import ApiError
 from kvdecode.server.protocol import Sampled
 from kvdecode.text import GenerationConfig
@@ -21,25 +20,26 @@ _ALIKE = (
     "seed",
     "stop",
     "stop_token_ids",
+    "bad_words",
+    "no_repeat_ngram_size",
 )
 
 
-def params_of(body: Sampled, config: GenerationConfig, **more: Any) -> list[SamplingParams]:
-    """The first choice is what the library gives for the same seed."""
+def params_of(
+    body: Sampled, config: GenerationConfig, caller: bytes, **more: Any
+) -> SamplingParams:
+    check_size("bad_words", body.bad_words)
     fields = {name: getattr(body, name) for name in _ALIKE} | _constraint(body)
     fields["max_tokens"] = _max_tokens(body)
     fields["top_p"] = 1e-9 if body.top_p == 0 else body.top_p
     fields["ignore_eos"] = bool(body.ignore_eos)
+    fields["skip_special_tokens"] = body.skip_special_tokens is not False
+    fields["cache_salt"] = cache_scope(caller, body.cache_salt)
     if body.logit_bias:
         fields["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
-    n = body.n or 1
-    if n > 1 and body.temperature is None:  # Greedy choices would all be the same.
+    if (body.n or 1) > 1 and body.temperature is None:  # Greedy choices would all be the same.
         fields["temperature"] = config.sampling.get("temperature", 1.0)
-    first = SamplingParams(**fields, **more)
-    if body.seed is None:
-        return [first] * n
-    seeds = random.Random(str(body.seed))
-    return [first, *(replace(first, seed=seeds.getrandbits(64)) for _ in range(n - 1))]
+    return SamplingParams(**fields, **more)
 
 
 def _constraint(body: Sampled) -> dict[str, Any]:

@@ -1,29 +1,80 @@
 """/tokenize and /detokenize."""
 
+import sys
+from array import array
+from collections.abc import Callable, Iterator
+from functools import partial
+
 from kvdecode.llm import LLM
 from kvdecode.server.conversation import plain_arguments, plain_messages, plain_tools
 from kvdecode.server.errors import ApiError
+from kvdecode.server.memory import Claim
 from kvdecode.server.protocol import DetokenizeBody, TokenizeBody
-from kvdecode.server.wire import encode
+from kvdecode.server.wire import pieces
+
+_PART = 256 * 1024
+"""Characters that are tokenized at once, which takes over 100 bytes for each."""
+_OVERLAPS = range(2048, 2048 + 128)
+"""A run of one character splits by where it begins, so several beginnings are tried."""
 
 
-def tokenize(llm: LLM, body: TokenizeBody) -> str:
+def tokenize(llm: LLM, body: TokenizeBody, claim: Claim) -> Iterator[str]:
+    prompts = llm._prompts
     if body.messages is not None and body.prompt is None and not body.add_special_tokens:
+        _check_conversation(body, max(2**20, 16 * prompts.max_length))
         messages, tools = plain_messages(body.messages), plain_tools(body.tools)
-        ids = llm.tokenize(messages, tools=tools, template_args=plain_arguments(body.template_args))
+        arguments = plain_arguments(body.template_args)
+        ids = array("i", llm.tokenize(messages, tools=tools, template_args=arguments))
     elif body.prompt is not None and not (body.messages or body.tools or body.template_args):
-        ids = llm._prompts.encode(
-            body.prompt, continues=body.add_special_tokens is False, any_length=True
-        )
+        continues = body.add_special_tokens is False
+        ids = in_parts(partial(prompts.encode, continues=continues, any_length=True), body.prompt)
     else:
         raise ApiError(
             400,
             "Give either prompt, which may have add_special_tokens, or messages, which may have "
             "tools and template_args.",
         )
-    return encode({"tokens": ids, "count": len(ids), "max_model_len": llm._prompts.max_length})
+    claim.hold(sys.getsizeof(ids))
+    return pieces({"tokens": iter(ids), "count": len(ids), "max_model_len": prompts.max_length})
 
 
-def detokenize(llm: LLM, body: DetokenizeBody) -> str:
+def detokenize(llm: LLM, body: DetokenizeBody, claim: Claim) -> Iterator[str]:
     text = llm.detokenize(body.tokens, skip_special_tokens=bool(body.skip_special_tokens))
-    return encode({"prompt": text})
+    claim.hold(sys.getsizeof(text))
+    return pieces({"prompt": text})
+
+
+def in_parts(encode: Callable[[str], list[int]], text: str, part: int = _PART) -> "array[int]":
+    """`encode(text)`. A cut changes only the tokens next to it, which is checked at each."""
+    ids = array("i", encode(text[:part]))
+    for cut in range(part, len(text), part):
+        for overlap in _OVERLAPS:
+            start = max(cut - overlap, 0)
+            seam = array("i", encode(text[start:cut]))
+            middle = min(len(seam) // 2 + 1, len(seam))
+            if ids[len(ids) - len(seam) + middle :] == seam[middle:]:
+                break
+        else:
+            raise _uncuttable(cut)
+        longer = array("i", encode(text[start : cut + part]))
+        if longer[:middle] != seam[:middle]:
+            raise _uncuttable(cut)
+        ids[len(ids) - len(seam) + middle :] = longer[middle:]
+    return ids
+
+
+def _uncuttable(cut: int) -> ApiError:
+    message = f"The prompt is too long to tokenize whole, and cannot be cut at character {cut}."
+    return ApiError(413, f"{message} Send it in parts.", param="prompt", code="request_too_large")
+
+
+def _check_conversation(body: TokenizeBody, most: int) -> None:
+    """A template takes it whole."""
+    if (size := len(body.model_dump_json(exclude_none=True).encode())) > most:
+        raise ApiError(
+            413,
+            f"The conversation takes {size} bytes, and the limit for tokenizing one is {most}. "
+            "Send fewer messages, or their text as prompt.",
+            param="messages",
+            code="request_too_large",
+        )

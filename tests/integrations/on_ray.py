@@ -172,6 +172,16 @@ def test_replicas_serve_the_same_app(client, llm, logs):
     assert ["device=cpu, threads=2" in text for text in loaded] == [True, True]
 
 
+def test_replicas_keep_their_clients_prompts_apart(client):
+    def cached(cookie):
+        ask = {"prompt": [7] * 100, "max_tokens": 1, "extra_headers": {"Cookie": cookie}}
+        usage = client.completions.create(model=MODEL, **ask).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert any([cached("id=ann") for _ in range(3)])  # noqa: C419 (two replicas get three requests)
+    assert not any(cached(f"id={other}") for other in range(8))
+
+
 def metrics():
     """Those of whichever replica answers."""
     with urlopen(Request(f"{URL}/metrics", headers={"Authorization": f"Bearer {KEY}"})) as answer:

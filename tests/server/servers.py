@@ -119,12 +119,14 @@ def process(model, log, *options, env=None):
 
 
 @contextmanager
-def threaded(app, prefix=""):
+def threaded(app, prefix="", **options):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         # Its connections inherit this, so that a client that does not read soon fills it.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        config = uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=1)
+        config = uvicorn.Config(
+            app, lifespan="off", log_config=None, timeout_graceful_shutdown=1, **options
+        )
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

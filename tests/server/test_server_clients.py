@@ -13,6 +13,7 @@ from kvdecode.grammar.compiler import Compiler
 from kvdecode.server import create_app
 from kvdecode.server.replies import Pace
 from kvdecode.server.service import Service
+from kvdecode.text import Tokenizer
 from kvdecode.text.backend import Backend
 
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
@@ -109,6 +110,29 @@ def test_a_full_queue_refuses_until_there_is_room(llm, server, steps):
     steps.open()
     assert (answer(admitted).status, answer(last).status) == (200, 200)
     server.json(COMPLETIONS, SHORT | {"n": 5})
+
+
+@pytest.mark.parametrize("body", [{"n": 128}, {"prompt": ["a"] * 128}], ids=["n", "prompts"])
+def test_a_request_with_many_choices_starves_nobody(llm, server, steps, body):
+    with closing(server.begin(COMPLETIONS, LONG | body)):
+        until(lambda: steps.arrived and sequences(llm) == 128)
+        small = server.begin(COMPLETIONS, SHORT)
+        until(lambda: sequences(llm) == 129)
+        steps.allow(10)
+        assert answer(small).status == 200
+
+
+def test_a_slow_template_leaves_threads_to_other_callers_and_routes(llm, server, monkeypatch):
+    with threaded(create_app(llm)) as roomy:
+        gate, chat = Gate(Tokenizer.encode_chat), {"messages": user("hi"), "max_tokens": 1}
+        with monkeypatch.context() as patch:
+            patch.setattr(Tokenizer, "encode_chat", lambda *given, **more: gate(*given, **more))
+            held = [roomy.begin(CHAT, chat) for _ in range(12)]
+            until(lambda: gate.arrived == 4)
+            roomy.json(COMPLETIONS, SHORT)
+        assert roomy.call(CHAT, chat, {"X-Api-Key": "other"}).status == 200
+        gate.open()
+        assert [answer(connection).status for connection in held] == [200] * 12
 
 
 def test_a_client_that_does_not_read_stalls_nobody_and_loses_nothing(llm, server, alone):

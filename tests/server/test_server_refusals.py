@@ -35,6 +35,7 @@ def tool(name="f", **fields):
         ({"max_completion_tokens": 2}, "max_tokens"),
         ({"n": 0}, "n"),
         ({"stop": ""}, "stop"),
+        ({"cache_salt": ""}, "cache_salt"),
         ({"top_logprobs": 1}, "top_logprobs"),
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
@@ -112,6 +113,10 @@ def test_unknown_routes_and_methods(server):
         (128, lambda size: {"n": size}),
         (32, lambda size: {"stop": ["a"] * size}),
         (1024, lambda size: {"stop": "a" * size}),
+        (1024, lambda size: {"bad_words": ["a"] * size}),
+        (128, lambda size: {"bad_words": "a" * size}),
+        (128, lambda size: {"no_repeat_ngram_size": size}),
+        (1024, lambda size: {"cache_salt": "a" * size}),
         (256, lambda size: {"stop_token_ids": [5] * size}),
         (20, lambda size: {"logprobs": True, "top_logprobs": size}),
         (64, lambda size: {"metadata": nested(size - 1)}),
@@ -131,6 +136,7 @@ def test_each_limit_is_exact(server, limit, fields):
         (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, 128),
         (COMPLETIONS, {"prompt": "a", "regex": "a" * 2**17}, 2**17),
         (CHAT, HI | {"tools": [tool(description="a" * 2**17)]}, 2**17),
+        (CHAT, HI | {"bad_words": ["a" * 128] * 1024}, 2**17),
         (CHAT, {"messages": user("") * 4097}, 4096),
     ],
 )
@@ -142,6 +148,12 @@ def test_brackets_in_a_text_are_not_counted_as_arrays(server):
     text = '\\"[{' * 50_001
     ids = server.json("/tokenize", {"prompt": text})["tokens"]
     assert server.json("/detokenize", {"tokens": ids}) == {"prompt": text}
+
+
+def test_a_huge_text_is_tokenized_but_not_a_huge_conversation(server, alone):
+    text = "The cat sat.</s>" * 70_000
+    assert server.json("/tokenize", {"prompt": text})["tokens"] == alone.tokenize(text)
+    assert str(MIB) in server.refusal(413, "/tokenize", {"messages": user(text)})["message"]
 
 
 def test_settings_that_rule_out_every_token_are_the_clients_fault(server, alone):
