@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kvdecode import _core
 from kvdecode.contract import Cache, Contract
+from kvdecode.errors import DeviceError, RequestError
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.options import Options
 from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Row, Runner, dtype_named
@@ -51,9 +52,8 @@ class ExportRunner(Runner):
         kv_dtype = options.choose_kv_dtype(["+".join(sorted(dtypes))]) if dtypes else "none"
         token_bytes = sum(map(_token_bytes, contract.caches))
         limits, banks, bank_tokens = _plan(contract, options, session.device, token_bytes)
-        if session.device.name == "webgpu" and any(
-            kind.endswith("Attention") for kind, _ in session.placements()
-        ):
+        if any(_fuses_on_webgpu(each) for each in (session, start_session) if each):
+            _check_for_webgpu(contract, limits.max_length)
             limits.step_tokens = min(limits.step_tokens, _WEBGPU_FUSED_CHUNK)
             if not contract.continues_with_many:  # or each chunk would be run from the start
                 contract = replace(contract, starts_with_many=False)
@@ -82,9 +82,14 @@ class ExportRunner(Runner):
             native=native,
         )
 
-    def step(self, rows: Sequence[Row]) -> list[int]:
+    @property
+    def sliding_windows(self) -> list[int]:
+        """Those that the runner puts into the graph's masks."""
+        return [each.sliding_window for each in self._contract.call.inputs if each.sliding_window]
+
+    def _step(self, rows: Sequence[Row]) -> list[int]:
         if self.hidden_size is None:
-            return super().step(rows)
+            return super()._step(rows)
         hidden: list[NDArray[np.float32]] = []
         indexed: list[Row] = []
         for tokens, position, pages, results, _, shift in rows:
@@ -135,6 +140,29 @@ def rehearse(
     return outputs
 
 
+def _fuses_on_webgpu(session: Session) -> bool:
+    return session.device.name == "webgpu" and any(
+        kind.endswith("Attention") and provider != "CPUExecutionProvider"
+        for kind, provider in session.placements()
+    )
+
+
+def _check_for_webgpu(contract: Contract, max_length: int) -> None:
+    """Refuse a graph that its fused attention would get wrong, however a prompt is cut."""
+    fixed = max(call.fixed_tokens for call in (contract.call, contract.start) if call)
+    too_many = f"gives wrong values for more than {_WEBGPU_FUSED_CHUNK} tokens at once"
+    cure = "Use device='cpu', or the checkpoint that it was made from"
+    if contract.caps_scores:
+        fault, cure = "ignores the cap that this export puts on its scores", "Use device='cpu'"
+    elif fixed > _WEBGPU_FUSED_CHUNK:
+        fault = f"{too_many}, and this export always takes {fixed}"
+    elif contract.layout == "none" and max_length > _WEBGPU_FUSED_CHUNK:
+        fault = f"{too_many}, and this export has no cache, so it cannot be fed in parts"
+    else:
+        return
+    raise DeviceError(f"WebGPU's attention {fault}. {cure}.")
+
+
 def _token_bytes(cache: Cache) -> int:
     return math.prod(cache.shape) * dtype_named(cache.dtype).itemsize
 
@@ -157,6 +185,8 @@ def _plan(
     def tokens_for(length: int) -> int:
         return -(-length // PAGE_TOKENS) * PAGE_TOKENS + regions * bank_for(length)
 
+    if contract.why_limited and (options.max_length or 0) > contract.max_length:
+        raise RequestError(f"max_length is {options.max_length}. {contract.why_limited}")
     length = options.wanted_length(contract.max_length)
     max_batch = int(options.max_batch or _DEFAULT_BATCH)
     sequences = max(max_batch, _DEFAULT_BATCH)
