@@ -1,25 +1,32 @@
 """`kvdecode batch`. Single calls on an `LLM` say what each record should hold."""
 
 import dataclasses
+import errno
+import fcntl
 import json
 import os
 import pty
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import count
+from pathlib import Path
 
 import pytest
 from checkpoints import VOCAB_SIZE, tiny_llama
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from kvdecode import SamplingParams
 from kvdecode.cli import _app, lines
+from kvdecode.cli.batch.identity import digest, row_digest
+from kvdecode.cli.batch.records import RecordFile
 from kvdecode.cli.batch.rows import Defaults, Format, Row, read_rows
 from kvdecode.cli.batch.window import WINDOW_BATCHES, complete
 from kvdecode.errors import RequestError
@@ -37,12 +44,13 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def batch(talker, tmp_path):
-    """Run the command in this process, and return the bytes of OUT."""
+    """Run the command in this process, and return the bytes of OUT. So many rows must fail."""
 
-    def run(data, *options, name="in.jsonl", out="out", model=talker):
+    def run(data, *options, name="in.jsonl", out="out", model=talker, failed=0):
         (tmp_path / name).write_bytes(data)
         arguments = ["batch", str(model), name, out, *SEEDED, *options]
-        assert CliRunner().invoke(_app, arguments, catch_exceptions=False).exit_code == 0
+        with pytest.raises(RequestError, match=f"^{failed} of") if failed else nullcontext():
+            assert CliRunner().invoke(_app, arguments, catch_exceptions=False).exit_code == 0
         return (tmp_path / out).read_bytes()
 
     return run
@@ -147,22 +155,24 @@ def test_each_bad_row_gets_its_line_and_the_rest_go_on(batch):
         jsonl({"prompt": "a", "logit_bias": banned}).strip(): "No token can be drawn",
     }
     data = b"".join(b"\n" + line + b'\n{"prompt": "a"}\n' for line in bad)
-    found = records(output := batch(data))
+    found = records(output := batch(data, failed=len(bad)))
     for number, (words, record) in enumerate(zip(bad.values(), found[::2], strict=True)):
         assert record["line"] == 3 * number + 2
         assert words in record["error"]
     assert [r["token_ids"] for r in found[1::2]] == [found[1]["token_ids"]] * len(bad)
-    assert batch(data) == output
+    assert batch(data, failed=len(bad)) == output
 
 
 def test_broken_utf16_spoils_only_its_row(batch):
     data = "a\nb\ud800c\nd\n".encode("utf-16", "surrogatepass")
-    assert [r.get("line") for r in records(batch(data, name="in.txt"))] == [None, 2, None]
+    assert [r.get("line") for r in records(batch(data, name="in.txt", failed=1))] == [None, 2, None]
 
 
-def test_a_run_with_no_good_row_fails(batch):
-    with pytest.raises(RequestError, match=r"1 of 1 rows failed.*line 1"):
-        batch(b"plain text\n")
+def test_one_failed_row_fails_the_run(talker):
+    data = jsonl({"prompt": "a"}, {"promt": "b"}, {"prompt": "c"})
+    done = subprocess.run(command(talker, "-"), input=data, capture_output=True)
+    assert done.returncode == 1
+    assert re.search(rb"Error: 1 of 3 rows failed.*line 2", done.stderr)
 
 
 _JSON = st.recursive(
@@ -206,34 +216,153 @@ def test_a_slow_row_does_not_let_the_window_grow(llm):
 
 def test_it_resumes_from_any_cut_and_keeps_what_is_there(batch, tmp_path):
     data = jsonl({"prompt": "a"}, {}, {"prompt": "b", "id": "é"})
-    whole = batch(data)
+    whole = batch(data, failed=1)
     first = whole.index(b"\n")
-    for cut in (0, 1, 30, first, first + 1, first + 5, whole.index("é".encode()) + 1, -1):
+    for cut in (0, 1, 11, 15, 30, first, first + 1, first + 5, whole.index("é".encode()) + 1, -1):
         (tmp_path / "out").write_bytes(whole[:cut])
-        assert batch(data, "--max-batch", "1") == whole
+        assert batch(data, "--max-batch", "1", failed=1) == whole
     marked = whole.replace(b'"text": "', b'"text": "kept', 1)
     (tmp_path / "out").write_bytes(marked)
-    longer = batch(data + jsonl({"prompt": "c"}))
+    longer = batch(data + jsonl({"prompt": "c"}), failed=1)
     assert longer.startswith(marked)
     assert len(records(longer)) == 4
 
 
-def test_it_refuses_the_output_of_another_job(batch, talker, tmp_path):
-    a, b = jsonl({"prompt": "a"}), jsonl({"prompt": "b"})
-    torn = batch(a + b)[:-5]
+def marked(path):
+    """Change each finished text, so that one which is computed again can be told from it."""
+    path.write_bytes(path.read_bytes().replace(b'"text": "', b'"text": "kept'))
+
+
+def unmarked(data):
+    return data.replace(b'"text": "kept', b'"text": "')
+
+
+def test_a_rerun_retries_a_row_that_failed_by_chance(batch, tmp_path, monkeypatch):
+    data = jsonl(*({"prompt": prompt} for prompt in "abc"))
+    request = Row.request
+
+    def unlucky(row, defaults):
+        if row.index == 1:
+            raise RequestError("By chance.")
+        return request(row, defaults)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Row, "request", unlucky)
+        batch(data, failed=1)
+    marked(tmp_path / "out")
+    assert [r["text"].startswith("kept") for r in records(batch(data))] == [True, False, True]
+
+
+_ROWS = st.lists(
+    st.sampled_from([{"prompt": "a"}, {"prompt": "b"}, {"prompt": "c"}, {}]), max_size=5
+)
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(_ROWS, _ROWS, st.data())
+def test_rows_may_be_mended_added_and_moved(batch, tmp_path, before, added, data):
+    for name in ("out", "fresh"):
+        (tmp_path / name).unlink(missing_ok=True)
+    batch(jsonl(*before), failed=before.count({}))
+    marked(tmp_path / "out")
+    finished = list(filter(None, before))
+    after = data.draw(st.permutations(finished + added))
+    output, fresh = (batch(jsonl(*after), out=o, failed=added.count({})) for o in ("out", "fresh"))
+    assert (unmarked(output), output.count(b"kept")) == (fresh, len(finished))
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [(jsonl({"prompt": "c"}), []), (b"", []), (jsonl({"prompt": "b"}), ["--format", "text"])],
+    ids=["changed", "removed", "read otherwise"],
+)
+def test_a_finished_row_is_given_up_only_by_deleting_its_record(batch, tmp_path, row, options):
+    first = batch(jsonl({"prompt": "b"}, {"prompt": "a"}, {}), failed=1)
+    data = row + jsonl({"prompt": "a"})
+    with pytest.raises(RequestError, match=r"answer no row.*its line 1\b"):
+        batch(data, *options)
+    assert (tmp_path / "out").read_bytes() == first
+    (tmp_path / "out").write_bytes(b"".join(first.splitlines(True)[1 + len(options) // 2 :]))
+    assert batch(data, *options) == batch(data, *options, out="fresh")
+
+
+def change(path, **fields):
+    old = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(old | fields))
+
+
+CHANGES = {
+    "weights": lambda model: tiny_llama(model, seed=1),
+    "template": lambda model: (model / "chat_template.jinja").write_text("{{ messages }}"),
+    "tokenizer": lambda model: change(model / "tokenizer.json", normalizer={"type": "Lowercase"}),
+    "special tokens": lambda model: change(model / "tokenizer_config.json", pad_token="a"),
+    "defaults": lambda model: change(model / "generation_config.json", suppress_tokens=[70]),
+    "seed": ["--seed", "6"],
+    "precision": ["--precision", "int8"],
+    "cache type": ["--kv-dtype", "int8"],
+    "chat": ["--chat"],
+    "bad words": ["--bad-words", "x"],
+    "a limit that cuts": ["--max-length", "4"],
+}
+
+
+@pytest.mark.parametrize("how", CHANGES.values(), ids=CHANGES)
+def test_it_refuses_the_output_of_another_job(batch, talker, tmp_path, how):
+    data, model = jsonl({"prompt": "a"}, {"prompt": "b"}), shutil.copytree(talker, tmp_path / "m")
+    torn = batch(data, "--ignore-eos", model=model)[:-5]
     (tmp_path / "out").write_bytes(torn)
-    other = shutil.copytree(talker, tmp_path / "other")
-    tiny_llama(other, seed=1)
-    for data, options, model, words in [
-        (a + a, [], talker, "line 2 of this input"),
-        (a, [], talker, "more records"),
-        (a + b, ["--seed", "6"], talker, "other settings"),
-        (a + b, ["--precision", "int8"], talker, "other settings"),
-        (a + b, [], other, "another model"),
-    ]:
-        with pytest.raises(RequestError, match=words):
-            batch(data, *options, model=model)
-        assert (tmp_path / "out").read_bytes() == torn
+    if callable(how):
+        how(model)
+    with pytest.raises(RequestError, match=r"another model.*other settings"):
+        batch(data, "--ignore-eos", *[] if callable(how) else how, model=model)
+    assert (tmp_path / "out").read_bytes() == torn
+
+
+def test_what_cannot_change_a_result_may_change(batch, talker, tmp_path):
+    batch(jsonl({"prompt": "a", "seed": 1, "cache_salt": "x"}))
+    marked(tmp_path / "out")
+    model = str(shutil.copytree(talker, tmp_path / "moved"))
+    options = ["--threads", "2", "--max-batch", "3", "--no-prefix-cache", "--tokenizer", model]
+    assert b"kept" in batch(
+        jsonl({"seed": 1.0, "top_k": None, "prompt": "a"}), *options, model=model
+    )
+
+
+def test_a_field_that_is_unset_changes_no_digest():
+    later = dataclasses.make_dataclass(
+        "Later", [("new", int, 0)], bases=(SamplingParams,), frozen=True, kw_only=True
+    )
+    assert digest(later(seed=1, cache_salt="x"), 16) == digest(SamplingParams(seed=1), 16)
+    assert digest(later(seed=1, new=1), 16) != digest(SamplingParams(seed=1), 16)
+
+
+def test_the_order_of_a_schemas_properties_counts():
+    rows = [Row(0, 1, {"json_schema": {"properties": dict.fromkeys(x)}}) for x in ("ab", "ba")]
+    assert row_digest(rows[0]) != row_digest(rows[1])
+
+
+def test_the_limit_may_be_raised_for_a_row_unless_it_cut_another(batch):
+    data = jsonl({"prompt": "a" * 40}, {"prompt": "b"})
+    batch(data, "--max-length", "32", failed=1)
+    assert batch(data) == batch(data, out="fresh")
+    batch(data, "--max-length", "42", "--ignore-eos", out="cut")
+    with pytest.raises(RequestError, match="other settings"):
+        batch(data, "--ignore-eos", out="cut")
+
+
+def test_failures_alone_do_not_hold_a_file_to_its_settings(batch):
+    batch(b"plain text\n", "--seed", "6", failed=1)
+    assert "text" in records(batch(b"plain text\n", "--format", "text"))[0]
+
+
+def test_it_refuses_what_release_0_1_left_half_done(batch, tmp_path):
+    old = b'{"index": 0, "key": "5b3e1c0d9a77-0f3c2a9d41be", "text": "b", "token_ids": [70], '
+    old += b'"finish_reason": "length", "prompt_tokens": 1}\n{"index": 1, "k'
+    (tmp_path / "out").write_bytes(old)
+    with pytest.raises(RequestError, match="a release of kvdecode"):
+        batch(jsonl({"prompt": "a"}, {"prompt": "b"}))
+    assert (tmp_path / "out").read_bytes() == old
 
 
 @pytest.mark.parametrize("mine", [b"notes", b"\n", b'{"index": 0}\n', b"\0\xff" * 99])
@@ -254,8 +383,8 @@ def test_it_refuses_its_input_under_another_name(batch, tmp_path):
 def test_kills_and_a_full_disk_change_nothing(batch, talker, tmp_path):
     rows = [jsonl({"prompt": f"row {i}", "max_tokens": 1 + i * 7 % 30}) for i in range(300)]
     whole, out = batch(b"".join(rows), out="whole"), tmp_path / "out"
-    for count, how in [(60, signal.SIGKILL), (120, signal.SIGINT), (180, signal.SIGKILL)]:
-        with running(talker, out, b"".join(rows[:count])) as child:
+    for fed, how in [(60, signal.SIGKILL), (120, signal.SIGINT), (180, signal.SIGKILL)]:
+        with running(talker, out, b"".join(rows[:fed])) as child:
             with pytest.raises(RequestError, match="Another run"):
                 batch(b"".join(rows))
             child.send_signal(how)
@@ -271,6 +400,77 @@ def test_kills_and_a_full_disk_change_nothing(batch, talker, tmp_path):
     assert (full.returncode, out.read_bytes()) == (1, whole[:room])
     assert full.stderr.splitlines()[-1].startswith(b"Error: out cannot be written")
     assert batch(b"".join(rows)) == whole
+
+
+class Stop(BaseException):
+    """Ends a run at once, as a kill does."""
+
+
+@pytest.mark.parametrize(
+    "fault", [Stop(), OSError(errno.ENOSPC, "Full")], ids=["kill", "full disk"]
+)
+def test_a_retry_can_be_stopped_at_any_write(batch, tmp_path, monkeypatch, fault):
+    rows = [{"prompt": prompt} for prompt in "abcde"]
+    whole, out = batch(jsonl(*rows), out="whole"), tmp_path / "out"
+    before = batch(jsonl({}, rows[1], {}, rows[3]), failed=2)
+    append, unlink, request = RecordFile.append, Path.unlink, Row.request
+
+    def failing(file, data):
+        if next(calls) == stop:
+            append(file, data[:-9])
+            raise fault
+        written.add(json.loads(data)["index"])
+        return append(file, data)
+
+    def failing_unlink(path, **options):
+        if path.suffix == ".retried" and next(calls) == stop:
+            raise fault
+        unlink(path, **options)
+
+    for stop in range(8):  # two retried rows, four that are merged, the clean-up, and a new row
+        out.write_bytes(before)
+        calls, written, asked = count(), {1, 3}, []
+        with monkeypatch.context() as patch, pytest.raises((Stop, RequestError)):
+            patch.setattr(RecordFile, "append", failing)
+            patch.setattr(Path, "unlink", failing_unlink)
+            batch(jsonl(*rows))
+        assert out.read_bytes() == before or whole.startswith(out.read_bytes())
+        with monkeypatch.context() as patch:
+            patch.setattr(Row, "request", lambda r, d, a=asked: a.append(r.index) or request(r, d))
+            assert batch(jsonl(*rows)) == whole
+        assert sorted([*written, *asked]) == [0, 1, 2, 3, 4], stop
+        assert not list(tmp_path.glob(".*"))
+
+
+def test_the_file_that_replaces_the_results_is_locked_and_as_private(batch, talker, tmp_path):
+    rows, out = [{"prompt": f"row {i}"} for i in range(40)], tmp_path / "out"
+    out.symlink_to("real")
+    batch(jsonl({}, rows[1]), failed=1)
+    out.chmod(0o600)
+    old = out.stat()
+    with running(talker, out, jsonl(*rows)):
+        while out.read_bytes().count(b"\n") < 3:
+            time.sleep(0.002)
+        assert out.is_symlink() and out.stat().st_ino != old.st_ino
+        assert out.stat().st_mode == old.st_mode
+        with pytest.raises(RequestError, match="Another run"):
+            batch(jsonl(*rows))
+    assert batch(jsonl(*rows)) == batch(jsonl(*rows), out="whole")
+
+
+def test_a_lock_on_a_file_that_was_replaced_does_not_count(batch, tmp_path, monkeypatch):
+    flock = fcntl.flock
+    with (tmp_path / "merged").open("wb") as merged:
+        flock(merged, fcntl.LOCK_EX)
+
+        def overtaken(*arguments):
+            with suppress(FileNotFoundError):
+                (tmp_path / "merged").rename("out")
+            flock(*arguments)
+
+        monkeypatch.setattr(fcntl, "flock", overtaken)
+        with pytest.raises(RequestError, match="Another run"):
+            batch(jsonl({"prompt": "a"}))
 
 
 def test_a_terminal_gets_a_progress_bar(talker, tmp_path):

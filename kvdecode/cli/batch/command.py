@@ -3,22 +3,18 @@
 import os
 import stat
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, BadParameter, Option, echo
 
 from kvdecode.cli import lines
-from kvdecode.cli.batch.output import Output, digest
+from kvdecode.cli.batch.identity import Identity
 from kvdecode.cli.batch.rows import Defaults, Format, read_rows
 from kvdecode.cli.batch.window import complete
 from kvdecode.cli.options import ModelOptions, SamplingOptions
 from kvdecode.errors import RequestError
 from kvdecode.progress import progress
-
-if TYPE_CHECKING:
-    from kvdecode.llm import LLM
 
 
 def batch(
@@ -34,7 +30,9 @@ def batch(
     sampling: SamplingOptions,
     loading: ModelOptions,
 ) -> None:
-    """Complete a file of prompts into JSON Lines. Run it again to resume."""
+    """Complete a file of prompts into JSON Lines. Run it again to resume, or to retry."""
+    from kvdecode.cli.batch.output import Output  # The other commands need no sqlite3.
+
     names = names if model is None else [model, *names]
     if len(names) != 3:
         raise BadParameter("Give MODEL IN OUT, or IN OUT with --model MODEL.")
@@ -49,9 +47,9 @@ def batch(
         rows = read_rows(lines.read_lines(descriptor), source, format)
         output = stack.enter_context(Output(target, os.fstat(descriptor)))
         llm = stack.enter_context(loading.load(model))
-        rows = output.resume(rows, digest([_identity(llm, loading), asdict(defaults)]))
+        rows = output.resume(rows, Identity.of(llm, defaults))
         if kept := output.rows:
-            echo(f"Resuming: {target} already has {kept} rows.", err=True)
+            echo(f"Resuming: {target} already has {kept} finished rows.", err=True)
         with progress("Generating", None if total is None else total - kept) as advance:
             for row, result in complete(llm, rows, defaults):
                 output.write(row, result)
@@ -59,10 +57,10 @@ def batch(
 
     echo(f"{target} has {output.rows} rows: {output.rows - kept} new.", err=True)
     if output.failures:
-        summary = f"{output.failures} of {output.rows} rows failed. {output.first_failure}"
-        if output.failures == output.rows:
-            raise RequestError(summary)
-        echo(f"Warning: {summary}", err=True)
+        raise RequestError(
+            f"{output.failures} of {output.rows} rows failed. Mend them and run the command again, "
+            f"which retries only those. {output.first_failure}"
+        )
 
 
 def _open(source: str, stack: ExitStack) -> int:
@@ -82,13 +80,3 @@ def _count(descriptor: int) -> int | None:
     total = sum(1 for _ in lines.read_lines(descriptor))
     os.lseek(descriptor, start, os.SEEK_SET)
     return total
-
-
-def _identity(llm: "LLM", loading: ModelOptions) -> list[object]:
-    """What about the model can change a result. Its path, the threads and the batch cannot."""
-    stats, config = llm.stats(), llm._prompts.config
-    return [
-        [llm._loop.runner.fingerprint, loading.tokenizer],
-        [config.bos_id, sorted(config.eos_ids), config.do_sample, dict(config.sampling)],
-        [stats.runner, stats.precision, stats.kv_dtype, stats.max_length],
-    ]

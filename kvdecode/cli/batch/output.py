@@ -1,32 +1,29 @@
 """The results file, which is also all the state that resuming needs.
 
-Each record starts with its row's index and a key: a digest of the settings, then one of the row.
-So the first bytes of each line are known in advance, and a line that starts otherwise is not ours.
+Rows after its last finished record are appended to it. Rows before that, which failed or are new,
+are first appended to a hidden file beside it. Once they are done, a merge of the two replaces it.
+So no moment has a finished row in neither file, or a row twice in the results.
 """
 
-import hashlib
-import json
 import os
-import re
+import sqlite3
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from kvdecode.atomic import atomic_file
+from kvdecode.cli.batch import records
+from kvdecode.cli.batch.identity import Identity, digest
+from kvdecode.cli.batch.matching import Matching, Place
+from kvdecode.cli.batch.records import ForeignLineError, RecordFile
 from kvdecode.cli.batch.rows import Row
 from kvdecode.errors import RequestError
 from kvdecode.results import Completion
 
-_START = re.compile(rb'\{"index": \d+, "key": "(\w+)-')
-# UTF-8 cannot hold a surrogate, and some readers take the others for the end of a line.
-_ESCAPED = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+_RESULTS, _RETRIED = 0, 1
 
 
 class Output:
@@ -34,92 +31,136 @@ class Output:
 
     def __init__(self, name: str, source: os.stat_result) -> None:
         self._path = Path(name)
-        self._settings = ""
         self.rows = self.failures = 0
         self.first_failure = ""
         if name == "-" or (self._path.exists() and not stat.S_ISREG(self._path.stat().st_mode)):
             raise RequestError(f"OUT must be a file, so that a run can resume, and {name} is not.")
         if self._path.exists() and os.path.samestat(source, self._path.stat()):
             raise RequestError(f"{name} is also the input. Name another file for the results.")
+        real = Path(os.path.realpath(name))
+        self._retried = real.with_name(f".{real.name[:48]}.{digest(real.name, 8)}.retried")
+        self._files: dict[int, RecordFile] = {}
+        self._held = ExitStack()
+        self._gaps = 0
 
     def __enter__(self) -> Self:
-        import fcntl  # Windows has none, and the other commands do not need it.
-
         with self._writing():
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._path.open("a+b", buffering=0)
-        try:
-            # On the file itself, so that it holds under any name and ends with the process.
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._file.close()
-            raise RequestError(
-                f"Another run is writing {self._path}. Wait for it, or name another file."
-            ) from None
+            results = self._locked(self._path)
+            # The run that had the lock may have replaced the file that this one opened.
+            while not os.path.samestat(os.fstat(results.file.fileno()), self._path.stat()):
+                results = self._locked(self._path)
+        self._files[_RESULTS] = results
         return self
 
     def __exit__(self, kind: object, *_exception: object) -> None:
-        with self._file, self._writing():
+        with self._held, self._writing():
             if kind is None:
-                os.fsync(self._file.fileno())
+                os.fsync(self._files[_RESULTS].file.fileno())
 
-    def resume(self, rows: Iterator[Row], settings: str) -> Iterator[Row]:
-        """Check every record against its row, drop a torn last one, and return the rows left."""
-        self._settings = settings
-        with os.fdopen(self._file.fileno(), "rb", closefd=False) as file:
-            file.seek(0)
-            while file.peek():
-                end = file.tell()
-                if (row := next(rows, None)) is None:
-                    raise self._refusal(file.readline(100), None)
-                wanted = json.dumps(self._start(row)).encode()[:-1]
-                # Without a newline, a start that is short was cut by the end of the file.
-                if not wanted.startswith(start := file.readline(len(wanted))):
-                    raise self._refusal(start, row)
-                if not (line := start + file.readline()).endswith(b"\n"):
-                    self._file.truncate(end)
-                    return chain([row], rows)
-                try:
-                    self._count(json.loads(line))
-                except (ValueError, KeyError):
-                    raise self._refusal(b"", row) from None
-        return rows
+    def resume(self, rows: Iterator[Row], identity: Identity) -> Iterator[Row]:
+        """Find each finished record's row, and return the rows that have none."""
+        self._identity = identity
+        with self._writing():
+            matching = self._matching = self._held.enter_context(closing(Matching()))
+            ends = {_RESULTS: self._read(_RESULTS)}
+            # Without results, it is left over from a file that was deleted to start again.
+            if ends[_RESULTS] and self._retried.exists():
+                self._open_retried()
+                ends[_RETRIED] = self._read(_RETRIED)
+            matching.match(rows)
+            if unmatched := matching.unmatched():
+                count, file, line = unmatched
+                where = "its line" if file == _RESULTS else f"in {self._retried}, line"
+                raise self._refusal(
+                    f"{count} of its finished records answer no row of this input, and the first "
+                    f"is {where} {line}",
+                    "If those rows were changed or removed on purpose, delete their records. ",
+                )
+            self.rows, self._gaps = matching.kept, matching.gaps
+            if matching.is_in_place:
+                self._retried.unlink(missing_ok=True)
+                self._files[_RESULTS].cut(ends[_RESULTS])
+            elif self._gaps:
+                (self._files.get(_RETRIED) or self._open_retried()).cut(ends.get(_RETRIED, 0))
+            else:
+                self._merge()
+        return chain(matching.gap_rows(), rows)
 
     def write(self, row: Row, result: Completion | Exception) -> None:
-        record = self._start(row) | ({} if row.id is None else {"id": row.id})
-        if isinstance(result, Completion):
-            record |= _fields(result)
-        else:
-            record |= {"line": row.line, "error": str(result) or type(result).__name__}
-        text = json.dumps(record, ensure_ascii=False)
-        data = f"{_ESCAPED.sub(lambda found: json.dumps(found[0])[1:-1], text)}\n".encode()
+        data = records.encode(row, result, self._identity)
         with self._writing():
-            while data:
-                data = data[self._file.write(data) :]
-        self._count(record)
-
-    def _start(self, row: Row) -> dict[str, Any]:
-        return {"index": row.index, "key": f"{self._settings}-{digest(row.content)}"}
-
-    def _count(self, record: dict[str, Any]) -> None:
-        if "error" in record:
-            first = f"The first is line {record['line']}: {record['error']}"
+            if self._gaps:
+                offset = self._files[_RETRIED].append(data)
+                self._matching.place(row.index, Place(_RETRIED, offset, len(data)))
+                self._gaps -= 1
+                if not self._gaps:
+                    self._merge()
+            else:
+                self._files[_RESULTS].append(data)
+        if isinstance(result, Exception):
+            first = f"The first is line {row.line}: {records.reason(result)}"
             self.first_failure = self.first_failure or first
             self.failures += 1
         self.rows += 1
 
-    def _refusal(self, start: bytes, row: Row | None) -> RequestError:
-        if (found := _START.match(start)) is None:
-            reason = f"its line {self.rows + 1} is not a record that kvdecode batch wrote"
-        elif found[1].decode() != self._settings:
-            reason = "it was written with another model or other settings"
-        elif row is None:
-            reason = f"it has more records than the input's {self.rows} rows"
-        else:
-            reason = f"its line {self.rows + 1} does not answer line {row.line} of this input"
+    def _locked(self, path: Path) -> RecordFile:
+        import fcntl  # Windows has none, and the other commands do not need it.
+
+        file = RecordFile(path)
+        try:
+            # On the file itself, so that it holds under any name and ends with the process.
+            fcntl.flock(file.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise RequestError(
+                f"Another run is writing {self._path}. Wait for it, or name another file."
+            ) from None
+        return self._held.enter_context(closing(file))
+
+    def _open_retried(self) -> RecordFile:
+        self._retried.touch(self._mode() | stat.S_IWUSR)
+        file = self._files[_RETRIED] = self._held.enter_context(closing(RecordFile(self._retried)))
+        return file
+
+    def _read(self, number: int) -> int:
+        """Check a file's finished records and offer them to the rows. Returns where they end."""
+        file, end = self._files[number], 0
+        name = "it" if number == _RESULTS else f"{file.path}, beside it,"
+        try:
+            for record in file.finished():
+                if record.settings != self._identity.for_length(record.tokens):
+                    raise self._refusal(
+                        f"{name} was written with another model, tokenizer or template, with other "
+                        "settings, or by a release of kvdecode that gave other text"
+                    )
+                self._matching.add(number, record)
+                end = record.offset + len(record.data)
+        except ForeignLineError as error:
+            reason = f"{name} has a line {error} that is not a record that kvdecode batch wrote"
+            raise self._refusal(reason) from None
+        return end
+
+    def _merge(self) -> None:
+        mode = self._mode()
+        with atomic_file(self._path) as temporary:
+            merged = self._locked(temporary)  # before it has the name, so that no run slips in
+            temporary.parent.chmod(0o700)
+            for index, (file, offset, size) in enumerate(self._matching.places()):
+                merged.append(records.renumbered(self._files[file].read(offset, size), index))
+        os.fchmod(merged.file.fileno(), mode)
+        self._retried.unlink(missing_ok=True)
+        for old in self._files.values():
+            old.close()
+        self._files = {_RESULTS: merged}
+
+    def _mode(self) -> int:
+        return stat.S_IMODE(os.fstat(self._files[_RESULTS].file.fileno()).st_mode)
+
+    def _refusal(self, reason: str, cure: str = "") -> RequestError:
         return RequestError(
             f"{self._path} cannot be resumed: {reason}. It is unchanged. "
-            "Name another file, or delete it to start again."
+            f"{cure}To start again, name another file or delete it."
         )
 
     @contextmanager
@@ -127,17 +168,11 @@ class Output:
         try:
             yield
         except OSError as error:
-            raise RequestError(
-                f"{self._path} cannot be written: {error.strerror}. Fix that and run the same "
-                "command, which keeps the rows that are done."
-            ) from None
-
-
-def _fields(completion: Completion) -> dict[str, Any]:
-    """Timings and cache hits are left out, because they differ from run to run."""
-    names = ("text", "token_ids", "finish_reason", "prompt_tokens")
-    fields = {name: getattr(completion, name) for name in names}
-    for name in ("logprobs", "prompt_logprobs"):
-        if (entries := getattr(completion, name)) is not None:
-            fields[name] = [asdict(entry) for entry in entries]
-    return fields
+            fault = f"{self._path} cannot be written: {error.strerror}"
+        except sqlite3.OperationalError as error:
+            fault = f"A temporary file, in TMPDIR or /var/tmp, cannot be written: {error}"
+        else:
+            return
+        raise RequestError(
+            f"{fault}. Fix that and run the same command, which keeps the rows that are done."
+        )

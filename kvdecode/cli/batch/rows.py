@@ -45,11 +45,17 @@ class Row:
     def id(self) -> object:
         return self.content.get("id") if isinstance(self.content, dict) else None
 
+    @property
+    def fields(self) -> dict[str, Any] | str:
+        """The content, without what a data frame may have added to it."""
+        if isinstance(self.content, str):
+            return self.content
+        return {name: _whole(value) for name, value in self.content.items() if value is not None}
+
     def request(self, defaults: Defaults) -> tuple[Prompt, SamplingParams, dict[str, Any]]:
         """The arguments of `Engine.submit`."""
-        if isinstance(self.content, str):
+        if isinstance(fields := self.fields, str):
             raise RequestError(str(self.error))
-        fields = {name: _whole(value) for name, value in self.content.items() if value is not None}
         fields.pop("id", None)
         prompt = _prompt(fields.pop("prompt", None), fields.pop("messages", None), defaults)
         template = {name: fields.pop(name, None) for name in _CHAT_FIELDS}

@@ -1,0 +1,93 @@
+"""Which finished record answers which row, wherever either has moved.
+
+It is kept in a temporary database, so that memory does not grow with the files.
+"""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvdecode.cli.batch.identity import row_digest
+from kvdecode.cli.batch.records import Finished
+from kvdecode.cli.batch.rows import Row
+from kvdecode.errors import RequestError
+
+_TABLES = """
+    CREATE TABLE waiting (row, content UNIQUE, file, offset, size, line, old_index);
+    CREATE INDEX by_row ON waiting (row);
+    CREATE TABLE placed (row_index INTEGER PRIMARY KEY, file, offset, size);
+    CREATE TABLE gaps (row);
+"""
+
+
+class Place(NamedTuple):
+    """Where a record lies. The caller numbers the files."""
+
+    file: int
+    offset: int
+    size: int
+
+
+class Matching:
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")
+        self._database.executescript(_TABLES)
+        self._run = self._database.execute
+        self._waiting = 0
+        self.kept = self.gaps = 0
+        self.is_in_place = True
+        """The first file starts with just these rows' records, in order."""
+
+    def add(self, file: int, record: Finished) -> None:
+        """A kill can leave a record in both files, and it counts once."""
+        content = hashlib.sha256(record.data).digest()[:16]
+        place = Place(file, record.offset, len(record.data))
+        values = record.row, content, *place, record.line, record.index
+        self._waiting += self._run(
+            "INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?)", values
+        ).rowcount
+
+    def match(self, rows: Iterator[Row]) -> None:
+        """Take rows until each record has one. Those that have no record are the gaps."""
+        while self._waiting and (row := next(rows, None)) is not None:
+            found = self._run(
+                "SELECT rowid, file, offset, size, line, old_index FROM waiting "
+                "WHERE row = ? ORDER BY rowid LIMIT 1",
+                [row_digest(row)],
+            ).fetchone()
+            if found is None:
+                fields = row.index, row.line, row.content, row.error and str(row.error)
+                self._run("INSERT INTO gaps VALUES (?)", [json.dumps(fields)])
+                self.gaps += 1
+                self.is_in_place = False
+                continue
+            number, file, offset, size, line, index = found
+            self._run("DELETE FROM waiting WHERE rowid = ?", [number])
+            self.place(row.index, Place(file, offset, size))
+            self._waiting -= 1
+            self.kept += 1
+            self.is_in_place &= (file, line - 1, index) == (0, row.index, row.index)
+
+    def unmatched(self) -> tuple[int, int, int] | None:
+        """How many records answer no row, and the file and the line of the first."""
+        first = self._run("SELECT file, line FROM waiting ORDER BY rowid LIMIT 1").fetchone()
+        return first and (self._waiting, *first)
+
+    def gap_rows(self) -> Iterator[Row]:
+        for (fields,) in self._run("SELECT row FROM gaps ORDER BY rowid"):
+            index, line, content, error = json.loads(fields)
+            yield Row(index, line, content, error and RequestError(error))
+
+    def place(self, index: int, place: Place) -> None:
+        self._run("INSERT INTO placed VALUES (?, ?, ?, ?)", [index, *place])
+
+    def places(self) -> Iterator[Place]:
+        """In the order of the rows."""
+        return map(
+            Place._make, self._run("SELECT file, offset, size FROM placed ORDER BY row_index")
+        )
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,126 @@
+"""Results as lines of JSON, and a file of them that only grows.
+
+Each record starts with its row's index and a key: a digest of the settings, then one of the row.
+So a line that starts otherwise is not ours.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from kvdecode.cli.batch.identity import Identity, row_digest
+from kvdecode.cli.batch.rows import Row
+from kvdecode.results import Completion
+
+_INDEX, _KEY = b'{"index": ', b', "key": "'
+_START = re.compile(rb'\{"index": (\d{1,18}), "key": "(\w+)-(\w+)"')
+_LONGEST_START = 100
+# UTF-8 cannot hold a surrogate, and some readers take the others for the end of a line.
+_ESCAPED = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+
+
+class ForeignLineError(Exception):
+    """Its argument is the line's number."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A record that holds a completion."""
+
+    line: int
+    offset: int
+    data: bytes
+    index: int
+    settings: str
+    row: str
+    tokens: int
+
+
+def encode(row: Row, result: Completion | Exception, identity: Identity) -> bytes:
+    if isinstance(result, Completion):
+        fields, tokens = _fields(result), result.prompt_tokens + len(result.token_ids)
+    else:
+        fields, tokens = {"line": row.line, "error": reason(result)}, 0
+    record = {"index": row.index, "key": f"{identity.for_length(tokens)}-{row_digest(row)}"}
+    record |= {} if row.id is None else {"id": row.id}
+    text = json.dumps(record | fields, ensure_ascii=False)
+    return f"{_ESCAPED.sub(lambda found: json.dumps(found[0])[1:-1], text)}\n".encode()
+
+
+def reason(error: Exception) -> str:
+    return str(error) or type(error).__name__
+
+
+def renumbered(data: bytes, index: int) -> bytes:
+    return b"%b%d%b\n" % (_INDEX, index, data[data.index(_KEY) :].rstrip())
+
+
+class RecordFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file: FileIO = path.open("a+b", buffering=0)
+        self._reader = os.fdopen(self.file.fileno(), "rb", closefd=False)
+
+    def finished(self) -> Iterator[Finished]:
+        """Failed rows are passed over, and so is a last line that was cut short."""
+        self._reader.seek(0)
+        line = offset = 0
+        while data := self._reader.readline(_LONGEST_START):
+            line += 1
+            if (start := _START.match(data)) is None:
+                if self._reader.peek() or not _is_cut_start(data):
+                    raise ForeignLineError(line)
+                return
+            data += b"" if data.endswith(b"\n") else self._reader.readline()
+            try:
+                record = json.loads(data)
+                if "error" not in record:
+                    tokens = int(record["prompt_tokens"]) + len(record["token_ids"])
+                    settings, row = start[2].decode(), start[3].decode()
+                    yield Finished(line, offset, data, int(start[1]), settings, row, tokens)
+            except (ValueError, KeyError, TypeError, RecursionError):
+                if data.endswith(b"\n"):
+                    raise ForeignLineError(line) from None
+            offset += len(data)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self.file.fileno(), size, offset)
+
+    def cut(self, size: int) -> None:
+        """Keep so many bytes, which end a record."""
+        if size != self.file.seek(0, os.SEEK_END):
+            self.file.truncate(size)
+        if size and self.read(size - 1, 1) != b"\n":
+            self.append(b"\n")
+
+    def append(self, data: bytes) -> int:
+        """Returns where it starts."""
+        offset = self.file.seek(0, os.SEEK_END)
+        while data:
+            data = data[self.file.write(data) :]
+        return offset
+
+    def close(self) -> None:
+        self._reader.close()
+        self.file.close()
+
+
+def _is_cut_start(data: bytes) -> bool:
+    blank = re.sub(rb"^(.{%d})\d+" % len(_INDEX), rb"\g<1>0", data)
+    start = _INDEX + b"0" + _KEY
+    return start.startswith(blank[: len(start)]) and not blank.endswith(b"\n")
+
+
+def _fields(completion: Completion) -> dict[str, Any]:
+    """Timings and cache hits are left out, because they differ from run to run."""
+    names = ("text", "token_ids", "finish_reason", "prompt_tokens")
+    fields = {name: getattr(completion, name) for name in names}
+    for name in ("logprobs", "prompt_logprobs"):
+        if (entries := getattr(completion, name)) is not None:
+            fields[name] = [asdict(entry) for entry in entries]
+    return fields
