@@ -159,9 +159,11 @@ def _text(
     other: str | os.PathLike[str] | None,
 ) -> tuple[Tokenizer | None, GenerationConfig]:
     places = folders if other is None else [hub.locate(other).text_folder()]
-    tokenizer = next(filter(None, map(Tokenizer.load, places)), None)
+    tokenizer = Tokenizer.load(places)
     if tokenizer is None and other is not None:
-        raise ModelError(f"{other} has no tokenizer.json. Name a source that has one.")
+        raise ModelError(
+            f"{other} has no tokenizer.json or vocab.json. Name a source that has one."
+        )
     if tokenizer and runner.hidden_size is None and not tokenizer.fits(runner.vocab_size):
         raise ModelError(
             f"The tokenizer.json of {other or source.name} has {tokenizer.vocab_size} tokens, but "

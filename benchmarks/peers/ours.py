@@ -12,7 +12,7 @@ VERSION = next((found.version for found in distributions(name="kvdecode")), "(no
 
 
 def _greedy(tokens: int) -> SamplingParams:
-    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, stop=[])
 
 
 class Engine:

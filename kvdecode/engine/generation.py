@@ -170,6 +170,9 @@ class Generation(Task):
         delta = Delta(self.id, text, tokens, logprobs, reason, completion)
         self.completion, self.error, self.finish_reason = completion, error, reason
         self._outbox.append(delta)
+        if self._guide is not None:  # A grammar's state can take megabytes.
+            self._guide = self.sampler = None
+            del self._sampler
 
     def repair(self) -> None:
         tokens = self._tokens[: self._counted]

@@ -12,10 +12,10 @@ from kvdecode.runtime import Limits, Row
 class Scheduler:
     """Calls are served in order. Decoding always runs, and prompts share a budget of tokens.
 
-    A call with many tasks fills the batch only while no other wants a place. When pages run out,
-    contexts that are not running lose theirs first, then the youngest task of the largest call.
-    Both keep their tokens and are recomputed later. The oldest task always makes progress,
-    because one sequence fits the pool.
+    A call with many tasks fills the batch only while no other wants a place, and short prompts
+    pass a long one. When pages run out, contexts that are not running lose theirs first, then the
+    youngest task of the largest call. Both keep their tokens and are recomputed later. The oldest
+    task always makes progress, because one sequence fits the pool.
     """
 
     def __init__(self, limits: Limits, pool: PagePool) -> None:
@@ -57,7 +57,8 @@ class Scheduler:
             start = sequence.cached
             end = task.end
             if end - start > 1:
-                end = min(end, start + tokens, task.wanted + 1 + spare_results)
+                share = tokens if end - start <= tokens else tokens - self._owed(task, tokens)
+                end = min(end, start + share, task.wanted + 1 + spare_results)
                 tokens -= end - start
                 if end == start:
                     continue
@@ -106,6 +107,11 @@ class Scheduler:
             while task not in preempted and not self.reserve(task.sequence, task.end):
                 preempted.add(self._preempt(self._shares()))
 
+    def _owed(self, task: Task, tokens: int) -> int:
+        """Of a step's `tokens`, what a long prompt leaves for far shorter ones behind it."""
+        behind = map(_unread, self.running[self.running.index(task) + 1 :])
+        return min(sum(count for count in behind if 2 * count <= _unread(task)), tokens // 2)
+
     def _shares(self) -> Counter[object]:
         return Counter(task.call for task in self.running)
 
@@ -138,10 +144,14 @@ class Scheduler:
 
     def _admit(self) -> None:
         pool, limits = self.pool, self.limits
-        backlog = sum(task.end - task.sequence.cached - 1 for task in self.running)
+        backlog = [0, *(_unread(task) - 1 for task in self.running)]
         shares = self._shares()
-        while self.waiting and backlog < limits.step_tokens:
+        while self.waiting:
             task = self.waiting.next(shares)
+            longest = max(backlog)
+            overtaken = longest if 2 * _unread(task) <= longest else 0
+            if sum(backlog) - overtaken >= limits.step_tokens:
+                return
             if len(self.running) >= limits.max_batch and not self._make_way(task, shares):
                 return
             sequence = task.sequence
@@ -166,4 +176,8 @@ class Scheduler:
             if task.cached_tokens is None:
                 task.cached_tokens = sequence.cached
                 self.cached_tokens += sequence.cached
-            backlog += task.end - sequence.cached - 1
+            backlog.append(_unread(task) - 1)
+
+
+def _unread(task: Task) -> int:
+    return task.end - task.sequence.cached

@@ -90,11 +90,10 @@ class Backend:
     def _check_beginnings(self, text: str, capacity: int) -> None:
         """Encoding takes over 100 bytes a character. A cut changes only the tokens next to it."""
         plenty = 2 * capacity + 1024
-        size = 8 * plenty
-        while size < len(text):
-            if (count := len(self.encode(text[:size], False))) > plenty:
+        count, step = 0, min(8 * plenty, 1 << 16)
+        for size in range(step, len(text), step):
+            if (count := count + len(self.encode(text[size - step : size], False))) > plenty:
                 raise ContextOverflowError(
                     f"The prompt has {count} tokens in its first {size} of {len(text)} characters, "
                     f"which exceeds the capacity of {capacity}. Shorten it."
                 )
-            size *= 4

@@ -35,6 +35,19 @@ def test_a_long_prompt_does_not_stall_a_stream(folder):
     assert steps == [[running]] * 9 + [[running, long]]
 
 
+def test_short_prompts_pass_a_long_one_without_starving_it(folder):
+    engine = small(folder, 64, step_tokens=40).engine
+    long = engine.submit(ids(480), max_tokens=1)
+    engine.step()
+    short = engine.submit(ids(10, 1), max_tokens=1)
+    assert [delta.request_id for delta in engine.step()] == [short]
+    ended = []
+    for seed in range(480 // 20):
+        engine.submit(ids(30, 2 + seed), max_tokens=1)
+        ended += [delta.request_id for delta in engine.step()]
+    assert long in ended[5:]
+
+
 @pytest.mark.parametrize(("pages", "max_batch"), [(64, 4), (6, 64)], ids=["places", "pages"])
 def test_a_call_with_many_tasks_makes_way_for_another(folder, pages, max_batch):
     llm = small(folder, pages, max_batch=max_batch)

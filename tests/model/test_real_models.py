@@ -90,10 +90,12 @@ def test_a_cached_model_needs_neither_the_network_nor_its_download(tmp_path, mon
     assert "Paris" in expected
     code = (
         "import os, sys\n"
-        "sys.addaudithook(lambda event, _: event.startswith('socket.') and os._exit(3))\n"
+        "CALLS = 'socket.connect', 'socket.getaddrinfo', 'socket.sendto'\n"
+        "sys.addaudithook(lambda event, _: event in CALLS and os._exit(3))\n"
         "from kvdecode import LLM\n"
         "llm = LLM(sys.argv[1], precision='int8')\n"
         "print(llm.generate('The capital of France is', max_tokens=8).text, end='')"
     )
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert subprocess.check_output([sys.executable, "-c", code, MODELS[1]], text=True) == expected

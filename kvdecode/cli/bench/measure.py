@@ -15,6 +15,7 @@ from kvdecode.cli.runner import load_runner
 from kvdecode.exports.graph_file import data_files
 from kvdecode.llm import LLM
 from kvdecode.manifest import Manifest
+from kvdecode.params import SamplingParams
 
 Step = list[tuple[int, int]]
 """For each sequence that a step advanced, its number and how many tokens it gained."""
@@ -114,7 +115,15 @@ def _generate(
 ) -> Generator[Step, None, None]:
     draw, most = random.Random(0), footprint.new_tokens(batch, context, tokens)
     prompts = [draw.choices(range(footprint.vocab_size), k=context) for _ in range(batch)]
-    ids = [llm.engine.submit(p, max_tokens=most, temperature=0, ignore_eos=True) for p in prompts]
+    plain = SamplingParams(
+        max_tokens=most,
+        temperature=0,
+        ignore_eos=True,
+        stop=[],
+        bad_words=[],
+        no_repeat_ngram_size=0,
+    )
+    ids = [llm.engine.submit(prompt, plain) for prompt in prompts]
     numbers = {request: number for number, request in enumerate(ids)}
     try:
         while llm.engine.pending:
