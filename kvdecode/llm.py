@@ -95,6 +95,7 @@ class LLM:
             runner.vocab_size,
             runner.limits.max_length,
             takes_ids=runner.hidden_size is None,
+            why_limited=loaded.why_limited,
         )
         speculator = None
         if speculate is not None:

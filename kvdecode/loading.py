@@ -25,6 +25,8 @@ class Loaded:
     """None for a graph that kvdecode built, be it from an export."""
     repairs: Sequence[str] = ()
     notes: Sequence[str] = ()
+    why_limited: str = ""
+    """As in `Contract`."""
 
 
 def load(
@@ -99,8 +101,10 @@ def _load_export(
     text = _text(source, runner, export.text_folders, tokenizer)
     watch.check()
     if rewritten is None:
-        return Loaded(runner, *text, graphs, opened.contract, opened.repairs, notes + opened.notes)
-    return Loaded(runner, *text, [*graphs, rewritten.folder], notes=notes)
+        contract, notes = opened.contract, notes + opened.notes
+        return Loaded(runner, *text, graphs, contract, opened.repairs, notes, contract.why_limited)
+    graphs.append(rewritten.folder)
+    return Loaded(runner, *text, graphs, notes=notes, why_limited=rewritten.why_limited)
 
 
 def _check_export_fits(export: exports.Export, files: Sequence[Path]) -> None:

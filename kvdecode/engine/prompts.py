@@ -29,8 +29,9 @@ class Prompts:
         max_length: int,
         *,
         takes_ids: bool = True,
+        why_limited: str = "",
     ) -> None:
-        self._takes_ids = takes_ids
+        self._takes_ids, self._why_limited = takes_ids, why_limited
         self._tokenizer = tokenizer
         self.has_text = tokenizer is not None
         self.config = config = config.within(vocab_size)
@@ -141,7 +142,7 @@ class Prompts:
             raise ContextOverflowError(
                 f"The prompt has {length} tokens, which {reason} the capacity of "
                 f"{self.max_length}. Shorten it, or raise max_length or kv_memory if the model "
-                "allows more."
+                f"allows more. {self._why_limited}".rstrip()
             )
 
     def text_stream(

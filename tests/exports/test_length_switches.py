@@ -51,7 +51,7 @@ def assert_held(folder, whole, length=SHORT):
     with load(folder) as llm:
         assert llm.stats().max_length == length
         assert_fresh(llm, whole, length - 3, 70)
-        with pytest.raises(ContextOverflowError):
+        with pytest.raises(ContextOverflowError, match=f"held to {length} tokens.*LongRoPE"):
             llm.generate(ids(length + 1))
     with pytest.raises(RequestError, match=f"held to {length} tokens.*LongRoPE.*checkpoint"):
         load(folder, max_length=length + 1)

@@ -47,7 +47,8 @@ def test_a_rows_constraint_replaces_the_commands(run, tmp_path):
         asking | {"tool_choice": {"name": "f"}},
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    run("batch", "in.jsonl", "out", "--regex", "b{3}")
+    with pytest.raises(RequestError, match="2 of 5 rows failed"):
+        run("batch", "in.jsonl", "out", "--regex", "b{3}")
     records = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
     assert [record.get("text") for record in records] == ["bbb", "yes", None, "7", None]
     assert "strin" in records[2]["error"]

@@ -75,7 +75,7 @@ def test_a_rewrite_is_held_too(model, tmp_path, form):
     with rewritten(folder) as llm:
         assert llm.stats().max_length == SHORT
         assert_right(llm, model, SHORT)
-        with pytest.raises(ContextOverflowError):
+        with pytest.raises(ContextOverflowError, match=f"held to {SHORT} tokens"):
             llm.generate(ids(SHORT + 1))
     assert f"held to {SHORT} tokens" in note(folder)
     with pytest.raises(RequestError, match=f"held to {SHORT} tokens"):
