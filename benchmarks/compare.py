@@ -19,9 +19,9 @@ from benchmarks.environments import STORE
 from benchmarks.processes import MODEL, PEERS, Worker, slug, start
 from benchmarks.quality import quality
 from benchmarks.work import WARM_UP, WORK, Requests, Streams
-from kvdecode.atomic import atomic_file
-from kvdecode.cli.bench.measure import Footprint
+from kvdecode.cli.bench.measure import ModelSizes
 from kvdecode.cli.options import ModelOptions
+from kvdecode.files.atomic import atomic_file
 from kvdecode.runtime.bandwidth import memory_bandwidth
 from kvdecode.runtime.machine import usable_cores
 from kvdecode.runtime.report import examine
@@ -46,7 +46,7 @@ def take_turns(
 def _with_bandwidth(
     work: Streams | Requests,
     workers: dict[str, Worker],
-    footprint: Footprint,
+    footprint: ModelSizes,
     args: argparse.Namespace,
 ) -> tuple[dict[str, list[float]], dict[str, Any]]:
     """The rates, and for decoding, the bytes read for a token and each round's bandwidth."""
@@ -71,7 +71,7 @@ def _measure(precision: str, names: list[str], args: argparse.Namespace, path: P
     setup = args.model, precision, args.threads, args.device
     qualities = {engine: quality(engine, *setup) for engine in engines}
     options = ModelOptions(precision=precision, device=args.device)
-    footprint = Footprint.of(args.model, options)
+    footprint = ModelSizes.of(args.model, options)
 
     with ExitStack() as stack:
         workers = {engine: stack.enter_context(start(engine, *setup)) for engine in engines}

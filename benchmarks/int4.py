@@ -16,11 +16,12 @@ import numpy as np
 
 from benchmarks.environments import ROOT, STORE
 from benchmarks.processes import MODEL, converted, slug
-from kvdecode import LLM, hub
-from kvdecode.builder import prepare
-from kvdecode.builder.built import WEIGHTS_FILE
-from kvdecode.manifest import Manifest
+from kvdecode import LLM
+from kvdecode.files import locate
+from kvdecode.graphs import prepare
+from kvdecode.graphs.manifest import Manifest
 from kvdecode.runtime.machine import usable_cores
+from kvdecode.weights.built_folder import WEIGHTS_FILE
 
 PROSE = ROOT / "tests" / "model" / "prose.txt"
 WINDOW = 512
@@ -67,7 +68,7 @@ def main() -> None:
         ("calibrated", calibrated, WEIGHTS_FILE, build(args.model, calibrated, *options)),
     ]
 
-    parameters = Manifest.read(prepare(hub.locate(args.model), "fp32")).parameters
+    parameters = Manifest.read(prepare(locate(args.model), "fp32")).parameters
     with LLM(args.model, precision="fp32", device="cpu", threads=args.threads) as llm:
         ids = llm.tokenize(PROSE.read_text(encoding="utf-8"))
         exact = log_probabilities(llm, ids)

@@ -24,10 +24,12 @@ import numpy as np
 from benchmarks.environments import STORE
 from benchmarks.processes import MODEL
 from benchmarks.startup import largest_tensor
-from kvdecode import LLM, builder, hub
-from kvdecode.architectures import describe
-from kvdecode.cli.bench.measure import Figures, Footprint, measure, peak_memory
+from kvdecode import LLM
+from kvdecode.cli.bench.measure import Figures, ModelSizes, measure, peak_memory
 from kvdecode.cli.options import ModelOptions
+from kvdecode.files import locate
+from kvdecode.graphs import prepare
+from kvdecode.models import describe
 from kvdecode.runtime.bandwidth import memory_bandwidth
 from kvdecode.runtime.machine import usable_cores
 
@@ -70,14 +72,14 @@ def write_checkpoint(folder: Path, layers: int) -> int:
 def build(model: str, precision: str) -> tuple[float, int]:
     """Seconds, and the peak resident bytes of the process, which should be a new one."""
     start = perf_counter()
-    builder.prepare(hub.locate(model), precision)
+    prepare(locate(model), precision)
     return perf_counter() - start, peak_memory()
 
 
 def compare(models: dict[str, str], precision: str, args: argparse.Namespace) -> None:
     """The models and the bandwidth test take turns, so that a drift affects all alike."""
     settings = {"precision": precision, "device": "cpu", "threads": args.threads}
-    footprints = {name: Footprint.of(at, ModelOptions(**settings)) for name, at in models.items()}
+    footprints = {name: ModelSizes.of(at, ModelOptions(**settings)) for name, at in models.items()}
     figures: dict[str, list[Figures]] = {name: [] for name in models}
     bandwidths = []
     with ExitStack() as stack:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.environments import ROOT, STORE, VARIABLES, python_of
-from kvdecode import hub
-from kvdecode.atomic import atomic_folder
+from kvdecode.files import locate
+from kvdecode.files.atomic import atomic_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRECISIONS = ("auto", "int8", "int4")
@@ -88,7 +88,7 @@ def converted(peer: str, model: str, precision: str, device: str = "cpu") -> Pat
         if PEERS[peer].requantises and precision != "auto":
             source = converted(peer, model, "auto")
         else:
-            source = hub.locate(model).checkpoint()
+            source = locate(model).checkpoint()
         with Worker(peer, device) as worker, atomic_folder(folder) as draft:
             print(f"Converting {folder.name}", file=sys.stderr)
             worker.call("convert", source=source, precision=precision, folder=draft, **on_gpu)

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.environments import ROOT, STORE
 from benchmarks.processes import MODEL, PEERS, PRECISIONS, converted, slug, start
 from kvdecode import LLM
-from kvdecode.atomic import atomic_file
+from kvdecode.files.atomic import atomic_file
 from kvdecode.runtime.machine import usable_cores
 
 TOKENS = 512

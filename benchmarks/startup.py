@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from benchmarks.environments import VARIABLES
 from benchmarks.processes import MODEL
-from kvdecode import hub
+from kvdecode.files import locate
 
 
 def first_token(model: str, precision: str, cache: str) -> tuple[float, int]:
@@ -45,7 +45,7 @@ def seconds_of(*arguments: str) -> float:
 def largest_tensor(model: str) -> int:
     """Its bytes as fp32."""
     sizes = []
-    for path in hub.locate(model).checkpoint().glob("*.safetensors"):
+    for path in locate(model).checkpoint().glob("*.safetensors"):
         with safe_open(path, "numpy") as file:
             sizes += [4 * prod(file.get_slice(name).get_shape()) for name in file.offset_keys()]
     return max(sizes)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvdecode.contract import Contract
+from kvdecode.graphs.signature import Signature
 
 PAGE_TOKENS: int
 NO_TOKEN: int
@@ -46,7 +46,7 @@ class NoRepeat(Rule):
 class BanAt(Rule):
     def __init__(self, position: int, banned: Sequence[int], /) -> None: ...
 
-class Sampler:
+class NativeSampler:
     def __init__(
         self,
         prompt: Sequence[int],
@@ -97,7 +97,7 @@ def plugin_gpu(
 ) -> Gpu: ...
 def cuda_gpu(mover: bytes, index: int, runtime: os.PathLike[str] | str, /) -> Gpu: ...
 
-class Session:
+class NativeSession:
     def __init__(
         self,
         graph: os.PathLike[str] | bytes,
@@ -121,10 +121,10 @@ class Session:
 class CacheSpec:
     def __init__(self, past: str, present: str, dtype: str, shape: Sequence[int], /) -> None: ...
 
-class Runner:
+class NativeRunner:
     def step(
         self,
-        rows: Sequence[tuple[list[int], int, list[int], int, Sampler | None, int]],
+        rows: Sequence[tuple[list[int], int, list[int], int, NativeSampler | None, int]],
         draw: Callable[[int], list[int]] | None = None,
     ) -> list[int]:
         """Run rows of (tokens, position, pages, results, sampler, position shift).
@@ -149,10 +149,10 @@ class Runner:
 class GpuPaging:
     def __init__(self, page_tokens: int, max_length: int, max_batch: int, bounds: bool) -> None: ...
 
-class PagedRunner(Runner):
+class NativePagedRunner(NativeRunner):
     def __init__(
         self,
-        session: Session,
+        session: NativeSession,
         caches: Sequence[CacheSpec],
         pages: int,
         vocab_size: int,
@@ -160,12 +160,12 @@ class PagedRunner(Runner):
         gpu: GpuPaging | None = None,
     ) -> None: ...
 
-class ExportRunner(Runner):
+class NativeExportRunner(NativeRunner):
     def __init__(
         self,
-        contract: Contract,
-        session: Session,
-        start_session: Session | None,
+        signature: Signature,
+        session: NativeSession,
+        start_session: NativeSession | None,
         pages: int,
         banks: int,
         bank_tokens: int,

@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import runtime
+from kvdecode.calibration_samples import calibration_for
 from kvdecode.context import Context, Conversation, restore
 from kvdecode.engine import calls
-from kvdecode.engine.drafting import open_speculator
+from kvdecode.engine.draft_sources import open_speculator
+from kvdecode.engine.engine import Engine
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
-from kvdecode.engine.manual import Engine
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Logits
@@ -28,7 +29,6 @@ from kvdecode.loading import load
 from kvdecode.params import Message, Prompt, SamplingParams
 from kvdecode.progress import progress
 from kvdecode.results import Completion, Delta, Stats
-from kvdecode.samples import calibration_for
 
 
 class LLM:

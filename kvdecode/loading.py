@@ -6,13 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvdecode import builder, exports, hub, rewriting, runtime
-from kvdecode.contract import Contract
+from kvdecode import exports, runtime
 from kvdecode.errors import ModelError, RequestError
-from kvdecode.exports.finding import exports_beside, find_export
-from kvdecode.exports.identity import stored_precision, weight_files
-from kvdecode.manifest import GpuTarget
+from kvdecode.exports import rewriting
+from kvdecode.exports.files.choice import exports_beside, find_export
+from kvdecode.exports.files.identity import stored_precision, weight_files
+from kvdecode.files import Source, Watch, locate, refuse_adapter
+from kvdecode.graphs import prepare, stored_dtype
+from kvdecode.graphs.manifest import GpuTarget
+from kvdecode.graphs.signature import Signature
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
+from kvdecode.weights import BITS, Calibration, DeviceMemory, calibrated, check_fits
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,12 @@ class Loaded:
     tokenizer: Tokenizer | None
     config: GenerationConfig
     files: Sequence[Path]
-    contract: Contract | None = None
+    signature: Signature | None = None
     """None for a graph that kvdecode built, be it from an export."""
     repairs: Sequence[str] = ()
     notes: Sequence[str] = ()
     why_limited: str = ""
-    """As in `Contract`."""
+    """As in `Signature`."""
 
 
 def load(
@@ -34,20 +38,20 @@ def load(
     options: runtime.Options,
     *,
     precision: str = "auto",
-    calibration: builder.Calibration | None = None,
+    calibration: Calibration | None = None,
     rewrite: bool = True,
     revision: str | None = None,
     variant: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> Loaded:
-    source = hub.locate(model, revision)
+    source = locate(model, revision)
     device = runtime.open_device(options.device)
     if calibration is not None and variant is not None:
         raise RequestError(
             "variant chooses an ONNX export, and calibration needs the original checkpoint. "
             "Leave one of them out."
         )
-    hub.refuse_adapter(source)
+    refuse_adapter(source)
     export = None
     if calibration is None:
         export = find_export(source, precision, device.name, variant, converts=rewrite)
@@ -60,11 +64,11 @@ def load(
 
 
 def _load_checkpoint(
-    source: hub.Source,
+    source: Source,
     options: runtime.Options,
     device: runtime.Device,
     precision: str,
-    calibration: builder.Calibration | None,
+    calibration: Calibration | None,
     tokenizer: str | os.PathLike[str] | None,
 ) -> Loaded:
     if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
@@ -78,7 +82,7 @@ def _load_checkpoint(
 
 
 def _load_export(
-    source: hub.Source,
+    source: Source,
     export: exports.Export,
     options: runtime.Options,
     device: runtime.Device,
@@ -89,7 +93,7 @@ def _load_export(
     graphs = [path for path in (export.graph, export.start_graph) if path is not None]
     files = weight_files(export)
     _check_export_fits(export, files)
-    watch, mapped = hub.Watch(files), runtime.MappedFiles(files)
+    watch, mapped = Watch(files), runtime.MappedFiles(files)
     with mapped:
         rewritten, notes = _rewrite(export, precision, options, device) if rewrite else (None, [])
         if rewritten is None:
@@ -101,21 +105,21 @@ def _load_export(
     text = _text(source, runner, export.text_folders, tokenizer)
     watch.check()
     if rewritten is None:
-        contract, notes = opened.contract, notes + opened.notes
-        return Loaded(runner, *text, graphs, contract, opened.repairs, notes, contract.why_limited)
+        signature, notes = opened.signature, notes + opened.notes
+        return Loaded(
+            runner, *text, graphs, signature, opened.repairs, notes, signature.why_limited
+        )
     graphs.append(rewritten.folder)
     return Loaded(runner, *text, graphs, notes=notes, why_limited=rewritten.why_limited)
 
 
 def _check_export_fits(export: exports.Export, files: Sequence[Path]) -> None:
     """It is probed on the CPU as it is, whatever device and precision it will run in."""
-    memory = builder.Memory("cpu", runtime.usable_memory())
+    memory = DeviceMemory("cpu", runtime.usable_memory())
     size = sum(file.stat().st_size for file in files if file.is_file())
     if not memory.holds(size):
         stored = stored_precision(export.graph)
-        sizes = {
-            name: size * bits / builder.BITS.get(stored, 4) for name, bits in builder.BITS.items()
-        }
+        sizes = {name: size * bits / BITS.get(stored, 4) for name, bits in BITS.items()}
         start = "Use a smaller variant, or the model's checkpoint at"
         raise memory.refusal(str(export.graph), stored, sizes | {stored: size}, start)
 
@@ -136,17 +140,17 @@ def _rewrite(
 
 
 def _prepare(
-    source: hub.Source,
+    source: Source,
     precision: str,
-    calibration: builder.Calibration | None,
+    calibration: Calibration | None,
     device: runtime.Device,
 ) -> tuple[Path, GpuTarget | None]:
     try:
         if size := device.memory():
-            builder.check_fits(source, precision, builder.Memory(device.name, size))
-        weights = builder.calibrated(source, precision, calibration) if calibration else source
-        target = device.target(builder.stored_dtype(weights, precision)) if device.gpu else None
-        return builder.prepare(weights, precision, target), target
+            check_fits(source, precision, DeviceMemory(device.name, size))
+        weights = calibrated(source, precision, calibration) if calibration else source
+        target = device.target(stored_dtype(weights, precision)) if device.gpu else None
+        return prepare(weights, precision, target), target
     except ModelError as error:
         if names := exports_beside(source):
             raise ModelError(
@@ -157,12 +161,12 @@ def _prepare(
 
 
 def _text(
-    source: hub.Source,
+    source: Source,
     runner: runtime.Runner,
     folders: Sequence[Path],
     other: str | os.PathLike[str] | None,
 ) -> tuple[Tokenizer | None, GenerationConfig]:
-    places = folders if other is None else [hub.locate(other).text_folder()]
+    places = folders if other is None else [locate(other).text_folder()]
     tokenizer = Tokenizer.load(places)
     if tokenizer is None and other is not None:
         raise ModelError(

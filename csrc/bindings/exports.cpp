@@ -1,4 +1,4 @@
-// An export's contract, and its runner.
+// An export's signature, and its runner.
 #include "base/names.h"
 #include "bindings/bindings.h"
 #include "bindings/dtypes.h"
@@ -16,11 +16,11 @@ T field(py::handle object, const char* name) {
   return object.attr(name).cast<T>();
 }
 
-contract::Input to_input(py::handle input) {
+signature::Input to_input(py::handle input) {
   std::vector<Index> axes;
   for (const py::handle axis : input.attr("axes")) {
     const bool named = py::isinstance<py::str>(axis);
-    axes.push_back(named ? contract::kBatch -
+    axes.push_back(named ? signature::kBatch -
                                place_of("axis", axis.cast<std::string>(), {"batch", "new", "total"})
                          : axis.cast<uint32_t>());
   }
@@ -28,7 +28,7 @@ contract::Input to_input(py::handle input) {
                               {"ids", "hidden", "positions", "mask", "has_past", "past_length",
                                "new_length", "total_length", "first_result", "capacity", "zeros"});
   return {field<std::string>(input, "name"),
-          static_cast<contract::Role>(role),
+          static_cast<signature::Role>(role),
           type_named(field<std::string>(input, "dtype")),
           axes,
           field<Index>(input, "offset"),
@@ -37,9 +37,9 @@ contract::Input to_input(py::handle input) {
           field<Index>(input, "sliding_window")};
 }
 
-contract::Call to_call(py::handle call, SessionPointer session) {
-  require(session != nullptr, Fault::model, "A graph of the contract has no session.");
-  std::vector<contract::Input> inputs;
+signature::Call to_call(py::handle call, SessionPointer session) {
+  require(session != nullptr, Fault::model, "A graph of the signature has no session.");
+  std::vector<signature::Input> inputs;
   for (const py::handle input : call.attr("inputs")) inputs.push_back(to_input(input));
   return {std::move(session),
           inputs,
@@ -49,9 +49,9 @@ contract::Call to_call(py::handle call, SessionPointer session) {
           field<uint32_t>(call, "fixed_tokens")};
 }
 
-contract::Contract to_contract(py::handle given, const SessionPointer& session,
-                               const SessionPointer& start_session) {
-  std::vector<contract::Cache> caches;
+signature::Signature to_signature(py::handle given, const SessionPointer& session,
+                                  const SessionPointer& start_session) {
+  std::vector<signature::Cache> caches;
   for (const py::handle cache : given.attr("caches")) {
     caches.push_back(
         {field<std::string>(cache, "past"), field<std::string>(cache, "present"),
@@ -60,7 +60,7 @@ contract::Contract to_contract(py::handle given, const SessionPointer& session,
   }
   const py::object start = given.attr("start");
   return {
-      .layout = static_cast<contract::Layout>(
+      .layout = static_cast<signature::Layout>(
           place_of("layout", field<std::string>(given, "layout"),
                    {"shared", "growing", "rolling", "scattered", "none"})),
       .caches = caches,
@@ -80,17 +80,17 @@ contract::Contract to_contract(py::handle given, const SessionPointer& session,
 }  // namespace
 
 void bind_exports(py::module_& module) {
-  py::class_<ExportRunner, Runner>(module, "ExportRunner")
-      .def(py::init([](py::handle contract, const SessionPointer& session,
+  py::class_<ExportRunner, Runner>(module, "NativeExportRunner")
+      .def(py::init([](py::handle signature, const SessionPointer& session,
                        const SessionPointer& start_session, Index pages, Index banks,
                        Index bank_tokens, Index max_results) {
-             auto converted = to_contract(contract, session, start_session);
+             auto converted = to_signature(signature, session, start_session);
              return on_device(*session->device(), [&] {
                return std::make_unique<ExportRunner>(
-                   std::move(converted), Banks::Sizes{pages, banks, bank_tokens}, max_results);
+                   std::move(converted), DenseKv::Sizes{pages, banks, bank_tokens}, max_results);
              });
            }),
-           "contract"_a, "session"_a, "start_session"_a, "pages"_a, "banks"_a, "bank_tokens"_a,
+           "signature"_a, "session"_a, "start_session"_a, "pages"_a, "banks"_a, "bank_tokens"_a,
            "max_results"_a)
       .def("set_hidden",
            [](ExportRunner& runner, const py::array_t<float, py::array::c_style>& rows) {

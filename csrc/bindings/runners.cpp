@@ -43,7 +43,7 @@ Bytes page(const py::object& self, size_t cache, Index number) {
 }  // namespace
 
 void bind_runners(py::module_& module) {
-  py::class_<Runner>(module, "Runner")
+  py::class_<Runner>(module, "NativeRunner")
       .def("step", step, "rows"_a, "draw"_a = py::none())
       .def("logits",
            [](const py::object& self) {
@@ -70,7 +70,7 @@ void bind_runners(py::module_& module) {
   py::class_<GpuPaging>(module, "GpuPaging")
       .def(py::init<Index, Index, Index, bool>(), "page_tokens"_a, "max_length"_a, "max_batch"_a,
            "bounds"_a);
-  py::class_<PagedRunner, Runner>(module, "PagedRunner")
+  py::class_<PagedRunner, Runner>(module, "NativePagedRunner")
       .def(py::init([](const std::shared_ptr<Graph>& session, const std::vector<CacheSpec>& caches,
                        Index pages, Index vocab_size, Index max_results,
                        std::optional<GpuPaging> gpu) {

@@ -70,7 +70,7 @@ void bind_sampling(py::module_& module) {
   py::class_<NoRepeat, std::shared_ptr<NoRepeat>>(module, "NoRepeat", rule).def(py::init<size_t>());
   py::class_<BanAt, std::shared_ptr<BanAt>>(module, "BanAt", rule)
       .def(py::init<size_t, std::vector<int32_t>>());
-  py::class_<Sampler>(module, "Sampler")
+  py::class_<Sampler>(module, "NativeSampler")
       .def(
           py::init([](const std::vector<int32_t>& prompt, double temperature, int64_t top_k,
                       double top_p, double min_p, float repetition_penalty, float presence_penalty,

@@ -39,7 +39,7 @@ std::vector<py::array> run(Graph& graph, const std::map<std::string, py::array>&
 }  // namespace
 
 void bind_sessions(py::module_& module) {
-  py::class_<Graph, std::shared_ptr<Graph>>(module, "Session")
+  py::class_<Graph, std::shared_ptr<Graph>>(module, "NativeSession")
       .def(py::init([](const py::object& graph, int threads, bool optimize,
                        std::map<std::string, std::string> config, const std::shared_ptr<Gpu>& gpu,
                        bool capture) {

@@ -8,20 +8,20 @@
 namespace kvd {
 namespace {
 
-using contract::Layout;
+using signature::Layout;
 
 // A run for one token takes about as long as this many tokens of a prompt do.
 constexpr Index kPromptTokensPerRun = 6;
 
 }  // namespace
 
-ExportRunner::ExportRunner(contract::Contract contract, Banks::Sizes sizes, Index max_results)
-    : Runner(contract.call.graph->device(), {sizes.pages, contract.width, max_results}),
-      contract_(std::move(contract)),
-      history_{{}, 4 * std::max<Index>(contract_.hidden_size, 1)},
-      banks_(contract_, device(), sizes, [this](size_t size) { return allocate_kv(size); }) {
-  require(contract_.width > 0 && sizes.banks > 0, Fault::model, "The contract has no sizes.");
-  for (size_t i = 0; i < contract_.caches.size(); ++i) {
+ExportRunner::ExportRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results)
+    : Runner(signature.call.graph->device(), {sizes.pages, signature.width, max_results}),
+      signature_(std::move(signature)),
+      history_{{}, 4 * std::max<Index>(signature_.hidden_size, 1)},
+      banks_(signature_, device(), sizes, [this](size_t size) { return allocate_kv(size); }) {
+  require(signature_.width > 0 && sizes.banks > 0, Fault::model, "The signature has no sizes.");
+  for (size_t i = 0; i < signature_.caches.size(); ++i) {
     const auto [buffer, page_bytes] = banks_.pages(i);
     add_cache({&device(), buffer, page_bytes});
   }
@@ -30,8 +30,8 @@ ExportRunner::ExportRunner(contract::Contract contract, Banks::Sizes sizes, Inde
 }
 
 void ExportRunner::remember(const Row& row) {
-  check_pages(row, kPageTokens, contract_.max_length);
-  const Index size = contract_.hidden_size;
+  check_pages(row, kPageTokens, signature_.max_length);
+  const Index size = signature_.hidden_size;
   for (Index position = row.position; const int32_t& token : row.tokens) {
     const void* from = &token;
     if (size != 0) {
@@ -53,15 +53,15 @@ bool ExportRunner::forward(std::span<const Row> rows) {
     remember(row);
     const Index count = std::ssize(row.tokens);
     const bool batches =
-        contract_.batches && count == 1 && row.position > 0 && contract_.layout != Layout::none;
+        signature_.batches && count == 1 && row.position > 0 && signature_.layout != Layout::none;
     (batches ? together : alone)
         .push_back({row.pages, row.position, count, row.position + count - row.results, results,
                     row.position_shift});
-    results += row.results * contract_.width;
+    results += row.results * signature_.width;
   }
   const Bank* batch = run_together(together);
   for (const Piece& piece : alone) {
-    contract_.layout == Layout::none ? recompute(piece) : run_alone(piece, batch);
+    signature_.layout == Layout::none ? recompute(piece) : run_alone(piece, batch);
   }
   return kept_logits_;
 }
@@ -72,7 +72,7 @@ const Bank* ExportRunner::run_together(std::span<const Piece> pieces) {
   while (!pieces.empty()) {
     size_t count = 1;
     for (Index length = pieces[0].end(); count < pieces.size(); ++count) {
-      length = std::max({length, pieces[count].end(), contract_.window});
+      length = std::max({length, pieces[count].end(), signature_.window});
       if (!banks_.fits(lanes_for(static_cast<Index>(count) + 1), length)) break;
     }
     const Bank* bank = run(pieces.first(count), first);
@@ -84,14 +84,14 @@ const Bank* ExportRunner::run_together(std::span<const Piece> pieces) {
 
 void ExportRunner::run_alone(Piece whole, const Bank* spare) {
   Piece piece = whole;
-  if (!contract_.continues_with_many && contract_.starts_with_many && whole.count > 1 &&
+  if (!signature_.continues_with_many && signature_.starts_with_many && whole.count > 1 &&
       whole.count * kPromptTokensPerRun > whole.end()) {
     piece.position = 0;
   }
   for (; piece.position < whole.end(); piece.position += piece.count) {
-    const contract::Call& call = call_at(piece.position);
+    const signature::Call& call = call_at(piece.position);
     const bool many =
-        piece.position == 0 ? contract_.starts_with_many : contract_.continues_with_many;
+        piece.position == 0 ? signature_.starts_with_many : signature_.continues_with_many;
     piece.count = many ? whole.end() - piece.position : 1;
     if (call.fixed_tokens != 0) piece.count = std::min(piece.count, call.fixed_tokens);
     if (call.last_only) {
@@ -103,41 +103,41 @@ void ExportRunner::run_alone(Piece whole, const Bank* spare) {
 
 void ExportRunner::recompute(Piece whole) {
   if (whole.first_result == whole.end()) return;
-  const Index first_end = contract_.call.last_only ? whole.first_result + 1 : whole.end();
+  const Index first_end = signature_.call.last_only ? whole.first_result + 1 : whole.end();
   for (Piece piece{whole.pages, 0, first_end, whole.first_result, whole.results,
                    whole.position_shift};
        piece.count <= whole.end();
-       ++piece.count, ++piece.first_result, piece.results += contract_.width) {
+       ++piece.count, ++piece.first_result, piece.results += signature_.width) {
     run({&piece, 1}, nullptr);
   }
 }
 
-const contract::Call& ExportRunner::call_at(Index position) const {
-  return position == 0 && contract_.start ? *contract_.start : contract_.call;
+const signature::Call& ExportRunner::call_at(Index position) const {
+  return position == 0 && signature_.start ? *signature_.start : signature_.call;
 }
 
 Index ExportRunner::lanes_for(Index pieces) const {
-  return contract_.call.graph->bucket(pieces, sizes().max_results);
+  return signature_.call.graph->bucket(pieces, sizes().max_results);
 }
 
 const Bank* ExportRunner::run(std::span<const Piece> pieces, const Bank* spare) {
   std::vector<Piece> lanes(pieces.begin(), pieces.end());
   lanes.resize(lanes_for(std::ssize(pieces)), {{}, 0, 1, 1, nullptr});
-  const contract::Call& call = call_at(lanes[0].position);
-  Bank* bank = contract_.layout == Layout::none ? nullptr : &banks_.load(lanes, spare);
-  const Feed feed{contract_, call, history_, lanes, bank};
+  const signature::Call& call = call_at(lanes[0].position);
+  Bank* bank = signature_.layout == Layout::none ? nullptr : &banks_.load(lanes, spare);
+  const Feed feed{signature_, call, history_, lanes, bank};
 
   std::vector<HostInput> inputs;
   inputs.reserve(call.inputs.size());
   inputs_.resize(std::max(inputs_.size(), call.inputs.size()));
-  for (const contract::Input& input : call.inputs) {
+  for (const signature::Input& input : call.inputs) {
     inputs.push_back(feed.input(input, inputs_[inputs.size()]));
   }
   std::vector<ort::Value> views;
   ort::Bindings pasts;
   ort::Bindings presents;
   if (bank != nullptr) {
-    banks_.bind(*bank, feed.fed(), &call == &contract_.call ? &pasts : nullptr, presents, views);
+    banks_.bind(*bank, feed.fed(), &call == &signature_.call ? &pasts : nullptr, presents, views);
   }
 
   const auto known = outputs_.find(std::ssize(lanes));

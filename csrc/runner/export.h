@@ -1,8 +1,8 @@
 // Runs a foreign export as it is: the `shared`, `alternating`, `static` and `recompute` runners.
-// It turns a step's rows into as few runs as the graph's contract allows.
+// It turns a step's rows into as few runs as the graph's signature allows.
 #pragma once
 
-#include "runner/banks.h"
+#include "runner/dense_kv.h"
 #include "runner/feed.h"
 #include "runner/runner.h"
 
@@ -10,7 +10,7 @@ namespace kvd {
 
 class ExportRunner : public Runner {
  public:
-  ExportRunner(contract::Contract contract, Banks::Sizes sizes, Index max_results);
+  ExportRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results);
 
   // For a graph that takes hidden states: the rows that the next step's tokens index.
   void set_hidden(std::vector<float> rows) { hidden_ = std::move(rows); }
@@ -26,7 +26,7 @@ class ExportRunner : public Runner {
   const Bank* run_together(std::span<const Piece> pieces);
   void run_alone(Piece whole, const Bank* spare);
   void recompute(Piece whole);
-  [[nodiscard]] const contract::Call& call_at(Index position) const;
+  [[nodiscard]] const signature::Call& call_at(Index position) const;
   [[nodiscard]] Index lanes_for(Index pieces) const;
   const Bank* run(std::span<const Piece> pieces, const Bank* spare);
   void run_to_host(const Feed& feed, std::span<const HostInput> inputs, const ort::Bindings& pasts,
@@ -34,10 +34,10 @@ class ExportRunner : public Runner {
   void run_on_device(const Feed& feed, std::span<const HostInput> inputs,
                      const ort::Bindings& pasts, ort::Bindings outputs, const Output& output);
 
-  contract::Contract contract_;
+  signature::Signature signature_;
   std::shared_ptr<Device> host_ = host_device();
   History history_;  // it is the last of the runner's caches
-  Banks banks_;
+  DenseKv banks_;
   std::vector<float> hidden_;
   std::vector<Reservation> inputs_;
 

@@ -8,9 +8,9 @@
 namespace kvd {
 namespace {
 
-using contract::Layout;
-using contract::Role;
 using ort::Type;
+using signature::Layout;
+using signature::Role;
 
 template <class T>
 void put(std::byte* cell, T value) {
@@ -68,20 +68,20 @@ std::byte* History::at(std::span<const int32_t> pages, Index position) const {
 }
 
 Index Feed::size(Index axis) const {
-  if (axis == contract::kBatch) return std::ssize(pieces);
-  if (axis == contract::kNew) return fed();
-  if (axis != contract::kTotal) return axis;
-  if (contract.layout == Layout::scattered) return bank->columns;
-  if (contract.layout == Layout::growing || contract.layout == Layout::rolling) {
+  if (axis == signature::kBatch) return std::ssize(pieces);
+  if (axis == signature::kNew) return fed();
+  if (axis != signature::kTotal) return axis;
+  if (signature.layout == Layout::scattered) return bank->columns;
+  if (signature.layout == Layout::growing || signature.layout == Layout::rolling) {
     return bank->columns + fed();
   }
   return std::ranges::max(pieces, {}, &Piece::position).position + fed();
 }
 
-bool Feed::sees(const contract::Input& mask, Place place) const {
+bool Feed::sees(const signature::Input& mask, Place place) const {
   const Piece& piece = pieces[place.lane];
   const Index position = place.column - (bank != nullptr ? bank->lanes[place.lane].offset : 0);
-  if (std::ranges::find(mask.axes, contract::kNew) == mask.axes.end()) {
+  if (std::ranges::find(mask.axes, signature::kNew) == mask.axes.end()) {
     return 0 <= position && position < piece.end();
   }
   const Index distance = piece.position + place.token - position;
@@ -89,7 +89,7 @@ bool Feed::sees(const contract::Input& mask, Place place) const {
          (mask.sliding_window == 0 || distance < mask.sliding_window);
 }
 
-double Feed::value(const contract::Input& input, Place place) const {
+double Feed::value(const signature::Input& input, Place place) const {
   const Piece& piece = pieces[place.lane];
   const auto plus_offset = [&](Index number) { return static_cast<double>(number + input.offset); };
   // Padding repeats the last token.
@@ -102,7 +102,7 @@ double Feed::value(const contract::Input& input, Place place) const {
     case Role::hidden:
       return piece.pages.empty() ? 0 : get<float>(token(), place.feature);
     case Role::positions:
-      return plus_offset(std::min(piece.position + place.token, contract.max_length - 1) +
+      return plus_offset(std::min(piece.position + place.token, signature.max_length - 1) +
                          piece.position_shift);
     case Role::mask:
       return sees(input, place) ? input.visible : input.blocked;
@@ -114,7 +114,7 @@ double Feed::value(const contract::Input& input, Place place) const {
       return plus_offset(piece.count);
     case Role::total_length:
       // With no batch axis, it is the longest.
-      return plus_offset(std::ranges::count(input.axes, contract::kBatch) != 0
+      return plus_offset(std::ranges::count(input.axes, signature::kBatch) != 0
                              ? piece.end()
                              : std::ranges::max(pieces, {}, &Piece::position).end());
     case Role::first_result:
@@ -128,7 +128,7 @@ double Feed::value(const contract::Input& input, Place place) const {
   return 0;
 }
 
-HostInput Feed::input(const contract::Input& input, Reservation& memory) const {
+HostInput Feed::input(const signature::Input& input, Reservation& memory) const {
   std::vector<Index> shape;
   shape.reserve(input.axes.size());
   for (const Index axis : input.axes) shape.push_back(size(axis));
@@ -142,10 +142,10 @@ HostInput Feed::input(const contract::Input& input, Reservation& memory) const {
       return;
     }
     const Index axis = input.axes[depth];
-    Index& along = axis == contract::kBatch   ? place.lane
-                   : axis == contract::kNew   ? place.token
-                   : axis == contract::kTotal ? place.column
-                                              : place.feature;
+    Index& along = axis == signature::kBatch   ? place.lane
+                   : axis == signature::kNew   ? place.token
+                   : axis == signature::kTotal ? place.column
+                                               : place.feature;
     for (along = 0; along < shape[depth]; ++along) self(self, depth + 1, place);
   };
   fill(fill, 0, {});
@@ -154,7 +154,7 @@ HostInput Feed::input(const contract::Input& input, Reservation& memory) const {
 
 void Feed::collect(const ort::Tensor& output) const {
   const Index lanes = std::ssize(pieces);
-  const Index width = contract.width;
+  const Index width = signature.width;
   const Index rows = ort::elements(output.shape) / (lanes * width);
   for (Index lane = 0; lane < lanes; ++lane) {
     const Piece& piece = pieces[lane];

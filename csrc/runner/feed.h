@@ -4,7 +4,7 @@
 #include <span>
 
 #include "base/platform.h"
-#include "runner/banks.h"
+#include "runner/dense_kv.h"
 
 namespace kvd {
 
@@ -17,8 +17,8 @@ struct History {
 };
 
 struct Feed {
-  const contract::Contract& contract;
-  const contract::Call& call;
+  const signature::Signature& signature;
+  const signature::Call& call;
   const History& history;
   std::span<const Piece> pieces;  // all of one count
   const Bank* bank;               // null without a cache
@@ -32,7 +32,7 @@ struct Feed {
   [[nodiscard]] bool decodes() const { return fed() == 1 && pieces[0].position > 0; }
 
   // Makes an input in `memory`.
-  HostInput input(const contract::Input& input, Reservation& memory) const;
+  HostInput input(const signature::Input& input, Reservation& memory) const;
   // Copies the wanted rows of the graph's output to each piece's results, as floats.
   void collect(const ort::Tensor& output) const;
 
@@ -45,8 +45,8 @@ struct Feed {
   };
 
   [[nodiscard]] Index size(Index axis) const;
-  [[nodiscard]] double value(const contract::Input& input, Place place) const;
-  [[nodiscard]] bool sees(const contract::Input& mask, Place place) const;
+  [[nodiscard]] double value(const signature::Input& input, Place place) const;
+  [[nodiscard]] bool sees(const signature::Input& mask, Place place) const;
 };
 
 }  // namespace kvd

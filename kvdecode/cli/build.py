@@ -19,9 +19,10 @@ def build(
     revision: Revision = None,
 ) -> None:
     """Write a self-contained, device-neutral model folder."""
-    from kvdecode import builder, hub
-    from kvdecode.samples import calibration_for
+    from kvdecode.calibration_samples import calibration_for
+    from kvdecode.files import locate
+    from kvdecode.weights import build
 
     samples = calibration_for(model, calibration, threads, revision)
-    builder.build(hub.locate(model, revision), output, precision, samples)
+    build(locate(model, revision), output, precision, samples)
     echo(f"Built {output}", err=True)

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Typer, echo
 
-from kvdecode.cli.facts import AsJson, show_json, size
+from kvdecode.cli.printing import AsJson, show_json, size
 from kvdecode.errors import ModelError
 
 if TYPE_CHECKING:
-    from kvdecode.hub.cache import Entry
+    from kvdecode.files.cache import Entry
 
 cache = Typer(help="List or clear the cache of built models.", no_args_is_help=True)
 
@@ -17,8 +17,8 @@ cache = Typer(help="List or clear the cache of built models.", no_args_is_help=T
 @cache.command("list")
 def _list(as_json: AsJson = False) -> None:
     """Show each entry's size, kind and model."""
-    from kvdecode.hub.cache import entries
-    from kvdecode.hub.notes import location
+    from kvdecode.files.cache import entries
+    from kvdecode.files.notes import location
 
     found = entries()
     if as_json:
@@ -39,7 +39,7 @@ def _clear(
     ] = None,
 ) -> None:
     """Remove entries. They are built again when needed, and downloads are kept."""
-    from kvdecode.hub.cache import entries, forget, remove
+    from kvdecode.files.cache import entries, forget, remove
 
     chosen = [entry for entry in entries() if model is None or _is_of(entry, model)]
     if model is not None and not chosen:

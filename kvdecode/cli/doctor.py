@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from typer import Exit
 
-from kvdecode.cli.facts import AsJson, show_json, show_lines, size
+from kvdecode.cli.printing import AsJson, show_json, show_lines, size
 
 if TYPE_CHECKING:
-    from kvdecode.runtime.report import Device, Report
+    from kvdecode.runtime.report import DeviceReport, Report
 
 
 def doctor(as_json: AsJson = False) -> None:
@@ -42,7 +42,7 @@ def _lines(report: "Report") -> dict[str, list[str]]:
     }
 
 
-def _device(device: "Device") -> list[str]:
+def _device(device: "DeviceReport") -> list[str]:
     gpu = f" ({device.name}, driver {device.driver})" if device.name and device.driver else ""
     state = "usable" if device.usable else "not usable"
     return [f"{device.device}{gpu}: {state}", *(f"  {reason}" for reason in device.reasons)]

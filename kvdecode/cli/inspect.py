@@ -7,11 +7,11 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from kvdecode.cli.facts import AsJson, show_json, show_lines, size
 from kvdecode.cli.options import Model, ModelOptions
+from kvdecode.cli.printing import AsJson, show_json, show_lines, size
 
 if TYPE_CHECKING:
-    from kvdecode.contract import Cache, Call, Contract
+    from kvdecode.graphs.signature import Cache, Call, Signature
     from kvdecode.loading import Loaded
 
 
@@ -28,7 +28,7 @@ def inspect(model: Model, *, options: ModelOptions, as_json: AsJson = False) -> 
 
 
 def _facts(loaded: "Loaded") -> dict[str, Any]:
-    runner, contract = loaded.runner, loaded.contract
+    runner, signature = loaded.runner, loaded.signature
     return {
         "files": [str(path) for path in loaded.files],
         "runner": runner.name,
@@ -42,7 +42,7 @@ def _facts(loaded: "Loaded") -> dict[str, Any]:
         "kv_dtype": runner.kv_dtype,
         "kv_bytes_per_token": runner.token_bytes,
         "kv_bytes": runner.kv_bytes,
-        "contract": asdict(contract, dict_factory=_finite) if contract else None,
+        "contract": asdict(signature, dict_factory=_finite) if signature else None,
         "repairs": list(loaded.repairs),
         "notes": list(loaded.notes),
     }
@@ -62,27 +62,27 @@ def _lines(loaded: "Loaded") -> dict[str, list[str]]:
         "Tokenizer": [f"{tokenizer.vocab_size} tokens" if tokenizer else "none: give token ids"],
         "Limits": [f"{limits.max_length} tokens in a sequence, {limits.max_batch} in a batch"],
         "KV cache": [f"{memory}, {size(runner.kv_bytes)} reserved" if runner.kv_bytes else "none"],
-        **(_contract_lines(loaded.contract) if loaded.contract else {}),
+        **(_signature_lines(loaded.signature) if loaded.signature else {}),
         "Repairs": list(loaded.repairs) or ["none"],
         "Notes": list(loaded.notes),
     }
 
 
-def _contract_lines(contract: "Contract") -> dict[str, list[str]]:
-    call, start = contract.call, contract.start
+def _signature_lines(signature: "Signature") -> dict[str, list[str]]:
+    call, start = signature.call, signature.start
     axes = "new, batch" if call.time_first else "batch, new"
-    rows = "the last token only" if call.last_only else f"[{axes}, {contract.width}]"
+    rows = "the last token only" if call.last_only else f"[{axes}, {signature.width}]"
     abilities = {
-        "several tokens at the start": contract.starts_with_many,
-        "several tokens over a past": contract.continues_with_many,
-        "batches of unequal lengths": contract.batches,
+        "several tokens at the start": signature.starts_with_many,
+        "several tokens over a past": signature.continues_with_many,
+        "batches of unequal lengths": signature.batches,
     }
-    window = f", with a window of {contract.window}" if contract.window else ""
+    window = f", with a window of {signature.window}" if signature.window else ""
     return {
         "Inputs": list(_inputs(call)),
         "First inputs": list(_inputs(start)) if start else [],
         "Output": [f"{call.output}: {rows}"],
-        "Caches": [contract.layout + window, *_caches(contract.caches)],
+        "Caches": [signature.layout + window, *_caches(signature.caches)],
         "Abilities": [f"{what}: {'yes' if can else 'no'}" for what, can in abilities.items()],
     }
 

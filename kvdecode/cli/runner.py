@@ -3,8 +3,8 @@
 from dataclasses import asdict, fields
 
 from kvdecode import loading, runtime
+from kvdecode.calibration_samples import calibration_for
 from kvdecode.cli.options import ModelOptions
-from kvdecode.samples import calibration_for
 
 
 def load_runner(model: str, options: ModelOptions) -> loading.Loaded:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvdecode.engine.prompts import Prompts
 from kvdecode.params import Message
-from kvdecode.text.messages import plain
+from kvdecode.text.chat.messages import plain
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from kvdecode.atomic import atomic_file
 from kvdecode.context.conversation import Conversation
 from kvdecode.errors import ModelError, RequestError
+from kvdecode.files.atomic import atomic_file
 from kvdecode.params import Message
 from kvdecode.runtime import dtype_named
 

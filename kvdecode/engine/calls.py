@@ -9,11 +9,11 @@ from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
-from kvdecode.engine.task import Logits, Reading
+from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
-from kvdecode.grammar import Calling
 from kvdecode.params import Prompt, SamplingParams, combine
 from kvdecode.results import Completion, Delta
+from kvdecode.text.grammar import Calling
 
 CANCELLED = "The call was cancelled: the LLM was closed."
 
@@ -47,10 +47,10 @@ def read(
     end: int,
     take: Callable[[int, Logits], None] | None = None,
 ) -> None:
-    read_all(loop, [Reading(sequence, wanted, end, take)])
+    read_all(loop, [Forward(sequence, wanted, end, take)])
 
 
-def read_all(loop: Loop, tasks: list[Reading]) -> None:
+def read_all(loop: Loop, tasks: list[Forward]) -> None:
     loop.complete(tasks)
     if any(task.finish_reason == "cancelled" for task in tasks):
         raise RequestError(CANCELLED)

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from time import perf_counter
 
+from kvdecode.engine.draft_lengths import CHEAP_ROW, FULL_ROW, Offer
 from kvdecode.engine.generation import Generation
-from kvdecode.engine.pacing import CHEAP_ROW, FULL_ROW, Offer
 from kvdecode.engine.pages import PagePool, TokenSequence
 from kvdecode.errors import KVDecodeError
 from kvdecode.runtime import Row, Runner, Sampler

@@ -12,9 +12,9 @@ from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.sampling import make_sampler
 from kvdecode.engine.task import Logits, Task, shifted_out
 from kvdecode.errors import NumericsError, RequestError
-from kvdecode.grammar import Calling, Guide, source_of
 from kvdecode.params import SamplingParams
 from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
+from kvdecode.text.grammar import Calling, Guide, source_of
 
 _ids = itertools.count(1)
 
@@ -76,6 +76,7 @@ class Generation(Task):
         self._prompt_logprobs: list[TokenLogprob] = []
         self._counted = 0
         """How many of the new tokens are from steps that count."""
+        self._guide: Guide | None = None
         self._start()
         self._submitted = time.perf_counter()
         self._first_token: float | None = None

@@ -11,8 +11,8 @@ from kvdecode import runtime
 from kvdecode.engine.pages import PagePool, TokenSequence
 from kvdecode.engine.scheduler import Scheduler
 from kvdecode.engine.speculation import Speculator
+from kvdecode.engine.step_lock import StepLock
 from kvdecode.engine.task import Task
-from kvdecode.engine.turns import Turns
 from kvdecode.engine.waiting import Waiting
 from kvdecode.errors import KVDecodeError, NumericsError, RequestError
 from kvdecode.results import FinishReason, Stats
@@ -32,7 +32,7 @@ class Loop:
         limits = runner.limits
         self.pool = PagePool(limits, runner.copy_page, prefix_cache)
         self.scheduler = Scheduler(limits, self.pool)
-        self._turns = Turns()
+        self._lock = StepLock()
         self._arrivals: deque[Task] = deque()
         self._notes: deque[Callable[[], None]] = deque()
         self._unfinished: set[Task] = set()
@@ -65,11 +65,11 @@ class Loop:
 
     def check_caller(self) -> None:
         """Refuse a logits processor, before it waits for a thread that is waiting for it."""
-        self._turns.identify()
+        self._lock.identify()
 
     def step_unless(self, ready: Callable[[], object]) -> None:
         """Run one step, unless another thread's steps make `ready` true first."""
-        self._turns.take_unless(ready, self._step)
+        self._lock.take_unless(ready, self._step)
 
     def complete(self, tasks: Sequence[Task]) -> None:
         """Run tasks to their ends. The first error cancels the rest, and is raised."""
@@ -96,7 +96,7 @@ class Loop:
                 self._recover()
                 raise
 
-        return self._turns.take(turn)
+        return self._lock.take(turn)
 
     def close(self) -> None:
         def turn() -> None:
@@ -108,8 +108,8 @@ class Loop:
                 self.speculator.close()
 
         # At exit, a stopped daemon thread may hold the turn.
-        if not (sys.is_finalizing() or self._turns.is_lost):
-            self._turns.take(turn)
+        if not (sys.is_finalizing() or self._lock.is_lost):
+            self._lock.take(turn)
 
     def stats(self) -> Stats:
         runner, scheduler, speculator = self.runner, self.scheduler, self.speculator
@@ -138,7 +138,7 @@ class Loop:
         )
 
     def _check_open(self) -> None:
-        if self._turns.is_lost:
+        if self._lock.is_lost:
             self.check_caller()
         if self.closed:
             raise RequestError("This LLM is closed.")
@@ -266,7 +266,7 @@ class Loop:
 
     def _settle_soon(self) -> None:
         if self._notes:
-            self._turns.take_if_free(self._settle)
+            self._lock.take_if_free(self._settle)
 
     def _settle(self) -> None:
         """Take in arrivals and notes. Each leaves its queue only once it has been dealt with."""

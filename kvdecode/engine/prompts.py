@@ -8,12 +8,12 @@ import numpy as np
 
 from kvdecode.engine.bans import Bans
 from kvdecode.errors import ContextOverflowError, RequestError
-from kvdecode.grammar import open_compiler
 from kvdecode.params import Message, Prompt, is_whole
 from kvdecode.text import GenerationConfig, TextStream, Tokenizer
+from kvdecode.text.grammar import open_compiler
 
 if TYPE_CHECKING:
-    from kvdecode.grammar.compiler import Compiler
+    from kvdecode.text.grammar.compiler import Compiler
 
 
 def is_chat(prompt: object) -> bool:

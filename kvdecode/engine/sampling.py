@@ -2,10 +2,10 @@
 
 from kvdecode import runtime
 from kvdecode.engine.ending import Ending
-from kvdecode.grammar import Guide
 from kvdecode.params import SamplingParams
 from kvdecode.runtime.sampler import Rule
 from kvdecode.text import GenerationConfig
+from kvdecode.text.grammar import Guide
 
 
 class _GuidedSampler(runtime.Sampler):

@@ -7,10 +7,10 @@ equal the draw has only saved it a step.
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from kvdecode.engine.draft_lengths import Offer, draft_lengths, step_cost
 from kvdecode.engine.draft_model import DraftModel, Shadow
 from kvdecode.engine.generation import Generation
-from kvdecode.engine.lookup import Lookup
-from kvdecode.engine.pacing import Offer, draft_lengths, step_cost
+from kvdecode.engine.ngram_lookup import Lookup
 from kvdecode.engine.task import Task
 from kvdecode.runtime import Row, Runner
 

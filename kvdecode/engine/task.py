@@ -55,7 +55,7 @@ class Task(ABC):
         return error
 
 
-class Reading(Task):
+class Forward(Task):
     """Feeds a sequence up to `end`, and hands over each position's logits from `wanted` on."""
 
     def __init__(

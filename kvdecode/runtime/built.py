@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from kvdecode.contract import Cache, Call, Contract, Input
-from kvdecode.manifest import GpuTarget, Manifest
+from kvdecode.graphs.manifest import GpuTarget, Manifest
+from kvdecode.graphs.signature import Cache, Call, Input, Signature
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.export import ExportRunner
 from kvdecode.runtime.options import Options
@@ -37,7 +37,7 @@ def open_built(folder: Path, options: Options, device: Device, target: GpuTarget
         for layer in range(manifest.layers)
         for kind in ("key", "value")
     )
-    contract = Contract(
+    signature = Signature(
         layout="shared",
         caches=caches,
         call=Call(inputs=_SHARED_INPUTS, output="logits"),
@@ -50,7 +50,7 @@ def open_built(folder: Path, options: Options, device: Device, target: GpuTarget
     graph = folder / manifest.graphs[target.dtype]
     session = Session.built(graph, options, device, manifest.capturable)
     return ExportRunner(
-        contract,
+        signature,
         session,
         None,
         options,

@@ -24,13 +24,13 @@ _CAPABILITY = (75, 76)  # CUdevice_attribute: major, minor
 
 
 @dataclass(frozen=True)
-class Gpu:
+class NvidiaGpu:
     name: str
     compute_capability: tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Cuda(Gpu):
+class Cuda(NvidiaGpu):
     runtime: Path | str
     """The CUDA runtime library, as `dlopen` takes it."""
     major: int
@@ -40,7 +40,7 @@ class Cuda(Gpu):
 class Driver:
     cuda_version: tuple[int, int]
     """The newest CUDA that it runs."""
-    gpus: list[Gpu]
+    gpus: list[NvidiaGpu]
     """Those that this process may use, in the order of their indices."""
 
 
@@ -126,7 +126,7 @@ def driver() -> Driver:
             device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
             check(library.cuDeviceGetName(name, len(name), device))
             major, minor = (ask("cuDeviceGetAttribute", part, device) for part in _CAPABILITY)
-            gpus.append(Gpu(name.value.decode(errors="replace"), (major, minor)))
+            gpus.append(NvidiaGpu(name.value.decode(errors="replace"), (major, minor)))
     version = ask("cuDriverGetVersion")
     return Driver((version // 1000, version % 1000 // 10), gpus)
 
@@ -138,7 +138,7 @@ def wheel_major(folder: Path) -> int | None:
     return int(found[1]) if found else None
 
 
-def _choose(gpus: list[Gpu], index: int) -> Gpu:
+def _choose(gpus: list[NvidiaGpu], index: int) -> NvidiaGpu:
     if 0 <= index < len(gpus):
         return gpus[index]
     names = ", ".join(f"cuda:{i} ({gpu.name})" for i, gpu in enumerate(gpus))

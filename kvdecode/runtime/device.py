@@ -11,7 +11,7 @@ from typing import Literal
 
 from kvdecode import _core
 from kvdecode.errors import DeviceError, KVDecodeError
-from kvdecode.manifest import GpuTarget
+from kvdecode.graphs.manifest import GpuTarget
 from kvdecode.runtime import cuda, library
 from kvdecode.runtime.machine import usable_memory
 

@@ -1,4 +1,4 @@
-"""The runners for foreign exports. csrc/runner/banks.h explains their memory."""
+"""The runners for foreign exports. csrc/runner/dense_kv.h explains their memory."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
-from kvdecode.contract import Cache, Contract
 from kvdecode.errors import DeviceError, RequestError
+from kvdecode.graphs.signature import Cache, Signature
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.options import Options
 from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Row, Runner, dtype_named
@@ -35,11 +35,11 @@ class Embedding(int):
 
 
 class ExportRunner(Runner):
-    native: _core.ExportRunner
+    native: _core.NativeExportRunner
 
     def __init__(
         self,
-        contract: Contract,
+        signature: Signature,
         session: Session,
         start_session: Session | None,
         options: Options,
@@ -47,19 +47,19 @@ class ExportRunner(Runner):
         precision: str,
         fingerprint: str,
     ) -> None:
-        self._contract = contract
-        dtypes = {_SHORT_NAMES.get(cache.dtype, cache.dtype) for cache in contract.caches}
+        self._signature = signature
+        dtypes = {_SHORT_NAMES.get(cache.dtype, cache.dtype) for cache in signature.caches}
         kv_dtype = options.choose_kv_dtype(["+".join(sorted(dtypes))]) if dtypes else "none"
-        token_bytes = sum(map(_token_bytes, contract.caches))
-        limits, banks, bank_tokens = _plan(contract, options, session.device, token_bytes)
+        token_bytes = sum(map(_token_bytes, signature.caches))
+        limits, banks, bank_tokens = _plan(signature, options, session.device, token_bytes)
         if any(_fuses_on_webgpu(each) for each in (session, start_session) if each):
-            _check_for_webgpu(contract, limits.max_length)
+            _check_for_webgpu(signature, limits.max_length)
             limits.step_tokens = min(limits.step_tokens, _WEBGPU_FUSED_CHUNK)
-            if not contract.continues_with_many:  # or each chunk would be run from the start
-                contract = replace(contract, starts_with_many=False)
+            if not signature.continues_with_many:  # or each chunk would be run from the start
+                signature = replace(signature, starts_with_many=False)
         with explaining_memory(session.device):
-            native = _core.ExportRunner(
-                replace(contract, max_length=limits.max_length),
+            native = _core.NativeExportRunner(
+                replace(signature, max_length=limits.max_length),
                 session,
                 start_session,
                 limits.pages,
@@ -68,16 +68,16 @@ class ExportRunner(Runner):
                 limits.step_results,
             )
         super().__init__(
-            name=contract.runner,
+            name=signature.runner,
             session=session,
             precision=precision,
             kv_dtype=kv_dtype,
             threads=options.thread_count(),
             fingerprint=fingerprint,
-            vocab_size=contract.width,
-            hidden_size=contract.hidden_size,
+            vocab_size=signature.width,
+            hidden_size=signature.hidden_size,
             token_bytes=token_bytes,
-            caches=len(contract.caches) + 1,
+            caches=len(signature.caches) + 1,
             limits=limits,
             native=native,
         )
@@ -85,7 +85,7 @@ class ExportRunner(Runner):
     @property
     def sliding_windows(self) -> list[int]:
         """Those that the runner puts into the graph's masks."""
-        return [each.sliding_window for each in self._contract.call.inputs if each.sliding_window]
+        return [each.sliding_window for each in self._signature.call.inputs if each.sliding_window]
 
     def _step(self, rows: Sequence[Row]) -> list[int]:
         if self.hidden_size is None:
@@ -101,31 +101,31 @@ class ExportRunner(Runner):
 
     def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
         *caches, fed = page
-        for cache, raw in zip(self._contract.caches, caches, strict=True):
+        for cache, raw in zip(self._signature.caches, caches, strict=True):
             cells = raw.view(cache.dtype).reshape(_groups(cache), PAGE_TOKENS, -1)
             yield cache.past, cells.transpose(1, 0, 2)
         yield "fed", fed.view("float32" if self.hidden_size else "int32").reshape(PAGE_TOKENS, -1)
 
 
 def rehearse(
-    contract: Contract,
+    signature: Signature,
     session: Session,
     start_session: Session | None,
     steps: Sequence[Mapping[int, list[int] | NDArray[np.float32]]],
 ) -> list[list[NDArray[np.float32]]]:
-    """Try a contract on a small runner. Each step appends to some numbered sequences.
+    """Try a signature on a small runner. Each step appends to some numbered sequences.
 
     Returns the outputs of each step's rows. If the graph gives only a row's last, that is all
     that is asked for, since asking for more would feed the tokens one by one.
     """
     lengths = dict.fromkeys((number for step in steps for number in step), 0)
     longest = max(sum(len(step.get(number, ())) for step in steps) for number in lengths)
-    options = Options(max_length=min(longest + 1, contract.max_length), threads=1)
-    runner = ExportRunner(contract, session, start_session, options, precision="", fingerprint="")
+    options = Options(max_length=min(longest + 1, signature.max_length), threads=1)
+    runner = ExportRunner(signature, session, start_session, options, precision="", fingerprint="")
     each = -(-longest // PAGE_TOKENS)
     pages = {number: list(range(i * each, (i + 1) * each)) for i, number in enumerate(lengths)}
 
-    last_only = (contract.start or contract.call).last_only
+    last_only = (signature.start or signature.call).last_only
     outputs = []
     for step in steps:
         rows: list[Row] = []
@@ -147,16 +147,16 @@ def _fuses_on_webgpu(session: Session) -> bool:
     )
 
 
-def _check_for_webgpu(contract: Contract, max_length: int) -> None:
+def _check_for_webgpu(signature: Signature, max_length: int) -> None:
     """Refuse a graph that its fused attention would get wrong, however a prompt is cut."""
-    fixed = max(call.fixed_tokens for call in (contract.call, contract.start) if call)
+    fixed = max(call.fixed_tokens for call in (signature.call, signature.start) if call)
     too_many = f"gives wrong values for more than {_WEBGPU_FUSED_CHUNK} tokens at once"
     cure = "Use device='cpu', or the checkpoint that it was made from"
-    if contract.caps_scores:
+    if signature.caps_scores:
         fault, cure = "ignores the cap that this export puts on its scores", "Use device='cpu'"
     elif fixed > _WEBGPU_FUSED_CHUNK:
         fault = f"{too_many}, and this export always takes {fixed}"
-    elif contract.layout == "none" and max_length > _WEBGPU_FUSED_CHUNK:
+    elif signature.layout == "none" and max_length > _WEBGPU_FUSED_CHUNK:
         fault = f"{too_many}, and this export has no cache, so it cannot be fed in parts"
     else:
         return
@@ -172,43 +172,43 @@ def _groups(cache: Cache) -> int:
 
 
 def _plan(
-    contract: Contract, options: Options, device: Device, token_bytes: int
+    signature: Signature, options: Options, device: Device, token_bytes: int
 ) -> tuple[Limits, int, int]:
     """Divide the KV budget between pages and banks. Returns the banks' number and tokens too."""
     token_bytes = max(token_bytes, 4)
-    regions = 1 if contract.layout == "shared" else 2
-    padding = contract.least_past + contract.call.fixed_tokens
+    regions = 1 if signature.layout == "shared" else 2
+    padding = signature.least_past + signature.call.fixed_tokens
 
     def bank_for(length: int) -> int:
-        return contract.window or length + padding
+        return signature.window or length + padding
 
     def tokens_for(length: int) -> int:
         return -(-length // PAGE_TOKENS) * PAGE_TOKENS + regions * bank_for(length)
 
-    if contract.why_limited and (options.max_length or 0) > contract.max_length:
-        raise RequestError(f"max_length is {options.max_length}. {contract.why_limited}")
-    length = options.wanted_length(contract.max_length)
+    if signature.why_limited and (options.max_length or 0) > signature.max_length:
+        raise RequestError(f"max_length is {options.max_length}. {signature.why_limited}")
+    length = options.wanted_length(signature.max_length)
     max_batch = int(options.max_batch or _DEFAULT_BATCH)
     sequences = max(max_batch, _DEFAULT_BATCH)
     budget = options.kv_budget(device, tokens_for(length) * token_bytes, sequences) // token_bytes
-    budget = min([budget, *(device.most_in_buffer(_token_bytes(c)) for c in contract.caches)])
+    budget = min([budget, *(device.most_in_buffer(_token_bytes(c)) for c in signature.caches)])
     if budget < tokens_for(length):
         beside_bank = budget - regions * bank_for(0)
-        room = beside_bank // (1 if contract.window else 1 + regions)
+        room = beside_bank // (1 if signature.window else 1 + regions)
         least = tokens_for(PAGE_TOKENS) * token_bytes
         length = options.cut_length(length, room - room % PAGE_TOKENS, least)
 
     # A graph that batches needs one bank for decoding and one for prompts. Otherwise each
     # sequence would like its own.
     full = min(budget // tokens_for(length), max_batch + 1)
-    banks = min(full, 2) if contract.batches else full
+    banks = min(full, 2) if signature.batches else full
     bank_tokens = bank_for(length) * full // banks
     pages = (budget - regions * banks * bank_tokens) // PAGE_TOKENS
 
-    chunk = _CHUNK if contract.continues_with_many and contract.layout != "none" else length
-    if not contract.starts_with_many:
+    chunk = _CHUNK if signature.continues_with_many and signature.layout != "none" else length
+    if not signature.starts_with_many:
         chunk = PAGE_TOKENS
-    prompt_results = min(max(_RESULT_BYTES // (4 * contract.width), 16), _CHUNK)
+    prompt_results = min(max(_RESULT_BYTES // (4 * signature.width), 16), _CHUNK)
     limits = Limits(
         max_length=length,
         max_batch=max_batch,
@@ -216,6 +216,6 @@ def _plan(
         page_tokens=PAGE_TOKENS,
         step_tokens=chunk,
         step_results=max_batch + prompt_results,
-        short_length=contract.short_length,
+        short_length=signature.short_length,
     )
     return limits, banks, bank_tokens

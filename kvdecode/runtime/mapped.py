@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from kvdecode import _core, hub
+from kvdecode import _core
 from kvdecode.errors import ModelError
+from kvdecode.files import Watch
 
 
 class MappedFiles:
@@ -12,7 +13,7 @@ class MappedFiles:
 
     def __init__(self, files: Iterable[Path] = ()) -> None:
         self._files = [file.absolute() for file in files]
-        self._watch = hub.Watch(self._files)
+        self._watch = Watch(self._files)
         self._trap = _core.TruncationTrap(self._files)
         self._overwritten: Path | None = None
 

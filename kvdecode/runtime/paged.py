@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
-from kvdecode.manifest import WEIGHTS_FILE, GpuTarget, Manifest, plane_cells
+from kvdecode.graphs.manifest import WEIGHTS_FILE, GpuTarget, Manifest, plane_cells
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.mapped import MappedFiles
 from kvdecode.runtime.options import Options
@@ -59,7 +59,7 @@ class PagedRunner(Runner):
                 page_tokens, limits.max_length, limits.max_batch, target.bounds
             )
         with explaining_memory(device):
-            native = _core.PagedRunner(
+            native = _core.NativePagedRunner(
                 session, caches, limits.pages, manifest.vocab_size, limits.step_results, paging
             )
         super().__init__(

@@ -58,7 +58,7 @@ class Cpu:
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceReport:
     device: str
     name: str | None
     driver: str | None
@@ -73,7 +73,7 @@ class Report:
     platform: str
     onnxruntime: Runtime
     cpu: Cpu
-    devices: list[Device]
+    devices: list[DeviceReport]
     problems: list[Problem]
 
 
@@ -82,8 +82,8 @@ def examine() -> Report:
     runtime = _runtime(problems)
     cpu = _cpu(problems)
     reasons = [] if runtime.version else ["ONNX Runtime cannot be loaded"]
-    gpus = [*_cuda_devices(reasons), Device("webgpu", None, None, not reasons, reasons)]
-    devices = [Device("cpu", cpu.name, None, not reasons, reasons), *map(_opened, gpus)]
+    gpus = [*_cuda_devices(reasons), DeviceReport("webgpu", None, None, not reasons, reasons)]
+    devices = [DeviceReport("cpu", cpu.name, None, not reasons, reasons), *map(_opened, gpus)]
     return Report(platform.python_version(), platform.platform(), runtime, cpu, devices, problems)
 
 
@@ -145,27 +145,27 @@ def _cpu(problems: list[Problem]) -> Cpu:
     )
 
 
-def _cuda_devices(common: list[str]) -> list[Device]:
+def _cuda_devices(common: list[str]) -> list[DeviceReport]:
     """Each GPU as loading a model would find it. The `common` reasons rule out any device."""
     try:
         found = cuda.driver()
     except DeviceError as error:
-        return [Device("cuda", None, None, False, [*common, str(error)])]
+        return [DeviceReport("cuda", None, None, False, [*common, str(error)])]
 
-    def judge(index: int, device: str, name: str | None) -> Device:
+    def judge(index: int, device: str, name: str | None) -> DeviceReport:
         reasons = common.copy()
         try:
             cuda.prepare(index)
         except DeviceError as error:
             reasons.append(str(error))
         driver = "for CUDA {}.{}".format(*found.cuda_version)
-        return Device(device, name, driver, not reasons, reasons)
+        return DeviceReport(device, name, driver, not reasons, reasons)
 
     gpus = [judge(index, f"cuda:{index}", gpu.name) for index, gpu in enumerate(found.gpus)]
     return gpus or [judge(0, "cuda", None)]
 
 
-def _opened(device: Device) -> Device:
+def _opened(device: DeviceReport) -> DeviceReport:
     """A GPU that nothing has ruled out is usable only if a session really starts on it."""
     if device.usable and (failure := _try("runtime.open_device(sys.argv[1])", device.device)[1]):
         return replace(device, usable=False, reasons=[failure])

@@ -60,7 +60,7 @@ class Runner(ABC):
     """The KV of one token."""
     caches: int
     limits: Limits
-    native: _core.Runner
+    native: _core.NativeRunner
     mapped: MappedFiles = field(default_factory=MappedFiles)
     """The files that the session reads at each step."""
 

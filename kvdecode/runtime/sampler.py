@@ -9,7 +9,7 @@ from kvdecode._core import BanAt, NoRepeat, PhraseBias, Rule
 __all__ = ["BanAt", "NoRepeat", "PhraseBias", "Rule", "Sampler"]
 
 
-class Sampler(_core.Sampler):
+class Sampler(_core.NativeSampler):
     """The native sampler, with the settings that a device needs to draw in its place.
 
     All that changes from token to token stays native, so the CPU pays nothing for this.

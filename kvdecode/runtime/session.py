@@ -15,7 +15,7 @@ from kvdecode.runtime.options import Options
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|failed to allocate|ALLOC_FAILED", re.IGNORECASE)
 
 
-class Session(_core.Session):
+class Session(_core.NativeSession):
     def __init__(
         self,
         graph: bytes | Path,

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol, cast
 from kvdecode.engine.generation import Generation
 from kvdecode.results import Completion, Delta
 from kvdecode.server.errors import closed
+from kvdecode.server.json_output import BATCH, encode, event, pieces
 from kvdecode.server.protocol import Sampled
-from kvdecode.server.wire import BATCH, encode, event, pieces
 
 
 class Choice(Protocol):

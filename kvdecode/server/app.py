@@ -17,9 +17,9 @@ from kvdecode.server import chat, completions, tokens
 from kvdecode.server.access import Access
 from kvdecode.server.errors import as_api_error
 from kvdecode.server.guard import Guard
+from kvdecode.server.json_output import json_response
 from kvdecode.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from kvdecode.server.service import Service
-from kvdecode.server.wire import json_response
 
 _BODIES = (ChatBody, CompletionBody, TokenizeBody, DetokenizeBody)
 _REFERENCE = "#/components/schemas/{model}"

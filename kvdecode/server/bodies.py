@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from kvdecode.server.errors import ApiError
-from kvdecode.server.wire import encode
+from kvdecode.server.json_output import encode
 
 _MAX_DEPTH = 64
 _MAX_CONTAINERS = 50_000

@@ -18,7 +18,7 @@ from kvdecode.text.tool_calls import CallDelta
 _KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-class _Choice:
+class _ChatChoice:
     def __init__(self, index: int, task: Generation, tokenizer: Tokenizer) -> None:
         self.task = task
         self._index = index
@@ -95,7 +95,7 @@ def prepare(order: Order, body: ChatBody) -> Answer:
     params, streams = params_of(body, prompts.config, order.caller, logprobs=top), bool(body.stream)
     first = order.engine._request(messages, params, settings, streams)
     tasks, measure = make_tasks([first], params, body.n or 1, streams, order.claim)
-    choices = [_Choice(index, task, prompts.tokenizer) for index, task in enumerate(tasks)]
+    choices = [_ChatChoice(index, task, prompts.tokenizer) for index, task in enumerate(tasks)]
     return Answer(_KIND, body, order.model, choices, measure)
 
 

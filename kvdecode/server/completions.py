@@ -17,7 +17,7 @@ from kvdecode.server.tasks import Order, make_tasks
 _KIND = Kind("cmpl", "text_completion", "text_completion")
 
 
-class _Choice:
+class _TextChoice:
     def __init__(
         self,
         index: int,
@@ -74,7 +74,7 @@ def prepare(order: Order, body: CompletionBody) -> Answer:
                 raise type(error)(f"{place}{error}") from None
 
     tasks, measure = make_tasks(firsts(), params, n, streams, order.claim)
-    choices: list[_Choice] = []
+    choices: list[_TextChoice] = []
     for number, prompt in enumerate(given):
         own, echo = tasks[number * n : (number + 1) * n], None
         if body.echo:
@@ -82,7 +82,7 @@ def prepare(order: Order, body: CompletionBody) -> Answer:
             echo = prompt if isinstance(prompt, str) else engine.llm.detokenize(ids)
         for task in own:
             columns = None if body.logprobs is None else Columns(prompts.tokenizer)
-            choices.append(_Choice(len(choices), task, echo, columns, prompts.has_text))
+            choices.append(_TextChoice(len(choices), task, echo, columns, prompts.has_text))
     return Answer(_KIND, body, order.model, choices, measure)
 
 

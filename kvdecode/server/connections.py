@@ -10,7 +10,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kvdecode.server import exchange
 from kvdecode.server.errors import ApiError
-from kvdecode.server.wire import encode
+from kvdecode.server.json_output import encode
 
 _USUAL_LIMIT = 1024
 

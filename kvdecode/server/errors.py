@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from kvdecode.engine.generation import NOTHING_TO_DRAW
 from kvdecode.errors import ContextOverflowError, KVDecodeError, RequestError
-from kvdecode.server.wire import json_response
+from kvdecode.server.json_output import json_response
 
 _log = logging.getLogger("kvdecode.server")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

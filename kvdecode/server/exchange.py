@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from kvdecode.server.errors import ApiError, as_api_error
+from kvdecode.server.json_output import DONE, event
 from kvdecode.server.memory import Claim, Memory
-from kvdecode.server.wire import DONE, event
 
 _log = logging.getLogger("kvdecode.server")
 

@@ -1,9 +1,9 @@
 """The memory that a request's choices take. The sizes are in bytes, measured and rounded up."""
 
 from kvdecode.engine.generation import Generation
-from kvdecode.grammar import source_of
 from kvdecode.params import SamplingParams
 from kvdecode.server.errors import ApiError
+from kvdecode.text.grammar import source_of
 
 _CHOICE = 8 * 1024
 _GRAMMAR = 256 * 1024

@@ -8,7 +8,7 @@ from kvdecode.async_llm import Feed
 from kvdecode.results import Delta
 from kvdecode.server.answer import Answer, failure_of, scored_prompt
 from kvdecode.server.exchange import Client
-from kvdecode.server.wire import BATCH, DONE
+from kvdecode.server.json_output import BATCH, DONE
 
 _WRITE = 64 * 1024
 

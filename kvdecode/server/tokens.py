@@ -8,9 +8,9 @@ from functools import partial
 from kvdecode.llm import LLM
 from kvdecode.server.conversation import plain_arguments, plain_messages, plain_tools
 from kvdecode.server.errors import ApiError
+from kvdecode.server.json_output import pieces
 from kvdecode.server.memory import Claim
 from kvdecode.server.protocol import DetokenizeBody, TokenizeBody
-from kvdecode.server.wire import pieces
 
 _PART = 256 * 1024
 """Characters that are tokenized at once, which takes over 100 bytes for each."""

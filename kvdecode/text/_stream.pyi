@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 
-from kvdecode.text.spelling import Spelling
+from kvdecode.text.token_bytes import Spelling
 
 class TextStream:
     def __init__(

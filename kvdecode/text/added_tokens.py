@@ -12,7 +12,7 @@ from typing import Any
 
 from kvdecode.errors import ModelError
 from kvdecode.text.backend import ADDED_TOKEN_FLAGS, Backend
-from kvdecode.text.settings import named_tokens, read_optional, token_text
+from kvdecode.text.tokenizer_config import named_tokens, read_optional, token_text
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 """The order in which transformers numbers the named tokens that no file gives an id."""

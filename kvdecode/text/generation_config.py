@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kvdecode.text.generation_keys import Ids, read_keys, token_ids
-from kvdecode.text.settings import read_optional
 from kvdecode.text.tokenizer import Tokenizer
+from kvdecode.text.tokenizer_config import read_optional
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _DEFAULT_TOP_K = 50

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from kvdecode.errors import RequestError
 from kvdecode.text._stream import TextStream
 from kvdecode.text.backend import Backend
-from kvdecode.text.settings import named_tokens, read_templates
-from kvdecode.text.spelling import Spelling
+from kvdecode.text.token_bytes import Spelling
+from kvdecode.text.tokenizer_config import named_tokens, read_templates
 from kvdecode.text.tokenizer_files import find_tokenizer, read_tokenizer
 
 if TYPE_CHECKING:
-    from kvdecode.text.chat import ChatEncoder
+    from kvdecode.text.chat.encoder import ChatEncoder
 
 
 class Tokenizer:
@@ -77,7 +77,7 @@ class Tokenizer:
                 "as a string, or use an instruction-tuned model."
             )
         if self._chat is None:
-            from kvdecode.text.chat import ChatEncoder  # Importing jinja2 takes tens of ms.
+            from kvdecode.text.chat.encoder import ChatEncoder  # Importing jinja2 takes tens of ms.
 
             self._chat = ChatEncoder(self.backend, self.named, self.templates)
         return self._chat.encode(messages, add_generation_prompt, tools, template_args, capacity)

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kvdecode import hub
 from kvdecode.errors import ModelError
+from kvdecode.files import read_text
 from kvdecode.text.added_tokens import with_added_tokens
 from kvdecode.text.backend import Backend
-from kvdecode.text.settings import read_optional, read_settings
+from kvdecode.text.tokenizer_config import read_optional, read_settings
 from kvdecode.text.vocab_and_merges import FILES, post_processor, read_vocab_and_merges
 
 
@@ -31,7 +31,7 @@ def read_tokenizer(folder: Path) -> tuple[Backend, dict[str, Any]]:
         size = config.get("vocab_size")
         conflicts: list[str] = []
         with _blaming(str(path)):
-            backend = Backend(hub.read_text(path))
+            backend = Backend(read_text(path))
             backend = with_added_tokens(
                 backend, folder, settings, conflicts.append, size if type(size) is int else None
             )

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvdecode import hub
 from kvdecode.errors import ModelError
+from kvdecode.files import read_json, read_text
 from kvdecode.text.backend import Backend
-from kvdecode.text.settings import named_tokens
+from kvdecode.text.tokenizer_config import named_tokens
 
 FILES = ("vocab.json", "merges.txt")
 
@@ -81,7 +81,7 @@ def read_vocab_and_merges(
         "normalizer": {"type": "NFC"} if kind.nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": to_bytes,
-        "model": {"type": "BPE", "vocab": hub.read_json(folder / "vocab.json"), "merges": merges},
+        "model": {"type": "BPE", "vocab": read_json(folder / "vocab.json"), "merges": merges},
     }
     return definition, kind.named | settings
 
@@ -124,7 +124,7 @@ def _class_name(folder: Path, settings: dict[str, Any], config: dict[str, Any]) 
 
 def _read_merges(path: Path) -> list[list[str]]:
     merges = []
-    for number, line in enumerate(hub.read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line or (number == 1 and line.startswith("#version")):
             continue
         if len(pair := line.split(" ")) != 2:

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from kvdecode import LLM, hub
+from kvdecode import LLM
+from kvdecode.files import Origin, cached, recall, remember
 
 
 @pytest.fixture
@@ -50,9 +51,11 @@ def test_one_model_is_cleared_while_it_runs_and_the_others_stay(root, llama, gpt
 
 
 def test_clearing_takes_damaged_entries_and_leaves_other_files(root):
-    entry = hub.cached(hub.Origin("m", "1"), {"n": 1}, lambda folder: (folder / "data").write_bytes(b"1234"))
+    entry = cached(
+        Origin("m", "1"), {"n": 1}, lambda folder: (folder / "data").write_bytes(b"1234")
+    )
     (entry / ".entry.json").write_text("{")
-    hub.remember({"n": 2}, {"known": True})
+    remember({"n": 2}, {"known": True})
     leftover = root / f".{'b' * 32}.abc.tmp"
     others = [root / "notes" / ".entry.json", root / ("a" * 32) / "x", root / f"{'a' * 32}.json"]
     for path in (*others, leftover / "half"):
@@ -61,5 +64,5 @@ def test_clearing_takes_damaged_entries_and_leaves_other_files(root):
 
     assert "Removed 1 entry" in cache("clear").stderr
     assert not entry.exists() and not leftover.exists()
-    assert hub.recall({"n": 2}) == {}
+    assert recall({"n": 2}) == {}
     assert all(path.exists() for path in others)

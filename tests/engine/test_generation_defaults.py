@@ -12,7 +12,7 @@ from test_interrupts import interrupted
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvdecode import LLM, NumericsError, RequestError
-from kvdecode.samples import calibration_for
+from kvdecode.calibration_samples import calibration_for
 
 PROMPT = ids(9)
 TURN, EOS = 0, 2

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from small_engines import REPETITIVE, SAMPLED, assert_idle, cold, ids, small
 
 from kvdecode import LLM, DeviceError, ModelError, NumericsError, RequestError, SamplingParams
-from kvdecode.engine.lookup import Lookup
-from kvdecode.engine.pacing import CHEAP_ROW, FULL_ROW, Offer, draft_lengths
+from kvdecode.engine.draft_lengths import CHEAP_ROW, FULL_ROW, Offer, draft_lengths
+from kvdecode.engine.ngram_lookup import Lookup
 
 EXPORTS = Path(__file__).parents[1] / "exports" / "data"
 CYCLE = list(range(40, 60))

@@ -12,10 +12,13 @@ from damage import damaged
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvdecode import LLM, KVDecodeError, ModelError, builder, hub
-from kvdecode.builder.record import Record
+from kvdecode import LLM, KVDecodeError, ModelError
 from kvdecode.context.saved import _checksum
+from kvdecode.files import locate
+from kvdecode.graphs import prepare
 from kvdecode.runtime import Options, PagedRunner
+from kvdecode.weights import build
+from kvdecode.weights.built_record import BuiltRecord
 
 HELLO = [{"role": "user", "content": "Hi"}]
 DEEP = "[" * 100_000
@@ -30,7 +33,7 @@ def llm(chatter):
 @pytest.fixture(scope="module")
 def entry(chatter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("entry") / "entry"
-    shutil.copytree(builder.prepare(hub.locate(chatter), "fp32"), folder)
+    shutil.copytree(prepare(locate(chatter), "fp32"), folder)
     step(folder)
     return folder, json.loads((folder / "manifest.json").read_text())
 
@@ -52,7 +55,7 @@ def test_a_manifest(entry, data):
 @pytest.fixture(scope="module")
 def built(chatter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
-    builder.build(hub.locate(chatter), folder, "fp32")
+    build(locate(chatter), folder, "fp32")
     return folder, json.loads((folder / "kvdecode.json").read_text())
 
 
@@ -72,7 +75,7 @@ def test_a_built_folders_record(built, llm, data):
 def test_a_record_that_is_nearly_right(built, tmp_path, change):
     (tmp_path / "kvdecode.json").write_text(json.dumps(built[1] | change))
     with pytest.raises(ModelError, match=f"no valid {next(iter(change))}"):
-        Record.read(tmp_path)
+        BuiltRecord.read(tmp_path)
 
 
 @pytest.fixture(scope="module")

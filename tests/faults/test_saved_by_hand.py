@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from kvdecode import LLM, ModelError, builder, hub
+from kvdecode import LLM, ModelError
+from kvdecode.calibration_samples import read_passages
 from kvdecode.cli import streams
 from kvdecode.cli.options import SamplingOptions
-from kvdecode.samples import read_passages
+from kvdecode.files import locate
+from kvdecode.weights import build
 
 HELLO = [{"role": "user", "content": "Héllo"}]
 EXPORT = Path(__file__).parents[1] / "exports/data/genai-phi3-int4"
@@ -35,7 +37,7 @@ def test_every_text_file_of_a_model(chatter, tmp_path, encoding):
     copy = shutil.copytree(chatter, tmp_path / "model")
     for path in (*copy.glob("*.json"), copy / "chat_template.jinja"):
         path.write_bytes(from_windows(path.read_text("utf-8") + "\n", encoding))
-    builder.build(hub.locate(copy), tmp_path / "built", "fp32")
+    build(locate(copy), tmp_path / "built", "fp32")
     assert answer(copy) == answer(tmp_path / "built") == answer(chatter)
     with LLM(chatter, threads=1) as clean, LLM(copy, threads=1) as other:
         context = clean.context()
@@ -76,7 +78,7 @@ def test_any_path_for_a_model_the_cache_a_build_and_a_save(chatter, tmp_path, mo
     expected, root = (answer(chatter), answer(EXPORT, [3, 4])), tmp_path / name
     monkeypatch.setenv("KVDECODE_CACHE", str(root / "cache"))
     model, export = shutil.copytree(chatter, root / name), shutil.copytree(EXPORT, root / "export")
-    builder.build(hub.locate(model), root / "built", "fp32")
+    build(locate(model), root / "built", "fp32")
     for _ in ("cold", "cached"):
         assert (answer(model), answer(export, [3, 4])) == expected
     assert answer(root / "built") == expected[0]

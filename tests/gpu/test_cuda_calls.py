@@ -10,8 +10,8 @@ import sys
 from collections import Counter, defaultdict, namedtuple
 from pathlib import Path
 
+import hollow_cuda
 import pytest
-from builder import hollow_cuda
 from checkpoints import VOCAB_SIZE
 
 from kvdecode.runtime import library

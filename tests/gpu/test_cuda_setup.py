@@ -208,7 +208,9 @@ def test_a_driver_that_cannot_serve(machine, index, settings, has_gpu, message):
     [("", False), ("-1", False), ("none,0", False), ("0,-1", True), ("GPU-1f", True)],
 )
 def test_hidden_devices(monkeypatch, visible, expected):
-    monkeypatch.setattr(cuda, "driver", lambda: cuda.Driver((13, 0), [cuda.Gpu("Card", (9, 0))]))
+    monkeypatch.setattr(
+        cuda, "driver", lambda: cuda.Driver((13, 0), [cuda.NvidiaGpu("Card", (9, 0))])
+    )
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert cuda.has_gpu() == expected
 

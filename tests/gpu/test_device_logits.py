@@ -6,8 +6,8 @@ from checkpoints import gains_of
 from device_pairs import Recording, ids
 from transformers import AutoModelForCausalLM
 
-from kvdecode.builder.quantise import convert
 from kvdecode.runtime import library
+from kvdecode.weights.quantise import convert
 
 ATTENTION = {"paged": "PagedAttention", "shared": "GroupQueryAttention"}
 

@@ -1,4 +1,4 @@
-/* Adds to builder/hollow_cuda.c a driver with one GPU of 1 GiB, and prints the calls that matter
+/* Adds to ../hollow_cuda.c a driver with one GPU of 1 GiB, and prints the calls that matter
  * as "name stream amount thread". */
 #include <pthread.h>
 #include <stdio.h>

@@ -7,7 +7,7 @@ from checkpoints import VOCAB_SIZE, tiny_llama
 
 from kvdecode import LLM
 
-PROSE = Path(__file__).parents[1] / "model" / "prose.txt"
+PROSE = Path(__file__).parents[1] / "llm" / "prose.txt"
 TEMPLATE = (
     "{{ bos_token }}{{ title }}{% for m in messages %}<|turn|>{{ m.role }}\n"
     "{{ m.content | trim }}{% if 'name' in m %} by {{ m.name }}{% endif %}</s>\n{% endfor %}"

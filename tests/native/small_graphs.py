@@ -3,9 +3,9 @@
 from onnx import TensorProto, helper, numpy_helper
 
 from kvdecode import _core
-from kvdecode.builder.matrix import Rows
-from kvdecode.builder.packing import pack
+from kvdecode.graphs.cpu_packing import pack
 from kvdecode.runtime import library
+from kvdecode.weights.rows import Rows
 
 _STEP_INPUTS = ("input_ids", "position_ids", "cumulative_lengths", "past_lengths", "logit_rows")
 
@@ -45,7 +45,7 @@ def load(path, nodes, constants, width, results, threads=1, cache=None):
     )
     path.write_bytes(model.SerializeToString())
     library.start()
-    return _core.PagedRunner(_core.Session(path, threads), specs, pages, width, results)
+    return _core.NativePagedRunner(_core.NativeSession(path, threads), specs, pages, width, results)
 
 
 def run(runner, tokens, position=0, pages=(0,)):

@@ -8,7 +8,9 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from kvdecode import ModelError, RequestError, builder, hub
+from kvdecode import ModelError, RequestError
+from kvdecode.files import locate
+from kvdecode.graphs import prepare
 from kvdecode.runtime import UNSOUND, Options, PagedRunner
 
 GRAPH = "cpu-kv-fp32.onnx"
@@ -17,7 +19,7 @@ ROW = ([5, 6, 7], 0, [0], 1, None, 0)
 
 @pytest.fixture
 def entry(llama, tmp_path):
-    return shutil.copytree(builder.prepare(hub.locate(llama[0]), "fp32"), tmp_path / "entry")
+    return shutil.copytree(prepare(locate(llama[0]), "fp32"), tmp_path / "entry")
 
 
 def load(entry):

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy.special import expit, ndtr
 from small_graphs import load, lookup, node, run
 
-from kvdecode.builder.matrix import Rows, combined, padded
-from kvdecode.builder.packing import fuse, pack
-from kvdecode.builder.quantise import convert
+from kvdecode.graphs.cpu_packing import fuse, pack
+from kvdecode.weights.quantise import convert
+from kvdecode.weights.rows import Rows, combined, padded
 
 FORMATS = ["fp32", "fp16", "bf16", "int8", "int4"]
 FORMATS += [f"int{bits}_{header}" for bits in (8, 4) for header in ("wide", "shifted", "split")]

@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 from kvdecode import LLM, AsyncLLM, cli
-from kvdecode.engine.manual import Engine
+from kvdecode.engine.engine import Engine
 from kvdecode.server import create_app
 from kvdecode.server.metrics import Metrics
 

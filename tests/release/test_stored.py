@@ -82,7 +82,8 @@ def write(release):
     import torch
     from checkpoints import add_tokenizer, tiny_llama
 
-    from kvdecode import builder, hub
+    from kvdecode.files import locate
+    from kvdecode.weights import build
 
     expected = {}
     with tempfile.TemporaryDirectory() as source:
@@ -90,7 +91,7 @@ def write(release):
         model = tiny_llama(source, dtype=torch.bfloat16, tie_word_embeddings=True, **sizes)
         add_tokenizer(Path(source))
         for precision in PRECISIONS:
-            builder.build(hub.locate(source), release / precision, precision)
+            build(locate(source), release / precision, precision)
             with LLM(release / precision, kv_dtype="fp32") as llm:
                 expected["chat_ids"] = llm.tokenize(CHAT)
                 expected[precision] = llm.logits(CHAT)[-1].astype(float).round(5).tolist()

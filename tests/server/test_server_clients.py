@@ -9,12 +9,12 @@ from fastapi import FastAPI
 from servers import CHAT, COMPLETIONS, Gate, answer, events, threaded, until, user
 
 from kvdecode import LLM, AsyncLLM, RequestError
-from kvdecode.grammar.compiler import Compiler
 from kvdecode.server import create_app
 from kvdecode.server.replies import Pace
 from kvdecode.server.service import Service
 from kvdecode.text import Tokenizer
 from kvdecode.text.backend import Backend
+from kvdecode.text.grammar.compiler import Compiler
 
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
 SHORT = LONG | {"max_tokens": 5}

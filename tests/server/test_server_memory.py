@@ -15,7 +15,7 @@ from servers import CHAT, COMPLETIONS, Gate, answer, events, strict_json, thread
 
 from kvdecode import LLM
 from kvdecode.engine.generation import Generation
-from kvdecode.server import create_app, exchange, footprint, wire
+from kvdecode.server import create_app, exchange, footprint, json_output
 from kvdecode.server.memory import Memory
 from kvdecode.server.workers import Workers
 
@@ -226,5 +226,5 @@ def test_a_long_answer_is_whole(server, alone):
 @given(st.lists(st.none() | st.text(), max_size=100), st.text(max_size=3), st.integers(0, 20_000))
 def test_pieces_add_up_to_the_json(items, text, repeats):
     value = {"text": text * repeats, "empty": {}}
-    written = "".join(wire.pieces(value | {"inner": {text: iter(items)}}))
+    written = "".join(json_output.pieces(value | {"inner": {text: iter(items)}}))
     assert json.loads(written) == value | {"inner": {text: items}}

@@ -11,8 +11,8 @@ from text_models import variant
 from transformers.utils.chat_template_utils import _compile_jinja_template as reference
 
 from kvdecode import ModelError, RequestError
-from kvdecode.text import template_budget
-from kvdecode.text.template import render
+from kvdecode.text.chat import template_budget
+from kvdecode.text.chat.template import render
 
 USER = [{"role": "user", "content": "a <b>\tc"}]
 FOREVER = "{% for i in range(99999) %}{% for j in range(99999) %}BODY{% endfor %}{% endfor %}"

@@ -14,13 +14,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Self
 
-from kvdecode.atomic import atomic_file
 from kvdecode.cli.batch import records
 from kvdecode.cli.batch.identity import Identity, digest
 from kvdecode.cli.batch.matching import Matching, Place
 from kvdecode.cli.batch.records import ForeignLineError, RecordFile
 from kvdecode.cli.batch.rows import Row
 from kvdecode.errors import RequestError
+from kvdecode.files.atomic import atomic_file
 from kvdecode.results import Completion
 
 _RESULTS, _RETRIED = 0, 1

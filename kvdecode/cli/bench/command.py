@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 from typer import Option, echo
 
-from kvdecode.atomic import atomic_file
 from kvdecode.cli.bench import report
-from kvdecode.cli.facts import AsJson, show_json
 from kvdecode.cli.options import Model, ModelOptions
+from kvdecode.cli.printing import AsJson, show_json
 from kvdecode.errors import RequestError
+from kvdecode.files.atomic import atomic_file
 from kvdecode.progress import progress
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
@@ -65,10 +65,10 @@ def _plot_format(path: Path) -> str:
 def _run(
     model: str, options: ModelOptions, cases: list[tuple[int, int]], tokens: int
 ) -> dict[str, Any]:
-    from kvdecode.cli.bench.measure import Footprint, measure
+    from kvdecode.cli.bench.measure import ModelSizes, measure
     from kvdecode.runtime.bandwidth import memory_bandwidth
 
-    footprint = Footprint.of(model, options)
+    footprint = ModelSizes.of(model, options)
     obstacles = {(c, b): footprint.obstacle(b, c, tokens) for c, b in cases}
     skipped = [f"batch {b} at context {c}: {why}" for (c, b), why in obstacles.items() if why]
     if len(skipped) == len(cases):

@@ -12,9 +12,9 @@ import numpy as np
 from kvdecode import runtime
 from kvdecode.cli.options import ModelOptions
 from kvdecode.cli.runner import load_runner
-from kvdecode.exports.graph_file import data_files
+from kvdecode.exports.files.onnx_file import data_files
+from kvdecode.graphs.manifest import Manifest
 from kvdecode.llm import LLM
-from kvdecode.manifest import Manifest
 from kvdecode.params import SamplingParams
 
 Step = list[tuple[int, int]]
@@ -22,7 +22,7 @@ Step = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ModelSizes:
     """What a model takes, what it has room for, and what a step has to read."""
 
     weight_bytes: int
@@ -32,7 +32,7 @@ class Footprint:
     limits: runtime.Limits
 
     @classmethod
-    def of(cls, model: str, options: ModelOptions) -> "Footprint":
+    def of(cls, model: str, options: ModelOptions) -> "ModelSizes":
         """This loads the model, with any download or build, and frees it again."""
         loaded = load_runner(model, options)
         with closing(loaded.runner) as runner:
@@ -70,7 +70,7 @@ class Figures:
     peak_memory_bytes: int | None
 
 
-def measure(llm: LLM, footprint: Footprint, batch: int, context: int, tokens: int) -> Figures:
+def measure(llm: LLM, footprint: ModelSizes, batch: int, context: int, tokens: int) -> Figures:
     """Decoding is timed from the step in which the last prompt gives its first token."""
     watching_memory = _reset_peak_memory()
     run = _generate if footprint.hidden_size is None else _feed_hidden_states
@@ -111,7 +111,7 @@ def measure(llm: LLM, footprint: Footprint, batch: int, context: int, tokens: in
 
 
 def _generate(
-    llm: LLM, footprint: Footprint, batch: int, context: int, tokens: int
+    llm: LLM, footprint: ModelSizes, batch: int, context: int, tokens: int
 ) -> Generator[Step, None, None]:
     draw, most = random.Random(0), footprint.new_tokens(batch, context, tokens)
     prompts = [draw.choices(range(footprint.vocab_size), k=context) for _ in range(batch)]
@@ -140,7 +140,7 @@ def _generate(
 
 
 def _feed_hidden_states(
-    llm: LLM, footprint: Footprint, batch: int, context: int, tokens: int
+    llm: LLM, footprint: ModelSizes, batch: int, context: int, tokens: int
 ) -> Generator[Step, None, None]:
     """Such a graph draws no tokens, so a row of its input stands for each."""
     rows = np.random.default_rng(0).normal(size=(context, footprint.hidden_size or 0))

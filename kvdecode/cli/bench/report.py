@@ -8,7 +8,7 @@ from typing import Any
 
 from typer import echo
 
-from kvdecode.cli.facts import show_lines, size
+from kvdecode.cli.printing import show_lines, size
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "batch": ("batch", str),

@@ -6,7 +6,7 @@ from typing import Any
 from kvdecode.errors import RequestError
 from kvdecode.params import Message
 from kvdecode.text import Tokenizer
-from kvdecode.text.template import render
+from kvdecode.text.chat.template import render
 
 _END = "kvdecode-open-message"
 

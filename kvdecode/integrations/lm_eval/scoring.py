@@ -9,7 +9,7 @@ from kvdecode import runtime
 from kvdecode.engine.calls import read_all
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import TokenSequence
-from kvdecode.engine.task import Logits, Reading
+from kvdecode.engine.task import Forward, Logits
 
 Pair: TypeAlias = tuple[list[int], list[int]]
 """A context and its continuation."""
@@ -85,14 +85,14 @@ def _answer(loop: Loop, wave: list[_Question]) -> None:
         kept.append(sequence)
         return loop.scheduler.keep(sequence)
 
-    def read_context(question: _Question) -> Reading:
+    def read_context(question: _Question) -> Forward:
         end = len(question.context.tokens)
-        return Reading(keep(question.context), end - 1, end, question.take)
+        return Forward(keep(question.context), end - 1, end, question.take)
 
-    def read_choice(question: _Question, choice: _Choice) -> Reading:
+    def read_choice(question: _Question, choice: _Choice) -> Forward:
         fork = keep(loop.pool.fork(question.context))
         fork.tokens += choice.tokens[:-1]
-        return Reading(fork, choice.start + 1, len(fork.tokens), choice.take)
+        return Forward(fork, choice.start + 1, len(fork.tokens), choice.take)
 
     longer = [(q, choice) for q in wave for choice in q.choices if len(choice.tokens) > 1]
     try:

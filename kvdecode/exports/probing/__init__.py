@@ -1,0 +1,1 @@
+"""Finding an export's signature by running it, and repairing what would make it fail."""

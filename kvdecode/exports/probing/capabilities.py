@@ -1,0 +1,116 @@
+"""Find the fastest ways to feed an export that still give the right outputs.
+
+These probes go through the real runner, and compare it with plain feeding, a sequence at a time.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from kvdecode.errors import ModelError
+from kvdecode.exports.probing.cache_inputs import batch_axes
+from kvdecode.exports.probing.graph_index import GraphIndex
+from kvdecode.exports.probing.numpy_runner import Array, distance, sample_tokens
+from kvdecode.exports.probing.thresholds import Hazard
+from kvdecode.exports.probing.tolerance import Noise
+from kvdecode.graphs.signature import Signature
+
+Step: TypeAlias = Mapping[int, list[int] | Array]
+Rehearse: TypeAlias = Callable[[Signature, Sequence[Step]], list[list[Array]]]
+
+_LONGEST = 40
+"""Enough padding for a wrong position or an unmasked column to stand out from rounding."""
+_DECODED = 2
+
+
+class Probes:
+    def __init__(
+        self,
+        graph: GraphIndex,
+        signature: Signature,
+        rehearse: Rehearse,
+        noise: Noise,
+        measured: float,
+    ) -> None:
+        self._graph, self._rehearse, self._noise = graph, rehearse, noise
+        self._tolerance = min(noise.most, max(noise.usual, 4 * measured))
+        self.notes: list[str] = []
+        length = min(signature.max_length, signature.short_length or signature.max_length)
+        longest = min(_LONGEST, length - _DECODED - 1)
+        one, other = sample_tokens(graph, signature.call, longest + _DECODED)
+        # The longest is neither first nor last, or a length taken from that row would be right.
+        self._sequences = [other[: 1 + _DECODED], one, other[-longest // 4 - _DECODED :]]
+        self._expected = [self._feed(signature, tokens) for tokens in self._sequences]
+
+    def improve(self, signature: Signature, hazards: frozenset[Hazard]) -> Signature:
+        """`hazards` show only near a switch, which these few tokens do not reach."""
+        if signature.layout == "none":
+            return signature
+        may_share = "GroupQueryAttention" in self._graph.ops and "measures the cache" not in hazards
+        if signature.layout == "growing" and may_share:
+            shared = replace(signature, layout="shared")
+            if self._try(shared, self._in_turn, "One buffer as both past and present"):
+                signature = shared
+        if signature.starts_with_many and signature.call.fixed_tokens != 1:
+            chunked = replace(signature, continues_with_many=True)
+            if self._try(chunked, self._in_chunks, "Several tokens over a past"):
+                signature = chunked
+        if self._noise.shares_scales:
+            self.notes.append("Batches are not used: one sequence would change another's rounding.")
+            return replace(signature, shares_scales=True)
+        if "sums the batch" in hazards:
+            self.notes.append("Batches are not used: the graph takes their sum for a length.")
+            return signature
+        for batched in self._batched(signature):
+            if self._try(batched, self._together, "A batch of different lengths"):
+                return batched
+        return signature
+
+    def _try(self, signature: Signature, probe: Callable[[Signature], float], what: str) -> bool:
+        self.notes = [note for note in self.notes if not note.startswith(what)]
+        try:
+            error = probe(signature)
+        except ModelError:
+            self.notes.append(f"{what} fails, so it is not used.")
+            return False
+        is_right = error <= self._tolerance
+        verdict = "is right" if is_right else f"is silently wrong by {error:.2%}, so it is not used"
+        self.notes.append(f"{what} {verdict}.")
+        return is_right
+
+    def _batched(self, signature: Signature) -> Iterator[Signature]:
+        ports = {port.name: port for port in self._graph.inputs}
+        choices = [batch_axes(ports[cache.past], cache) for cache in signature.caches]
+        if not all(choices):
+            self.notes.append("The cache has no batch axis, so sequences take turns.")
+        for axes in zip(*choices, strict=False):
+            pairs = zip(signature.caches, axes, strict=True)
+            caches = tuple(replace(cache, batch_axis=axis) for cache, axis in pairs)
+            yield replace(signature, caches=caches, batches=True)
+
+    def _in_turn(self, signature: Signature) -> float:
+        return distance(self._expected[1], self._feed(signature, self._sequences[1]))
+
+    def _in_chunks(self, signature: Signature) -> float:
+        tokens, expected = self._sequences[1], self._expected[1]
+        got = self._feed(signature, tokens, cuts=(len(tokens) // 4, len(tokens) // 2))
+        return distance(expected, got[-len(expected) :])
+
+    def _together(self, signature: Signature) -> float:
+        numbered = list(enumerate(self._sequences))
+        steps: list[Step] = [{n: _fed(tokens[:-_DECODED])} for n, tokens in numbered]
+        steps += [{n: _fed(tokens[i][None]) for n, tokens in numbered} for i in range(-_DECODED, 0)]
+        got: Array = np.concatenate(self._rehearse(signature, steps)[-_DECODED:], axis=1)
+        return max(map(distance, (rows[-_DECODED:] for rows in self._expected), got))
+
+    def _feed(self, signature: Signature, tokens: Array, cuts: tuple[int, ...] = ()) -> Array:
+        """The outputs for a prompt, cut at these places, and then for a few tokens one by one."""
+        parts = np.split(tokens, [*cuts, *range(len(tokens) - _DECODED, len(tokens))])
+        outputs = self._rehearse(signature, [{0: _fed(part)} for part in parts if len(part)])
+        return np.concatenate([rows for (rows,) in outputs])
+
+
+def _fed(tokens: Array) -> list[int] | Array:
+    return tokens if tokens.ndim == 2 else [int(token) for token in tokens]

@@ -1,0 +1,109 @@
+"""Fill the cache's entries: recover a model, build it, and keep it only if the probe agrees."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from kvdecode.errors import DeviceError, ModelError
+from kvdecode.exports import Export
+from kvdecode.exports.probing.opening import findings
+from kvdecode.exports.rewriting.comparison import Probe
+from kvdecode.exports.rewriting.decoder import Decoder, recover
+from kvdecode.exports.rewriting.refusal import FAULTS, RefusalError, lacks_memory, require
+from kvdecode.exports.rewriting.start_graphs import programs
+from kvdecode.exports.rewriting.trace import Program
+from kvdecode.exports.rewriting.verdict import Verdict
+from kvdecode.exports.rewriting.weights import ExportWeights
+from kvdecode.graphs import cpu, gpu
+from kvdecode.graphs.manifest import GpuTarget, Manifest
+from kvdecode.progress import progress
+
+
+class Rewriter:
+    def __init__(self, export: Export, threads: int) -> None:
+        self._export, self._threads = export, threads
+        self._record = findings(export, threads)
+
+    def write_exact(self, folder: Path) -> None:
+        """Write the verdict and, unless it refuses, the model with the export's own values."""
+        try:
+            accepted, note = True, self._build_and_probe(folder)
+        except RefusalError as refusal:
+            if lacks_memory(refusal):  # That is no verdict, so the next load tries again.
+                raise RefusalError(f"there was too little memory: {refusal}") from refusal
+            accepted, note = False, str(refusal)
+            for file in folder.iterdir():
+                file.unlink()
+        signature = self._record.signature
+        is_whole = self._record.length_is_known and not signature.why_limited
+        longest = None if is_whole else signature.max_length
+        Verdict(accepted, note, longest, signature.why_limited).write(folder)
+
+    def write_as(self, folder: Path, precision: str, target: GpuTarget | None) -> None:
+        """Write the model in another precision or for a GPU, once the verdict has accepted it."""
+        weights = self._weights(requested=precision)
+        with _refusing("it cannot be built"):
+            if target is None:
+                cpu.write(weights, folder)
+            else:
+                gpu.write(weights, target, folder)
+
+    @cached_property
+    def _recovered(self) -> tuple[Program, Program, Decoder]:
+        signature = self._record.signature
+        require(signature.hidden_size is None, "it takes hidden states, not tokens")
+        require(signature.layout in ("shared", "growing"), "it has no cache that grows")
+        require(signature.starts_with_many and not signature.least_past, "it cannot take a prompt")
+        with progress("Reading the export's graph", None), _refusing("it is not understood"):
+            main, start = programs(self._export, signature)
+            decoder = recover(main)
+        # The other graph of a pair is read only up to a short length.
+        switch = signature.short_length or signature.max_length
+        require(
+            switch >= signature.max_length or switch == decoder.spec.short_length,
+            f"it changes after {switch} tokens, and not as LongRoPE does",
+        )
+        return main, start, decoder
+
+    def _weights(self, *, requested: str = "auto", fine: bool = False) -> ExportWeights:
+        (main, _, decoder), record = self._recovered, self._record
+        return ExportWeights(
+            decoder,
+            main.constants,
+            record.fingerprint,
+            stored=record.precision,
+            requested=requested,
+            fine=fine,
+        )
+
+    def _build_and_probe(self, folder: Path) -> str:
+        _, start, decoder = self._recovered
+        with progress("Running the export on a probe", None), _refusing("it fails on the probe"):
+            probe = Probe(start, decoder.spec, self._threads)
+        for fine in (False, True):
+            with _refusing("it cannot be built"):
+                weights = self._weights(fine=fine)
+                cpu.write(weights, folder)
+                if not weights.rounds_inputs:  # then a narrower cache would be the largest error
+                    _prefer_kv_dtype(folder, start.signature.caches[0].dtype)
+                agrees, figures = probe.compare(folder)
+            if agrees or not weights.rounds_inputs:
+                break
+        require(agrees, f"the probe showed {figures}, which is too much")
+        return figures
+
+
+@contextmanager
+def _refusing(reason: str) -> Iterator[None]:
+    """An export that runs as it is must not be lost to a fault in rewriting it."""
+    try:
+        yield
+    except (DeviceError, ModelError, *FAULTS) as error:
+        raise RefusalError(f"{reason} ({str(error).rstrip('.') or repr(error)})") from error
+
+
+def _prefer_kv_dtype(folder: Path, dtype: str) -> None:
+    manifest, first = Manifest.read(folder), "fp16" if dtype == "float16" else "fp32"
+    replace(manifest, graphs={first: manifest.graphs[first]} | manifest.graphs).write(folder)

@@ -1,0 +1,39 @@
+"""Adapters cannot be run, and the weights beside one must not run in its place unnoticed."""
+
+import re
+import warnings
+from collections.abc import Iterable
+
+from kvdecode.errors import ModelError
+from kvdecode.files.source import Source
+
+_FILE = re.compile(
+    r"(^|/)(adapter_config\.json|adapter_model\.(safetensors|bin)|adapters\.safetensors"
+    r"|[^/]*\.onnx_adapter)$"
+)
+_TENSOR = re.compile(r"\.(lora_\w+|base_layer|modules_to_save|ia3_l)(\.|$)")
+_CURE = (
+    "kvdecode cannot run adapters. Merge it into its base with peft's merge_and_unload(), and "
+    "give the folder that save_pretrained then writes."
+)
+
+
+def refuse_adapter(source: Source) -> None:
+    """One in a subfolder, or beside an ONNX file that was named, is not what was asked for."""
+    if source.folder is not None and source.graph is not None:
+        names = [path.name for path in source.folder.glob("*")]
+    else:
+        names = source.files()
+    found = sorted(filter(_FILE.search, names), key=lambda name: "/" in name)
+    if found and "/" not in found[0] and source.graph is None:
+        raise ModelError(
+            f"{source.name} holds an adapter ({found[0]}). {_CURE} To run weights that lie beside "
+            "it without it, move the adapter's files away."
+        )
+    if found:
+        warnings.warn(f"{source.name} runs without the adapter {found[0]}. {_CURE}", stacklevel=2)
+
+
+def refuse_adapter_tensors(names: Iterable[str], where: str) -> None:
+    if name := next(filter(_TENSOR.search, names), None):
+        raise ModelError(f"{where} holds an adapter that is not merged, such as {name}. {_CURE}")

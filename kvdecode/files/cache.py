@@ -1,0 +1,185 @@
+"""The user's cache of built models.
+
+An entry is a folder named by a hash of its key. It appears by one rename, complete with a record
+of its files' sizes and its small JSON files' checksums, so readers need no lock. Builders hold the
+entry's lock, which the operating system frees if they die.
+"""
+
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kvdecode.errors import ModelError
+from kvdecode.files import notes
+from kvdecode.files.atomic import atomic_folder
+from kvdecode.files.versions import Watch
+
+_RECORD = ".entry.json"
+_CHECKED_BYTES = 1 << 20
+_LEFTOVER = re.compile(r"\.([0-9a-f]{32})\.\w+\.(tmp|old)")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What an entry is made from. A new version's entry replaces those of the ones before."""
+
+    model: str
+    """A hub id or an absolute path."""
+    version: str
+    """A commit, or a digest of the content."""
+    branch: str = ""
+    """Versions on different branches of one model do not replace each other."""
+    watch: Watch = field(default_factory=Watch, compare=False, repr=False)
+    """The files that `version` was read from."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    model: str
+    kind: str
+    bytes: int
+    folder: Path
+
+
+def cached(
+    origin: Origin, key: Mapping[str, object], make: Callable[[Path], None], kind: str = ""
+) -> Path:
+    """The folder that `make` filled for this origin and key, now or before.
+
+    The key's values are JSON. `kind` tells the user what the entry is.
+    """
+    key = {**key, "origin": [origin.model, origin.version]}
+    entry = notes.place_of(key)
+    root = entry.parent
+    if _is_whole(entry):
+        return entry
+
+    def fill(folder: Path) -> None:
+        try:
+            make(folder)
+        finally:  # A file that is being saved explains any other error, too.
+            origin.watch.check()
+
+    record = {"key": key, "kind": kind, "version": origin.version, "branch": origin.branch}
+    try:
+        _build(entry, {**record, **notes.provenance(origin.model)}, fill)
+    except OSError as error:
+        if _is_elsewhere(error, root):
+            raise
+        raise ModelError(
+            f"The model cache at {root} cannot be written ({error.strerror or error}). "
+            "Free some space, or set KVDECODE_CACHE to a writable folder with room."
+        ) from error
+    _remove_superseded(origin)
+    return entry
+
+
+def entries() -> list[Entry]:
+    found = []
+    for folder, facts in _records():
+        with suppress(FileNotFoundError):  # another process is removing it
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            found.append(
+                Entry(str(facts.get("model", "")), str(facts.get("kind", "")), size, folder)
+            )
+    return sorted(found, key=lambda entry: (entry.model, entry.kind, entry.folder))
+
+
+def remove(folder: Path) -> None:
+    """After the rename, a kill leaves only a leftover, which the next build removes."""
+    doomed = folder.with_name(f".{folder.name}.{os.urandom(6).hex()}.old")
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(doomed))
+    folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def forget(model: str | None = None) -> None:
+    """Remove what killed builds left, and all notes or those of one model."""
+    if (root := notes.location()).is_dir():
+        notes.forget(lambda note: model in (None, note.get("model")))
+        _remove_leftovers(root, None)
+
+
+def _records() -> Iterator[tuple[Path, dict[str, Any]]]:
+    """KVDECODE_CACHE may name a folder with other things in it, so a name alone proves nothing."""
+    for record in notes.location().glob(f"*/{_RECORD}"):
+        if notes.NAME.fullmatch(record.parent.name):
+            yield record.parent, notes.read_leniently(record)
+
+
+def _remove_superseded(origin: Origin) -> None:
+    """Trainers save over a checkpoint, or save each in a new folder and delete the oldest."""
+    for folder, facts in _records():
+        is_same = (facts.get("model"), facts.get("branch")) == (origin.model, origin.branch)
+        if (is_same and facts.get("version") != origin.version) or notes.is_orphan(facts):
+            with suppress(OSError):  # It is another user's.
+                remove(folder)
+    with suppress(OSError):
+        notes.forget(notes.is_orphan)
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        record = json.loads((entry / _RECORD).read_bytes())
+        sizes, checksums = record["sizes"].items(), record["checksums"].items()
+        return all((entry / name).stat().st_size == size for name, size in sizes) and all(
+            _checksum(entry / name) == checksum for name, checksum in checksums
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False
+
+
+def _checksum(path: Path) -> int:
+    return zlib.crc32(path.read_bytes())
+
+
+def _build(entry: Path, record: dict[str, object], make: Callable[[Path], None]) -> None:
+    from filelock import FileLock
+
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry.with_suffix(".lock")):
+        if _is_whole(entry):
+            return
+        _remove_leftovers(entry.parent, entry.name)
+        with atomic_folder(entry) as folder:
+            make(folder)
+            sizes = {
+                path.relative_to(folder).as_posix(): path.stat().st_size
+                for path in sorted(folder.rglob("*"))
+                if path.is_file()
+            }
+            checksums = {
+                name: _checksum(folder / name)
+                for name, size in sizes.items()
+                if name.endswith((".json", ".onnx")) and size <= _CHECKED_BYTES
+            }
+            record |= {"sizes": sizes, "checksums": checksums}
+            (folder / _RECORD).write_text(json.dumps(record, indent=2))
+
+
+def _remove_leftovers(root: Path, locked: str | None) -> None:
+    """Remove what killed builds left, of any entry. A free lock shows that no builder lives."""
+    from filelock import FileLock
+
+    for path in root.iterdir():
+        if not (match := _LEFTOVER.fullmatch(path.name)):
+            continue
+        if match[1] == locked:
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            with suppress(OSError), FileLock(path.with_name(f"{match[1]}.lock"), timeout=0):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_elsewhere(error: OSError, root: Path) -> bool:
+    """Whether the error is about other files only, as when `make` fails to read its input."""
+    names = [name for name in (error.filename, error.filename2) if isinstance(name, str | Path)]
+    paths = [Path(name).absolute() for name in names]
+    return bool(paths) and not any(p.is_relative_to(root) or root.is_relative_to(p) for p in paths)

@@ -1,0 +1,107 @@
+"""The byte layouts that the CPU kernels read. Changing one means raising `manifest.VERSION`.
+
+Outputs are zero-padded to tiles of 16 columns, and inputs to blocks of 32:
+
+    fp32, fp16   [tile][input][16]
+    bf16         [tile][input / 2][16][2]
+    int8         [tile][block]{16 fp16 scales, bytes [8][16][4]}
+    int4         [tile][block]{16 fp16 scales, bytes [4][16][4]}
+
+In a block, [g][c][j] is input 4g + j of column c. An int8 byte holds that value plus 128. An int4
+byte holds it plus 8 in its low nibble, and input 16 + 4g + j in its high one.
+
+Weights that were quantised elsewhere keep their values in formats such as int4_wide, whose blocks
+have another header in place of the fp16 scales:
+
+    wide         16 fp32 scales
+    shifted      16 fp32 scales, 16 int8 zeros
+    split        two such headers, each for 16 inputs
+
+An integer format's name may end in _fine. Its bytes are the same, but the kernels round their
+inputs to 15 bits and not to 8, in two passes.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kvdecode.errors import ModelError
+from kvdecode.weights.base import Weights
+from kvdecode.weights.rows import BLOCK, FLOATS, Array, Rows, combined, padded, slabs
+
+TILE = 16
+
+
+def pack(rows: Rows, format: str) -> Array:
+    """Lay rows out as whole tiles, and return their bytes."""
+    values = padded(rows.values, TILE, BLOCK)
+    tiles = len(values) // TILE
+    if rows.scales is None:
+        values = np.ascontiguousarray(values, FLOATS[format])
+        lanes = values.view(np.uint16 if format == "fp16" else np.uint32)
+        return _by_column(lanes, tiles).reshape(-1)
+
+    if format.startswith("int4"):
+        halves = (values + 8).view(np.uint8).reshape(len(values), -1, 2, BLOCK // 2)
+        values = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(values), -1)
+    else:
+        values = values.view(np.uint8) ^ 0x80
+    fields = [field for field in (rows.scales, rows.zeros) if field is not None]
+    parts = 2 if "_split" in format else 1
+    headers = np.concatenate([_by_column(padded(f, TILE, parts), tiles) for f in fields], axis=2)
+    headers = headers.reshape(tiles, headers.shape[1] // parts, -1)
+    lanes = _by_column(np.ascontiguousarray(values).view(np.uint32), tiles)
+    return np.concatenate([headers, lanes.reshape(*headers.shape[:2], -1)], axis=2).reshape(-1)
+
+
+def _by_column(lanes: Array, tiles: int) -> Array:
+    """[outputs, n] to [tile][n][the bytes of 16 columns]."""
+    return lanes.reshape(tiles, TILE, -1).transpose(0, 2, 1).copy().view(np.uint8)
+
+
+def fuse(parts: Sequence[Array], gated: bool) -> Array:
+    """Stack outputs; or for a gate and an up, give each tile 8 of one and then 8 of the other."""
+    if not gated:
+        return np.concatenate(parts)
+    rest = parts[0].shape[1:]
+    halves = [padded(part, TILE // 2).reshape(-1, TILE // 2, *rest) for part in parts]
+    return np.concatenate(halves, axis=1).reshape(-1, *rest)
+
+
+def fused_format(weights: Weights, names: Sequence[str]) -> str:
+    formats = {weights.format(name) for name in names}
+    if len(formats) == 1:
+        return formats.pop()
+    if formats <= FLOATS.keys():
+        return "fp32"
+    raise ModelError(f"{', '.join(names)} are not quantised alike. Build the model again.")
+
+
+def packed_slabs(
+    weights: Weights, names: Sequence[str], gated: bool
+) -> Iterator[tuple[Array, int]]:
+    """Yield the fused matrix's bytes in order, each piece with the number of values it took."""
+    format = fused_format(weights, names)
+    for parts in _gated_slabs(weights, names) if gated else _stacked_slabs(weights, names):
+        dtype = FLOATS.get(format, np.dtype(np.int8))
+        alike = [replace(part, values=part.values.astype(dtype, copy=False)) for part in parts]
+        rows = combined(alike, lambda arrays: fuse(arrays, gated))
+        yield pack(rows, format), sum(part.values.size for part in parts)
+
+
+def _gated_slabs(weights: Weights, names: Sequence[str]) -> Iterator[list[Rows]]:
+    outputs, inputs = weights.shapes[names[0]]
+    for start, stop in slabs(outputs, 2 * inputs, TILE // 2):
+        yield [weights.rows(name, start, stop) for name in names]
+
+
+def _stacked_slabs(weights: Weights, names: Sequence[str]) -> Iterator[list[Rows]]:
+    sizes = [weights.shapes[name][0] for name in names]
+    for start, stop in slabs(sum(sizes), weights.shapes[names[0]][1], TILE):
+        parts, first = [], 0
+        for name, size in zip(names, sizes, strict=True):
+            if start < first + size and first < stop:
+                parts.append(weights.rows(name, max(start - first, 0), min(stop - first, size)))
+            first += size
+        yield parts

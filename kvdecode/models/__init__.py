@@ -1,0 +1,70 @@
+"""From `config.json` to a per-layer spec, and a table of where each tensor is stored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvdecode.models.config import Config
+from kvdecode.models.families.family import Location
+from kvdecode.models.families.gemma2 import GEMMA2
+from kvdecode.models.families.gemma3 import GEMMA3, GEMMA3_TEXT
+from kvdecode.models.families.gpt2 import GPT2
+from kvdecode.models.families.gpt_neox import GPT_NEOX
+from kvdecode.models.families.granite import GRANITE
+from kvdecode.models.families.llama import LLAMA
+from kvdecode.models.families.mistral import MISTRAL
+from kvdecode.models.families.phi3 import PHI3
+from kvdecode.models.families.qwen import QWEN2, QWEN3
+from kvdecode.models.families.smollm3 import SMOLLM3
+from kvdecode.models.spec import Spec
+
+FAMILIES = {
+    "gemma2": GEMMA2,
+    "gemma3": GEMMA3,
+    "gemma3_text": GEMMA3_TEXT,
+    "gpt2": GPT2,
+    "gpt_neox": GPT_NEOX,
+    "granite": GRANITE,
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "phi3": PHI3,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "smollm3": SMOLLM3,
+}
+"""By `model_type`."""
+_WRAPPERS = (
+    "DataParallel",
+    "DeepSpeedEngine",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "OptimizedModule",
+    "PeftModelForCausalLM",
+)
+"""Classes that trainers put around a model, and then save as its own."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    spec: Spec
+    locations: Mapping[str, Location]
+
+
+def describe(values: Mapping[str, Any], where: str) -> Architecture:
+    """Interpret a parsed `config.json`, which errors will call `where`."""
+    config = Config(values, where)
+    family = config.choice("model_type", FAMILIES)
+    classes = config.get("architectures") or list(family.classes)
+    if not isinstance(classes, list) or not any(
+        name in _WRAPPERS or str(name).removeprefix("FSDP") in family.classes for name in classes
+    ):
+        config.unsupported(
+            "architectures", f"Use a model that generates text: a {family.classes[0]}."
+        )
+    if config.get("quantization_config"):
+        config.unsupported(
+            "quantization_config", "Use the unquantised checkpoint, with precision int8 or int4."
+        )
+    config.require_plain_decoder()
+    spec = family.read(config.with_defaults(**family.defaults))
+    return Architecture(spec, family.locations(spec))

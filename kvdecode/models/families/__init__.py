@@ -1,0 +1,1 @@
+"""Each family of models, as data: how to read its config, and where its tensors are stored."""

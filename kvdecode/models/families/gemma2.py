@@ -1,0 +1,56 @@
+"""Gemma 2: norms after attention and the MLP, capped scores and logits, alternate windows."""
+
+from dataclasses import replace
+
+from kvdecode.models.config import ACTIVATIONS, Config
+from kvdecode.models.families import decoder
+from kvdecode.models.families.family import Family
+from kvdecode.models.spec import Layer, Spec
+
+
+def read_layer(config: Config) -> Layer:
+    config.require("use_bidirectional_attention", False)
+    return replace(
+        decoder.read_layer(config.with_values(hidden_act=None), biases=["attention_bias"]),
+        attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
+        activation=config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
+        post_norms=True,
+    )
+
+
+def read_spec(config: Config, layers: list[Layer]) -> Spec:
+    spec = decoder.read_spec(config, layers)
+    cap = config.optional_number("final_logit_softcapping")
+    return replace(spec, embedding_scale=spec.width**0.5, logit_cap=cap)
+
+
+def _read(config: Config) -> Spec:
+    layer = replace(read_layer(config), score_cap=config.optional_number("attn_logit_softcapping"))
+    return read_spec(config, decoder.windowed(config, layer, lambda index: index % 2 == 0))
+
+
+GEMMA2 = Family(
+    classes=("Gemma2ForCausalLM",),
+    defaults={
+        "vocab_size": 256000,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 8192,
+        "sliding_window": 4096,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+    },
+    read=_read,
+    modules={
+        **decoder.MODULES,
+        "layers.{}.attention_post_norm": "model.layers.{}.post_attention_layernorm",
+        "layers.{}.mlp_norm": "model.layers.{}.pre_feedforward_layernorm",
+        "layers.{}.mlp_post_norm": "model.layers.{}.post_feedforward_layernorm",
+    },
+    norms_less_one=True,
+)

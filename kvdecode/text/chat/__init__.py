@@ -1,0 +1,1 @@
+"""Messages to token ids, through a model's chat template."""

@@ -1,0 +1,104 @@
+"""A conversation to token ids."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from kvdecode.errors import RequestError
+from kvdecode.text.backend import Backend
+from kvdecode.text.chat.escaping import Escaper
+from kvdecode.text.chat.messages import Message, check_messages, has_parts, join_parts, plain
+from kvdecode.text.chat.template import render
+from kvdecode.text.chat.template_budget import RunawayError
+from kvdecode.text.chat.tool_prompt import spell_out
+
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+
+
+class ChatEncoder:
+    def __init__(self, backend: Backend, named: dict[str, str], templates: dict[str, str]) -> None:
+        self._escaper = Escaper(backend)
+        self._named = named
+        self._templates = templates
+
+    def encode(
+        self,
+        messages: object,
+        add_generation_prompt: bool,
+        tools: object,
+        template_args: object,
+        capacity: int | None,
+    ) -> list[int]:
+        checked = check_messages(messages)
+        source = self._choose_template(tools is not None)
+        given = _check_arguments(tools, template_args)
+        checked = spell_out(source, checked, tools)
+
+        def rendered(messages: list[Message], on_text: Callable[[str], str]) -> str:
+            variables = {
+                **self._named,
+                "documents": None,
+                **plain(given, "template_args", on_text),
+                "messages": plain(messages, "messages", on_text),
+                "tools": plain(tools, "tools", on_text),
+                "add_generation_prompt": bool(add_generation_prompt),
+            }
+            return render(source, variables)
+
+        if any(map(has_parts, checked)) and not _reads_parts(
+            partial(rendered, on_text=str), checked
+        ):
+            checked = [join_parts(message) for message in checked]
+        try:
+            return self._escaper.encode(partial(rendered, checked), capacity)
+        except RequestError as error:  # Its reason may quote a message.
+            raise type(error)(self._escaper.reveal(str(error))) from None
+
+    def _choose_template(self, with_tools: bool) -> str:
+        name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise RequestError(
+                f"None of this model's chat templates ({', '.join(self._templates)}) is named "
+                "default. Save the one you want as chat_template.jinja in the model's folder."
+            )
+        return self._templates[name]
+
+
+def _check_arguments(tools: object, template_args: object) -> Mapping[str, Any]:
+    if tools is not None and not (
+        isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
+    ):
+        raise RequestError("tools must be a list of dicts, each a tool's JSON schema.")
+    arguments = {} if template_args is None else template_args
+    if not isinstance(arguments, Mapping) or not all(isinstance(k, str) for k in arguments):
+        raise RequestError("template_args must be a dict from variable names to values.")
+    for name in _RESERVED:
+        if name in arguments:
+            raise RequestError(f"template_args cannot set {name}. Pass it as an argument.")
+    return arguments
+
+
+def _reads_parts(rendered: Callable[[list[Message]], str], messages: list[Message]) -> bool:
+    """Whether the template understands content parts in these messages, found by a trial.
+
+    One that expects strings fails on a list, leaves parts out, or prints it whole, fields and all.
+    """
+    trial, labels = [], set()
+    for i, message in enumerate(messages):
+        if not has_parts(message):
+            trial.append(message)
+            continue
+        if not message["content"]:
+            return False
+        texts = [f"trial-text-{i}-{j}-" for j in range(len(message["content"]))]
+        parts = [{"type": "text", "text": text, "trial-field": True} for text in texts]
+        trial.append(message | {"content": parts})
+        labels.update(texts)
+    try:
+        text = rendered(trial)
+    except RunawayError:
+        raise
+    except RequestError:
+        return False
+    return "trial-field" not in text and labels <= set(re.findall(r"trial-text-\d+-\d+-", text))

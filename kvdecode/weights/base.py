@@ -1,0 +1,34 @@
+"""A model's values by canonical name, whatever they are read from or will be packed for."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from kvdecode.errors import ModelError
+from kvdecode.models.spec import Shape, Spec
+from kvdecode.weights.rows import Array, Rows, all_finite
+from kvdecode.weights.tensor_files import Tensor
+
+
+class Weights(Protocol):
+    spec: Spec
+    precision: str
+    """Never `auto`."""
+    shapes: Mapping[str, Shape]
+    """The tensors held. There is no head when the embedding serves as it."""
+
+    def fingerprint(self) -> str: ...
+
+    def format(self, name: str) -> str:
+        """How a matrix is stored: fp32, fp16, bf16, int8, int4, or another of packing.py."""
+
+    def rows(self, name: str, start: int, stop: int) -> Rows:
+        """Part of a matrix, in its format."""
+
+    def vector(self, name: str) -> Array:
+        """A bias or a norm's weight, in float32."""
+
+
+def finite(values: Array, origin: Tensor) -> Array:
+    if not all_finite(values):
+        raise ModelError(f"{origin} holds NaN or infinity. Use a checkpoint that is not damaged.")
+    return values

@@ -1,0 +1,152 @@
+"""The device-neutral folder that users keep. docs/models.md defines its format."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from kvdecode.errors import ModelError, RequestError
+from kvdecode.files import TEMPLATE_FOLDER, text_files_in
+from kvdecode.files.atomic import atomic_folder
+from kvdecode.models.spec import HEAD, Shape, Spec
+from kvdecode.progress import progress
+from kvdecode.weights.base import Weights, finite
+from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
+from kvdecode.weights.quantise import RANGES
+from kvdecode.weights.rows import BLOCK, Array, Rows, slabs, two_per_byte
+from kvdecode.weights.tensor_files import FLOAT_CODES, Tensor, TensorWriter, open_file
+
+WEIGHTS_FILE = "weights.safetensors"
+_CODES = {**FLOAT_CODES, "int8": "I8", "int4": "U8"}
+_FORMATS = {code: format for format, code in _CODES.items()}
+
+
+class BuiltFolder:
+    """Implements `Weights`."""
+
+    def __init__(self, folder: Path, record: BuiltRecord, spec: Spec) -> None:
+        self.spec, self.precision = spec, record.precision
+        self._record = record
+        self._path = folder / WEIGHTS_FILE
+        self._stored = open_file(self._path)
+
+        shapes = spec.shapes()
+        if spec.tied and HEAD not in self._stored:
+            del shapes[HEAD]
+        self.shapes: Mapping[str, Shape] = shapes
+        for name in shapes:
+            for stored, (dtype, shape) in _entries(self, name).items():
+                self._tensor(stored).check(shape, dtype)
+
+    def fingerprint(self) -> str:
+        return self._record.fingerprint
+
+    def format(self, name: str) -> str:
+        tensor = self._tensor(name)
+        tensor.check(tensor.shape, *_FORMATS)
+        return _FORMATS[tensor.dtype]
+
+    def rows(self, name: str, start: int, stop: int) -> Rows:
+        tensor, format = self._tensor(name), self.format(name)
+        values = tensor.read(start, stop)
+        if format not in RANGES:
+            return Rows(finite(values, tensor))
+        if format == "int4":
+            nibbles = np.stack([values & 15, values >> 4], axis=-1).reshape(len(values), -1)
+            values = nibbles[:, : self.shapes[name][1]].view(np.int8) - 8
+        elif values.min() < RANGES[format][0]:
+            raise ModelError(f"{tensor} holds -128, which is out of range. Build a new folder.")
+        scales = self._tensor(_scales_name(name))
+        return Rows(values, finite(scales.read(start, stop), scales))
+
+    def vector(self, name: str) -> Array:
+        tensor = self._tensor(name)
+        return finite(tensor.read(0, tensor.shape[0]), tensor)
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._stored:
+            raise ModelError(
+                f"{self._path} has no tensor {name}, which config.json implies. Build a new folder."
+            )
+        return self._stored[name]
+
+
+def write(weights: Weights, folder: Path, doing: str = "Writing") -> None:
+    """Add the weights and the record to a folder that holds the text files."""
+    fingerprint = weights.fingerprint()
+    entries = {k: v for name in weights.shapes for k, v in _entries(weights, name).items()}
+    total = sum(math.prod(shape) for shape in weights.shapes.values() if len(shape) == 2)
+    with (
+        (folder / WEIGHTS_FILE).open("wb") as file,
+        progress(f"{doing} {weights.precision} weights", total) as advance,
+    ):
+        writer = TensorWriter(file, entries)
+        for name, shape in weights.shapes.items():
+            if len(shape) == 1:
+                writer.append(name, weights.vector(name))
+                continue
+            for start, stop in slabs(*shape):
+                rows = weights.rows(name, start, stop)
+                int4 = weights.format(name) == "int4"
+                writer.append(name, two_per_byte(rows.values) if int4 else rows.values)
+                if rows.scales is not None:
+                    writer.append(_scales_name(name), rows.scales)
+                advance(rows.values.size)
+    files = sorted([WEIGHTS_FILE, *text_files_in(folder)])
+    BuiltRecord(weights.precision, fingerprint, files).write(folder)
+
+
+@contextmanager
+def replacing(output: Path) -> Iterator[Path]:
+    """Yield a folder that then becomes `output`, provided that no file of the user's is lost."""
+    try:
+        _check_replaceable(output)
+        with atomic_folder(output) as staging:
+            yield staging
+            _check_replaceable(output)  # a build is long enough for files to have arrived
+    except OSError as error:
+        raise ModelError(
+            f"{output} cannot be built ({error}). Choose a writable folder on a disk with room."
+        ) from error
+
+
+def _check_replaceable(output: Path) -> None:
+    if not output.exists():
+        return
+    if not output.is_dir():
+        raise RequestError(f"{output} is a file. Choose a new or empty folder for the output.")
+    if output.resolve().is_mount():
+        raise RequestError(
+            f"{output} is a mount point, so a finished build cannot take its place. "
+            f"Choose a folder in it, such as {output / 'model'}."
+        )
+    ours = (
+        {RECORD_FILE, *BuiltRecord.read(output).files} if (output / RECORD_FILE).exists() else set()
+    )
+    paths = set(output.iterdir())
+    if ours and (templates := output / TEMPLATE_FOLDER).is_dir():
+        paths = paths - {templates} | set(templates.iterdir())
+    for path in sorted(paths):
+        if (name := path.relative_to(output).as_posix()) not in ours or not path.is_file():
+            raise RequestError(
+                f"{output} holds {name}, which no build wrote and this one would delete. "
+                "Choose a new or empty folder for the output."
+            )
+
+
+def _entries(weights: Weights, name: str) -> dict[str, tuple[str, Shape]]:
+    """The dtypes and shapes that a canonical tensor is stored in."""
+    shape = weights.shapes[name]
+    if len(shape) == 1:
+        return {name: ("F32", shape)}
+    (outputs, inputs), format = shape, weights.format(name)
+    entries = {name: (_CODES[format], (outputs, (inputs + 1) // 2) if format == "int4" else shape)}
+    if format in RANGES:
+        entries[_scales_name(name)] = ("F16", (outputs, math.ceil(inputs / BLOCK)))
+    return entries
+
+
+def _scales_name(name: str) -> str:
+    return f"{name.removesuffix('.weight')}.scales"

@@ -1,0 +1,96 @@
+"""Whether a model's weights fit a device's memory, judged before any work."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvdecode.errors import ModelError
+from kvdecode.files import Source, recall, remember
+from kvdecode.weights.built_record import RECORD_FILE, check_precision_name
+
+if TYPE_CHECKING:
+    from kvdecode.models.spec import Spec
+
+BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "int8": 8.5, "int4": 4.5}
+"""For each weight, with its share of the scales."""
+_SHARE = 0.9
+"""The rest is for the KV cache, the activations and the program."""
+_CONFIG_TYPES = {"float32": "fp32", "float16": "fp16"}
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    device: str
+    size: int
+
+    def holds(self, weight_bytes: float) -> bool:
+        return weight_bytes <= _SHARE * self.size
+
+    def refusal(
+        self, model: str, precision: str, sizes: Mapping[str, float], start: str = "Use"
+    ) -> ModelError:
+        """`sizes` has the bytes at each precision. `start` begins the advice."""
+        fitting = (name for name in ("bf16", "int8", "int4") if self.holds(sizes[name]))
+        if best := next(fitting, None):
+            cure = f"{start} precision {best}, which takes {_shown(sizes[best])}."
+        else:
+            cure = f"Even int4 takes {_shown(sizes['int4'])}: use a smaller model or more memory."
+        return ModelError(
+            f"{model} is too big for this machine: at precision {precision} its weights take "
+            f"{_shown(sizes[precision])}, and the {self.device} has {_shown(self.size)} of "
+            f"memory. {cure}"
+        )
+
+
+def check_fits(source: Source, precision: str, memory: DeviceMemory) -> None:
+    """It downloads no weights, and a model that has fitted before costs next to nothing."""
+    check_precision_name(precision)
+    if source.folder is None:
+        key, version = {"footprint of": source.name}, source.origin().version
+        if (sizes := recall(key).get(version)) is None:
+            remember(key, {version: (sizes := _sizes(source))}, source.name)
+    elif memory.holds(2 * sum(f.stat().st_size for f in source.local_files() if f.is_file())):
+        return  # No precision more than doubles a weight.
+    else:
+        sizes = _sizes(source)
+    if not memory.holds(sizes[precision]):
+        is_built = RECORD_FILE in source.files()
+        start = "Build it again from its checkpoint, at" if is_built else "Use"
+        raise memory.refusal(source.name, precision, sizes, start)
+
+
+def _sizes(source: Source) -> dict[str, float]:
+    """The weights' bytes at each precision, `auto` included."""
+    from kvdecode.weights import readers, tensor_files
+
+    record, config, architecture = readers.read_description(source)
+    if record is not None:
+        stored = record.precision
+    elif source.folder is not None:
+        counts: Counter[str] = Counter()
+        for tensor in tensor_files.open_checkpoint(source.checkpoint()).values():
+            counts[tensor.dtype] += tensor.size
+        stored = max(
+            tensor_files.FLOAT_CODES, key=lambda name: counts[tensor_files.FLOAT_CODES[name]]
+        )
+    else:
+        stored = _CONFIG_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "bf16")
+    sizes = {name: _weight_bytes(architecture.spec, name) for name in BITS}
+    return sizes | {"auto": sizes[stored]}
+
+
+def _weight_bytes(spec: "Spec", precision: str) -> float:
+    from kvdecode.models.spec import HEAD
+    from kvdecode.weights.conversion import format_at
+
+    shapes = spec.shapes()
+    formats = {name: format_at(precision, spec, name, "bf16", spec.tied) for name in shapes}
+    if spec.tied and formats[HEAD] == formats["embedding.weight"]:
+        del shapes[HEAD]
+    return sum(math.prod(shape) * BITS[formats[name]] for name, shape in shapes.items()) / 8
+
+
+def _shown(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -1,0 +1,49 @@
+"""Open a source of either kind: a checkpoint or a built folder."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from kvdecode.errors import ModelError
+from kvdecode.files import Source, read_json, refuse_lfs_pointer, text_files_among, text_files_in
+from kvdecode.models import Architecture, describe
+from kvdecode.weights.base import Weights
+from kvdecode.weights.built_folder import WEIGHTS_FILE, BuiltFolder
+from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
+from kvdecode.weights.checkpoint import Checkpoint
+
+_CONFIG = "config.json"
+
+
+def read_description(source: Source) -> tuple[BuiltRecord | None, dict[str, Any], Architecture]:
+    """A built folder's record, the config, and what that describes."""
+    files = source.files()
+    record = BuiltRecord.read(source.fetch([RECORD_FILE])) if RECORD_FILE in files else None
+    if _CONFIG not in files and source.folder is not None:
+        raise ModelError(
+            f"{source.name} has no {_CONFIG}. "
+            "Give a folder that transformers' save_pretrained or `kvdecode build` wrote."
+        )
+    config = read_json(source.fetch([_CONFIG]) / _CONFIG)
+    return record, config, describe(config, f"{source.name}/{_CONFIG}")
+
+
+def open_weights(source: Source, precision: str) -> tuple[Weights, Path]:
+    """The weights, and the folder that has the text files.
+
+    The small files are judged first, so that nobody downloads weights that would be refused.
+    """
+    record, config, architecture = read_description(source)
+    if record is None:
+        folder = source.checkpoint()
+        return Checkpoint(folder, config, architecture, precision), folder
+    record.check_precision(precision, source.name)
+    folder = source.fetch([WEIGHTS_FILE, *text_files_among(source.files())])
+    return BuiltFolder(folder, record, architecture.spec), folder
+
+
+def copy_text_files(folder: Path, target: Path) -> None:
+    for name in text_files_in(folder):
+        refuse_lfs_pointer(folder / name)
+        (target / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(folder / name, target / name)

@@ -1,0 +1,301 @@
+"""The GPU graphs' values against transformers, from ONNX Runtime's CPU kernels.
+
+Those have no PagedAttention, so values are checked in the shared form, and the paged form is
+checked to differ from it only in attention.
+"""
+
+import copy
+import shutil
+from functools import partial
+
+import gpu_families
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from checkpoints import GPU_LLAMA, MAX_LENGTH, VOCAB_SIZE, gains_of, tiny, tiny_gpt2, tiny_llama
+from onnx import TensorProto, numpy_helper
+
+from kvdecode.errors import DeviceError, ModelError
+from kvdecode.files import locate
+from kvdecode.graphs import gpu_weights, prepare, stored_dtype
+from kvdecode.graphs.manifest import GpuTarget, Manifest
+from kvdecode.weights import build, readers
+from kvdecode.weights.quantise import convert
+
+IDS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(1, 60), dtype=np.int32)
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+MODELS = {
+    "llama": partial(tiny_llama, **GPU_LLAMA),
+    "odd llama": partial(
+        tiny_llama, hidden_act="gelu", attention_bias=True, mlp_bias=True, tie_word_embeddings=True
+    ),
+    "odd gpt2": partial(tiny_gpt2, scale_attn_by_inverse_layer_idx=True),
+}
+
+
+def target(**changes):
+    return GpuTarget(**{"provider": "cuda", "dtype": "fp16", "form": "shared"} | changes)
+
+
+def load(folder, precision="auto", **changes):
+    entry = prepare(locate(folder), precision, target(**changes))
+    (name,) = Manifest.read(entry).graphs.values()
+    return onnx.load(entry / name)
+
+
+def widened(model):
+    """The same values, computed on in float32, so that rounding cannot hide a mistake."""
+    graph = model.graph
+    for tensor in graph.initializer:
+        if tensor.data_type in HALVES:
+            values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for value in (*graph.input, *graph.output):
+        if value.type.tensor_type.elem_type in HALVES:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for node in graph.node:
+        if node.op_type == "Cast" and node.attribute[0].i in HALVES:
+            node.attribute[0].i = TensorProto.FLOAT
+    return model
+
+
+def run(model, chunks, shift=0):
+    """Feed IDS as (start, stop, first result) chunks, and yield each step's outputs by name."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    caches = {}
+    for each in session.get_inputs():
+        if each.name.startswith("past."):
+            dtype = np.float16 if each.type == "tensor(float16)" else np.float32
+            caches[each.name] = np.zeros((1, each.shape[1], 64, each.shape[3]), dtype)
+    for start, stop, first in chunks:
+        step = {
+            "input_ids": IDS[:, start:stop],
+            "position_ids": [range(start + shift, stop + shift)],
+            "last_positions": [stop - 1],
+            "capacity": [64],
+            "first_result": [first],
+        }
+        values = session.run(None, caches | {k: np.array(v, np.int32) for k, v in step.items()})
+        outputs = dict(zip([each.name for each in session.get_outputs()], values, strict=True))
+        caches = {name: outputs[name.replace("past", "present")] for name in caches}
+        yield outputs
+
+
+def check_logits(model, reference, tolerance, length=41, shift=0):
+    expected = reference.float()(torch.tensor(IDS[:, :length])).logits.numpy()
+    chunks = [(0, 25, 0), (25, length - 1, 12), (length - 1, length, 0)]
+    for (start, stop, first), outputs in zip(chunks, run(model, chunks, shift), strict=True):
+        wanted = expected[:, start + first : stop]
+        np.testing.assert_allclose(outputs["logits"], wanted, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("provider", "dtype", "stored", "tolerance"),
+    [  # Only the rotary tables are rounded.
+        ("cuda", "fp16", torch.float16, 0.005),
+        ("webgpu", "fp16", torch.float16, 0.005),
+        ("cuda", "bf16", torch.bfloat16, 0.04),
+    ],
+)
+def test_logits_match_transformers(tmp_path, name, provider, dtype, stored, tolerance):
+    reference = MODELS[name](tmp_path, dtype=stored)
+    check_logits(widened(load(tmp_path, provider=provider, dtype=dtype)), reference, tolerance)
+
+
+@pytest.mark.parametrize("name", gpu_families.MODELS)
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
+    """No tensor is rounded here, but for Gemma's embedding scale in bf16."""
+    monkeypatch.setattr(gpu_weights, "FLOATS", {dtype: np.dtype(np.float32)})
+    monkeypatch.setattr(gpu_weights, "_narrowed", lambda values, *_: values.astype(np.float32))
+    reference = gpu_families.MODELS[name](tmp_path)
+    model = widened(load(tmp_path, dtype=dtype))
+    tolerance = 0.02 if dtype == "bf16" and name in ("gemma2", "gemma3_text") else 2e-4
+    check_logits(model, reference, tolerance, gpu_families.SHORT_LENGTH)
+    if "longrope" in name:
+        check_logits(model, reference, tolerance, 60, shift=gpu_families.SHORT_LENGTH)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_quantised_weights_have_the_cpus_values(tmp_path, name, precision):
+    def round_trip(weight, format):
+        rows = convert(weight.numpy(), format, gains_of(reference, key.removesuffix(".weight")))
+        scales = rows.scales.astype(np.float32).repeat(32, 1)[:, : weight.shape[1]]
+        return torch.tensor(rows.values * scales)
+
+    reference = MODELS[name](tmp_path, dtype=torch.float16).float()
+    reference.lm_head = copy.deepcopy(reference.lm_head)
+    for key, weight in reference.named_parameters():
+        if "gpt2" in name and ".h." in key and weight.ndim == 2:
+            weight.copy_(round_trip(weight.T.contiguous(), precision).T)
+        elif "embed_tokens" in key:
+            weight.copy_(round_trip(weight, "int8").half())
+        elif "llama" in name and weight.ndim == 2:
+            weight.copy_(round_trip(weight, precision))
+    check_logits(widened(load(tmp_path, precision)), reference, 0.005)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt_neox", "granite"])
+def test_multipliers_reach_quantised_products(tmp_path, name):
+    reference = gpu_families.MODELS[name](tmp_path)
+    for weight in reference.parameters():
+        if weight.ndim == 2:  # Every block gets the same scale, which holds its values exactly.
+            weight.copy_((weight * 256).round().clamp(-127, 127) / 256)
+            weight[:, ::32] = 127 / 256
+    reference.save_pretrained(tmp_path)
+    check_logits(widened(load(tmp_path, "int8")), reference, 0.01)
+
+
+@pytest.mark.parametrize("provider", ["cuda", "webgpu"])
+def test_a_residual_stream_beyond_fp16_does_not_overflow(tmp_path, provider):
+    reference = MODELS["llama"](tmp_path)
+    for layer in reference.model.layers:
+        layer.mlp.down_proj.weight *= 40_000
+    reference.save_pretrained(tmp_path)
+    states = reference(torch.tensor(IDS), output_hidden_states=True).hidden_states
+    assert states[1].abs().max() > 4 * 65504
+
+    check_nothing_overflows(load(tmp_path, provider=provider), reference)
+
+
+@pytest.mark.parametrize("provider", ["cuda", "webgpu"])
+def test_gemmas_large_activations_do_not_overflow(tmp_path, provider):
+    reference, largest = tiny("gemma3_text", tmp_path), []
+    for layer in reference.model.layers:
+        layer.pre_feedforward_layernorm.weight += 150
+        layer.post_feedforward_layernorm.weight += 100_000
+        layer.mlp.down_proj.register_forward_pre_hook(lambda _, x: largest.append(x[0].abs().max()))
+    reference.save_pretrained(tmp_path)
+    states = reference(torch.tensor(IDS[:, :41]), output_hidden_states=True).hidden_states
+    assert min(states[1].abs().max(), *largest) > 2 * 65504
+    check_nothing_overflows(load(tmp_path, provider=provider), reference)
+
+
+def check_nothing_overflows(model, reference):
+    # The CPU computes fp16 nodes in float32, and rounds only the values that leave the graph.
+    inner = [node.output[0] for node in model.graph.node[:-1]]
+    inner += [node.output[3] for node in model.graph.node if len(node.output) == 4]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+    (outputs,) = run(model, [(0, 41, 0)])
+    assert [name for name, values in outputs.items() if not np.isfinite(values).all()] == []
+    check_logits(model, reference, 0.05)
+
+
+@pytest.mark.parametrize("name", MODELS | gpu_families.MODELS)
+def test_the_forms_differ_only_in_attention_and_in_choosing_rows(tmp_path, name):
+    (MODELS | gpu_families.MODELS)[name](tmp_path)
+    shared, paged = (load(tmp_path, form=form).graph for form in ("shared", "paged"))
+    differences = set()
+    for ours, theirs in zip(paged.node, shared.node, strict=True):
+        if ours != theirs:
+            differences.add((ours.op_type, theirs.op_type))
+            assert (ours.input[0], ours.output) == (theirs.input[0], theirs.output)
+        if ours.op_type == "PagedAttention":
+            assert (ours.attribute, ours.input[8:]) == (theirs.attribute, theirs.input[7:])
+            assert ours.input[:5] == theirs.input[:5]
+    assert differences == {("PagedAttention", "GroupQueryAttention"), ("Gather", "Slice")}
+
+
+def test_the_manifest_describes_what_runs(llama):
+    folder, reference = llama
+    entries = [
+        prepare(locate(folder), "auto", target(form="paged", dtype=dtype, bounds=bounds))
+        for dtype in ("fp16", "bf16")
+        for bounds in (False, True)
+    ]
+    assert len({*entries, prepare(locate(folder), "auto")}) == 5
+    manifest = Manifest.read(entries[-1])
+    assert (manifest.precision, list(manifest.graphs), manifest.head_size) == ("bf16", ["bf16"], 16)
+    assert manifest.fingerprint == Manifest.read(prepare(locate(folder), "auto")).fingerprint
+    read = reference.num_parameters() - reference.model.embed_tokens.weight.numel()
+    assert manifest.weight_bytes == pytest.approx(2 * read, rel=0.02)
+
+
+@pytest.mark.parametrize("precision", ["auto", "int8", "int4"])
+@pytest.mark.parametrize("name", ["odd llama", "odd gpt2"])
+def test_a_built_folder_gives_its_checkpoints_graph(tmp_path, monkeypatch, name, precision):
+    MODELS[name](tmp_path / "model")
+    expected = load(tmp_path / "model", precision)
+    monkeypatch.setattr(
+        "kvdecode.weights.rows.SLAB_VALUES", 1000
+    )  # nor may the cuts between slabs matter
+    build(locate(tmp_path / "model"), tmp_path / "out", precision)
+    assert load(tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize(
+    ("precision", "changes", "message"),
+    [
+        ("fp32", {}, "precision is fp32.*auto, fp16, int8 or int4, or device cpu"),
+        ("bf16", {}, "precision is bf16.*computes in fp16"),
+        ("auto", {"provider": "webgpu", "dtype": "bf16"}, "WebGPU has no bf16"),
+    ],
+)
+def test_precisions_that_a_gpu_lacks_are_refused(llama, precision, changes, message):
+    with pytest.raises(DeviceError, match=message):
+        prepare(locate(llama[0]), precision, target(**changes))
+
+
+def test_a_head_that_is_too_large_is_refused(tmp_path):
+    tiny_llama(tmp_path, head_dim=264)
+    with pytest.raises(DeviceError, match=r"head size is 264.*device cpu"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["paged", "shared"])
+def test_webgpu_refuses_capped_scores(tmp_path, form):
+    tiny("gemma2", tmp_path)
+    with pytest.raises(DeviceError, match=r"attn_logit_softcapping.*cpu or cuda"):
+        load(tmp_path, provider="webgpu", form=form)
+
+
+@pytest.mark.parametrize(
+    ("provider", "window", "form"),
+    [("webgpu", MAX_LENGTH - 1, "shared"), ("webgpu", MAX_LENGTH, "paged"), ("cuda", 9, "paged")],
+)
+def test_a_window_that_matters_takes_the_shared_form_on_webgpu(tmp_path, provider, window, form):
+    tiny("mistral", tmp_path, sliding_window=window)
+    entry = prepare(locate(tmp_path), "auto", target(provider=provider, form="paged"))
+    assert (Manifest.read(entry).form, Manifest.read(entry).capturable) == (form, form == "paged")
+
+
+@pytest.mark.parametrize("module", ["query", "qkv"])
+def test_values_beyond_fp16_are_named(tmp_path, module):
+    model = tiny_llama(tmp_path, attention_bias=True)
+    projection = model.model.layers[1].self_attn.q_proj
+    (projection.weight if module == "query" else projection.bias)[0] = 1e5
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=rf"layers.1.{module}.*too large for fp16.*bf16"):
+        load(tmp_path)
+    load(tmp_path, dtype="bf16")
+
+
+@pytest.mark.parametrize(
+    ("stored", "precision", "expected"),
+    [
+        (torch.float32, "auto", "fp16"),
+        (torch.float32, "bf16", "bf16"),
+        (torch.bfloat16, "auto", "bf16"),
+        (torch.bfloat16, "fp16", "fp16"),
+        (torch.bfloat16, "int4", "fp16"),
+    ],
+)
+def test_stored_dtype(tmp_path, monkeypatch, stored, precision, expected):
+    model, out = tmp_path / "model", tmp_path / "out"
+    tiny_llama(model, dtype=stored)
+    monkeypatch.setenv("KVDECODE_CACHE", str(tmp_path / "cache"))
+    assert stored_dtype(locate(model), precision) == expected
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    prepare(locate(model), precision)
+    build(locate(model), out, precision)
+    monkeypatch.delattr(readers, "open_weights")  # the only step that could reach the hub
+    assert stored_dtype(locate(model), precision) == expected
+    assert stored_dtype(locate(out), "auto") == expected
