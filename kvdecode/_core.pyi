@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode.graphs.signature import Signature
+from kvdecode.runtime.runner import Row
 
 PAGE_TOKENS: int
 NO_TOKEN: int
@@ -118,19 +119,14 @@ class NativeSession:
         self, feeds: Mapping[str, NDArray[Any]], outputs: Sequence[str]
     ) -> list[NDArray[Any]]: ...
 
-class CacheSpec:
-    def __init__(self, past: str, present: str, dtype: str, shape: Sequence[int], /) -> None: ...
-
 class NativeRunner:
     def step(
-        self,
-        rows: Sequence[tuple[list[int], int, list[int], int, NativeSampler | None, int]],
-        draw: Callable[[int], list[int]] | None = None,
+        self, rows: Sequence[Row], draw: Callable[[int], list[int]] | None = None
     ) -> list[int]:
-        """Run rows of (tokens, position, pages, results, sampler, position shift).
+        """Run one step.
 
-        Each gives its token, `NO_TOKEN` if none was drawn, or `UNSOUND`. If the logits stay on a
-        GPU, `draw` is given their address and chooses the tokens.
+        Each row gives its token, `NO_TOKEN` if none was drawn, or `UNSOUND`. If the logits stay
+        on a GPU, `draw` is given their address and chooses the tokens.
         """
 
     def logits(self) -> NDArray[np.float32]:
@@ -142,30 +138,29 @@ class NativeRunner:
     def write_page(self, cache: int, number: int, cells: NDArray[np.uint8], /) -> None: ...
     def copy_page(self, source: int, target: int, /) -> None: ...
     @property
+    def caches(self) -> int: ...
+    @property
     def kv_allocations(self) -> int: ...
     @property
     def kv_bytes(self) -> int: ...
 
-class GpuPaging:
-    def __init__(self, page_tokens: int, max_length: int, max_batch: int, bounds: bool) -> None: ...
-
 class NativePagedRunner(NativeRunner):
-    def __init__(
-        self,
-        session: NativeSession,
-        caches: Sequence[CacheSpec],
-        pages: int,
-        vocab_size: int,
-        max_results: int,
-        gpu: GpuPaging | None = None,
-    ) -> None: ...
-
-class NativeExportRunner(NativeRunner):
     def __init__(
         self,
         signature: Signature,
         session: NativeSession,
-        start_session: NativeSession | None,
+        pages: int,
+        page_tokens: int,
+        max_batch: int,
+        max_results: int,
+    ) -> None:
+        """Each cache's shape is that of one page."""
+
+class NativeDenseRunner(NativeRunner):
+    def __init__(
+        self,
+        signature: Signature,
+        sessions: Sequence[NativeSession],
         pages: int,
         banks: int,
         bank_tokens: int,

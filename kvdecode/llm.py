@@ -21,7 +21,7 @@ from kvdecode.engine.draft_sources import open_speculator
 from kvdecode.engine.engine import Engine
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
-from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.pages import Namespace, TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Logits
 from kvdecode.errors import RequestError
@@ -177,7 +177,7 @@ class LLM:
 
     def context(self, *, cache_salt: str | None = None) -> Context:
         """An empty sequence to build on."""
-        sequence = TokenSequence([], salt=SamplingParams(cache_salt=cache_salt).cache_salt)
+        sequence = TokenSequence([], Namespace(SamplingParams(cache_salt=cache_salt).cache_salt))
         self._loop.edit(lambda: self._loop.scheduler.keep(sequence))
         return Context(self._loop, self._prompts, sequence, Conversation())
 

@@ -13,10 +13,10 @@ from kvdecode.exports.files.choice import exports_beside, find_export
 from kvdecode.exports.files.identity import stored_precision, weight_files
 from kvdecode.files import Source, Watch, locate, refuse_adapter
 from kvdecode.graphs import prepare, stored_dtype
-from kvdecode.graphs.manifest import GpuTarget
 from kvdecode.graphs.signature import Signature
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
-from kvdecode.weights import BITS, Calibration, DeviceMemory, calibrated, check_fits
+from kvdecode.weights import Calibration, DeviceMemory, calibrated, check_fits
+from kvdecode.weights.formats import INT4, PRECISIONS
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def _load_checkpoint(
 ) -> Loaded:
     if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
         device = runtime.Device()  # The GPU graphs are 16-bit.
-    folder, target = _prepare(source, precision, calibration, device)
-    runner = runtime.open_built(folder, options, device, target)
+    folder = _prepare(source, precision, calibration, device)
+    runner = runtime.open_built(folder, options, device)
     with suppress(ModelError):
         return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
     # Those were the cache's copies. The error must name the files that the user can correct.
@@ -101,7 +101,7 @@ def _load_export(
             runner: runtime.Runner = opened.runner
             runner.mapped = mapped
         else:
-            runner = runtime.open_built(rewritten.folder, options, device, rewritten.target)
+            runner = runtime.open_built(rewritten.folder, options, device)
     text = _text(source, runner, export.text_folders, tokenizer)
     watch.check()
     if rewritten is None:
@@ -119,7 +119,8 @@ def _check_export_fits(export: exports.Export, files: Sequence[Path]) -> None:
     size = sum(file.stat().st_size for file in files if file.is_file())
     if not memory.holds(size):
         stored = stored_precision(export.graph)
-        sizes = {name: size * bits / BITS.get(stored, 4) for name, bits in BITS.items()}
+        weights = size / PRECISIONS.get(stored, INT4).stored_bits
+        sizes = {name: weights * format.stored_bits for name, format in PRECISIONS.items()}
         start = "Use a smaller variant, or the model's checkpoint at"
         raise memory.refusal(str(export.graph), stored, sizes | {stored: size}, start)
 
@@ -144,13 +145,13 @@ def _prepare(
     precision: str,
     calibration: Calibration | None,
     device: runtime.Device,
-) -> tuple[Path, GpuTarget | None]:
+) -> Path:
     try:
         if size := device.memory():
             check_fits(source, precision, DeviceMemory(device.name, size))
         weights = calibrated(source, precision, calibration) if calibration else source
         target = device.target(stored_dtype(weights, precision)) if device.gpu else None
-        return prepare(weights, precision, target), target
+        return prepare(weights, precision, target)
     except ModelError as error:
         if names := exports_beside(source):
             raise ModelError(

@@ -7,7 +7,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "bindings/gil.h"
-#include "device/device.h"
+#include "runner/signature.h"
 
 namespace kvd {
 
@@ -23,8 +23,11 @@ auto on_device(Device& device, Body body) {
   });
 }
 
+using Sessions = std::vector<std::shared_ptr<Graph>>;
+// The sessions are those of its call and, if it has one, of its start.
+signature::Signature to_signature(py::handle given, const Sessions& sessions);
+
 void bind_devices(py::module_& module);
-void bind_exports(py::module_& module);
 void bind_runners(py::module_& module);
 void bind_sampling(py::module_& module);
 void bind_sessions(py::module_& module);

@@ -40,5 +40,4 @@ PYBIND11_MODULE(_core, module) {
   kvd::bind_devices(module);
   kvd::bind_sessions(module);
   kvd::bind_runners(module);
-  kvd::bind_exports(module);
 }

@@ -1,6 +1,6 @@
-// What every runner does, and the paged one.
+// The runners.
 #include "bindings/bindings.h"
-#include "bindings/dtypes.h"
+#include "runner/dense.h"
 #include "runner/paged.h"
 
 using namespace pybind11::literals;
@@ -10,6 +10,7 @@ namespace {
 
 using Logits = py::array_t<float, py::array::c_style>;
 using Bytes = py::array_t<uint8_t, py::array::c_style>;
+// kvdecode.runtime.Row, which is a named tuple.
 using RowTuple =
     std::tuple<std::vector<int32_t>, Index, std::vector<int32_t>, Index, Sampler*, Index>;
 
@@ -59,28 +60,34 @@ void bind_runners(py::module_& module) {
                  std::as_writable_bytes(std::span(bytes.mutable_data(), bytes.size())));
            })
       .def("copy_page", &Runner::copy_page)
+      .def_property_readonly("caches", &Runner::caches)
       .def_property_readonly("kv_allocations", &Runner::kv_allocations)
       .def_property_readonly("kv_bytes", &Runner::kv_bytes);
 
-  py::class_<CacheSpec>(module, "CacheSpec")
-      .def(py::init([](std::string past, std::string present, const std::string& dtype,
-                       std::vector<Index> shape) {
-        return CacheSpec{std::move(past), std::move(present), type_named(dtype), std::move(shape)};
-      }));
-  py::class_<GpuPaging>(module, "GpuPaging")
-      .def(py::init<Index, Index, Index, bool>(), "page_tokens"_a, "max_length"_a, "max_batch"_a,
-           "bounds"_a);
   py::class_<PagedRunner, Runner>(module, "NativePagedRunner")
-      .def(py::init([](const std::shared_ptr<Graph>& session, const std::vector<CacheSpec>& caches,
-                       Index pages, Index vocab_size, Index max_results,
-                       std::optional<GpuPaging> gpu) {
+      .def(py::init([](py::handle given, const std::shared_ptr<Graph>& session, Index pages,
+                       Index page_tokens, Index max_batch, Index max_results) {
+             const auto signature = to_signature(given, {session});
+             const Runner::Sizes sizes{pages, signature.width, max_results};
              return on_device(*session->device(), [&] {
-               return std::make_unique<PagedRunner>(
-                   session, caches, Runner::Sizes{pages, vocab_size, max_results}, gpu);
+               return std::make_unique<PagedRunner>(signature, sizes, page_tokens, max_batch);
              });
            }),
-           "session"_a.none(false), "caches"_a, "pages"_a, "vocab_size"_a, "max_results"_a,
-           "gpu"_a = py::none());
+           "signature"_a, "session"_a, "pages"_a, "page_tokens"_a, "max_batch"_a, "max_results"_a);
+
+  py::class_<DenseRunner, Runner>(module, "NativeDenseRunner")
+      .def(py::init([](py::handle given, const Sessions& sessions, Index pages, Index banks,
+                       Index bank_tokens, Index max_results) {
+             const auto signature = to_signature(given, sessions);
+             const DenseKv::Sizes sizes{pages, banks, bank_tokens};
+             return on_device(*sessions.front()->device(), [&] {
+               return std::make_unique<DenseRunner>(signature, sizes, max_results);
+             });
+           }),
+           "signature"_a, "sessions"_a, "pages"_a, "banks"_a, "bank_tokens"_a, "max_results"_a)
+      .def("set_hidden", [](DenseRunner& runner, const Logits& rows) {
+        runner.set_hidden({rows.data(), rows.data() + rows.size()});
+      });
 }
 
 }  // namespace kvd

@@ -42,9 +42,9 @@ struct Linear {
 
   // The size of a row once it is normalised, padded and, if the weights are, quantised.
   [[nodiscard]] Index prepared_bytes() const {
-    const Format format = weights.format;
-    const size_t block = is_quantized(format) ? block_parts(format) * sizeof(QuantizedBlock)
-                                              : kBlock * sizeof(float);
+    const Format& format = *weights.format;
+    const size_t block =
+        format.is_integer() ? format.parts() * sizeof(QuantizedBlock) : kBlock * sizeof(float);
     return weights.passes * weights.blocks() * static_cast<Index>(block);
   }
 

@@ -1,13 +1,13 @@
-// The "kvdecode" domain of custom ops, for one session.
+// The "kvdecode" domain for one session. Its one op, Stages, takes any tensors. It gives its last
+// stage's result, and then the caches that its stages write in place.
 #pragma once
 
-#include <list>
-
-#include "ops/op.h"
+#include "ort/tensor.h"
 
 namespace kvd::ops {
 
-class Domain {
+// ORT hands the address of the callbacks back to them, which is how they find the rest.
+class Domain : ort::CustomOp {
  public:
   explicit Domain(Index threads);
   Domain(const Domain&) = delete;
@@ -15,15 +15,8 @@ class Domain {
 
   [[nodiscard]] OrtCustomOpDomain* handle() const { return handle_.get(); }
 
-  // ORT hands the address of the callbacks back to them, which is how they find the rest.
-  struct Registration : ort::CustomOp {
-    Schema schema;
-    Workspace* workspace;
-  };
-
  private:
-  Workspace workspace_;
-  std::list<Registration> registrations_;
+  Index threads_;
   ort::Owned<OrtCustomOpDomain> handle_;
 };
 

@@ -1,19 +1,28 @@
-// From an op's attributes and inputs to a kernel's checked arguments, but for its own rows.
+// A list of stages, run in order under one team of threads. While one token is decoded, starting a
+// node and its threads would take a tenth as long as running a stage.
 #pragma once
 
-#include "kernels/attention.h"
-#include "kernels/projection.h"
-#include "ops/op.h"
+#include <deque>
+
+#include "ops/stage.h"
 
 namespace kvd::ops {
 
-Projection describe_projection(const Attributes& attributes);
-// Inputs from `first` on are: weights, bias?, norm_weight?, norm_bias?.
-Projection with_weights(Projection linear, const Call& call, size_t first);
+class Stages {
+ public:
+  Stages(const OrtKernelInfo* info, Index threads);
 
-Attention describe_attention(const Attributes& attributes);
-// Inputs 1 to 7 are: past, cumulative_lengths, past_lengths, page_table, rotary?, query_norm?,
-// key_norm?. Output 1 is the present, which must be the same buffer as the past.
-Attention with_cache(Attention a, const Call& call, Index tokens);
+  void run(OrtKernelContext* context);
+
+ private:
+  // Gives each result memory that no other needs until its last reader has run.
+  void share_memory(const std::vector<Index>& last_readers);
+
+  Index threads_;
+  std::vector<std::unique_ptr<Stage>> stages_;
+  std::vector<Result> results_;
+  std::deque<Reservation> memory_;
+  Reservation scratch_;
+};
 
 }  // namespace kvd::ops

@@ -41,7 +41,7 @@ enum class Type : int {
   float64 = 11,
   bfloat16 = 16,
 };
-enum class Presence : int { required = 0, optional = 1 };
+enum class Presence : int { variadic = 2 };
 enum class Optimization : int { none = 0, all = 99 };
 // NOLINTEND(performance-enum-size)
 
@@ -147,10 +147,10 @@ struct CustomOp {
   Presence (*GetInputCharacteristic)(const OrtCustomOp*, size_t);
   Presence (*GetOutputCharacteristic)(const OrtCustomOp*, size_t);
   int (*GetInputMemoryType)(const OrtCustomOp*, size_t);
-  void* GetVariadicInputMinArity;
-  void* GetVariadicInputHomogeneity;
-  void* GetVariadicOutputMinArity;
-  void* GetVariadicOutputHomogeneity;
+  int (*GetVariadicInputMinArity)(const OrtCustomOp*);
+  int (*GetVariadicInputHomogeneity)(const OrtCustomOp*);
+  int (*GetVariadicOutputMinArity)(const OrtCustomOp*);
+  int (*GetVariadicOutputHomogeneity)(const OrtCustomOp*);
   Status (*CreateKernelV2)(const OrtCustomOp*, const void* api, const OrtKernelInfo*, void**);
   Status (*KernelComputeV2)(void*, OrtKernelContext*);
   void* InferOutputShapeFn;

@@ -22,9 +22,9 @@ struct Piece {
   std::span<const int32_t> pages;
   Index position;
   Index count;
-  Index first_result;        // the first position whose output is wanted
-  float* results;            // where that output goes
-  Index position_shift = 0;  // as in Row
+  Index first_result;         // the first position whose output is wanted
+  float* results;             // where that output goes
+  Index position_offset = 0;  // as in Row
 
   [[nodiscard]] Index end() const { return position + count; }
 };

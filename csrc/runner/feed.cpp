@@ -103,7 +103,7 @@ double Feed::value(const signature::Input& input, Place place) const {
       return piece.pages.empty() ? 0 : get<float>(token(), place.feature);
     case Role::positions:
       return plus_offset(std::min(piece.position + place.token, signature.max_length - 1) +
-                         piece.position_shift);
+                         piece.position_offset);
     case Role::mask:
       return sees(input, place) ? input.visible : input.blocked;
     case Role::has_past:
@@ -122,7 +122,7 @@ double Feed::value(const signature::Input& input, Place place) const {
           std::clamp<Index>(piece.first_result - piece.position, 0, piece.count - 1));
     case Role::capacity:
       return plus_offset(bank != nullptr ? bank->columns : 0);
-    case Role::zeros:
+    default:  // zeros, or a role of the paged layout
       break;
   }
   return 0;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/platform.h"
 #include "device/device.h"
 #include "ops/domain.h"
 

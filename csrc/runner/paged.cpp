@@ -5,6 +5,8 @@
 namespace kvd {
 namespace {
 
+using signature::Role;
+
 // The rows of a step, packed as the graph takes them.
 struct Packed {
   Index table_width;
@@ -17,7 +19,7 @@ struct Packed {
     for (Index i = 0; i < count; ++i) {
       if (i >= count - row.results) logit_rows.push_back(static_cast<int32_t>(ids.size()));
       ids.push_back(row.tokens[i]);
-      positions.push_back(static_cast<int32_t>(row.position_shift + row.position + i));
+      positions.push_back(static_cast<int32_t>(row.position_offset + row.position + i));
     }
     cumulative_lengths.push_back(static_cast<int32_t>(ids.size()));
     past_lengths.push_back(static_cast<int32_t>(row.position));
@@ -26,24 +28,48 @@ struct Packed {
     bounds[0] = std::max(bounds[0], static_cast<int32_t>(count));
     bounds[1] = std::max(bounds[1], static_cast<int32_t>(row.position + count));
   }
-};
 
-HostInput input(const char* name, std::vector<int32_t>& list, std::vector<Index> shape = {}) {
-  if (shape.empty()) shape = {std::ssize(list)};
-  return {name, ort::Type::int32, std::move(shape), std::as_writable_bytes(std::span(list))};
-}
+  HostInput input(const signature::Input& given) {
+    std::vector<int32_t>& values = of(given.role);
+    std::vector<Index> shape{std::ssize(values)};
+    if (given.role == Role::page_table) shape = {std::ssize(past_lengths), table_width};
+    return {given.name.c_str(), ort::Type::int32, shape, std::as_writable_bytes(std::span(values))};
+  }
+
+  std::vector<int32_t>& of(Role role) {
+    switch (role) {
+      case Role::ids:
+        return ids;
+      case Role::positions:
+        return positions;
+      case Role::row_starts:
+        return cumulative_lengths;
+      case Role::past_length:
+        return past_lengths;
+      case Role::page_table:
+        return page_table;
+      case Role::result_rows:
+        return logit_rows;
+      case Role::bounds:
+        return bounds;
+      default:
+        fail(Fault::model, "A paged graph cannot take an input with that role.");
+    }
+  }
+};
 
 }  // namespace
 
-PagedRunner::PagedRunner(std::shared_ptr<Graph> graph, std::vector<CacheSpec> caches, Sizes sizes,
-                         std::optional<GpuPaging> gpu)
-    : Runner(graph->device(), sizes),
-      graph_(std::move(graph)),
-      specs_(std::move(caches)),
-      gpu_(gpu) {
+PagedRunner::PagedRunner(signature::Signature signature, Sizes sizes, Index page_tokens,
+                         Index max_batch)
+    : Runner(signature.call.graph->device(), sizes),
+      signature_(std::move(signature)),
+      graph_(*signature_.call.graph),
+      page_tokens_(page_tokens),
+      max_batch_(max_batch) {
   // The rows that pad a captured batch write to one more page, which no sequence has.
-  const Index pages = sizes.pages + (graph_->captures() ? 1 : 0);
-  for (const CacheSpec& cache : specs_) {
+  const Index pages = sizes.pages + (graph_.captures() ? 1 : 0);
+  for (const signature::Cache& cache : signature_.caches) {
     std::vector<Index> shape{pages};
     shape.insert(shape.end(), cache.shape.begin(), cache.shape.end());
     const Index page_bytes = ort::elements(cache.shape) * ort::size_of(cache.type);
@@ -56,40 +82,33 @@ PagedRunner::PagedRunner(std::shared_ptr<Graph> graph, std::vector<CacheSpec> ca
 }
 
 bool PagedRunner::forward(std::span<const Row> rows) {
+  const bool is_gpu = !device().is_host();
   Packed step{0};
   for (const Row& row : rows) {
-    // Our own attention op checks these. A provider's clamps them without a word, or does worse.
-    if (gpu_) check_pages(row, gpu_->page_tokens, gpu_->max_length);
+    // Our own attention checks these. A provider's clamps them without a word, or does worse.
+    if (is_gpu) check_pages(row, page_tokens_, signature_.max_length);
     step.table_width = std::max(step.table_width, std::ssize(row.pages));
   }
-  const bool captured = gpu_ && graph_->captures() && std::ranges::all_of(rows, &Row::decodes);
-  if (captured) step.table_width = ceil_div(gpu_->max_length, gpu_->page_tokens);
+  const bool captured = graph_.captures() && std::ranges::all_of(rows, &Row::decodes);
+  if (captured) step.table_width = ceil_div(signature_.max_length, page_tokens_);
   for (const Row& row : rows) step.add(row);
 
   int kind = Graph::kAnyShapes;
   if (captured) {
-    kind = static_cast<int>(graph_->bucket(std::ssize(rows), gpu_->max_batch));
+    kind = static_cast<int>(graph_.bucket(std::ssize(rows), max_batch_));
     const Row padding{{0}, 0, {static_cast<int32_t>(sizes().pages)}, 1, nullptr};
     while (std::ssize(step.past_lengths) < kind) step.add(padding);
-    step.bounds[1] = static_cast<int32_t>(gpu_->max_length);
+    step.bounds[1] = static_cast<int32_t>(signature_.max_length);
   }
-  if (gpu_ && step.logit_rows.empty()) step.logit_rows = {0};
+  if (is_gpu && step.logit_rows.empty()) step.logit_rows = {0};
 
-  std::vector inputs{
-      input("input_ids", step.ids),
-      input("position_ids", step.positions),
-      input("cumulative_lengths", step.cumulative_lengths),
-      input("past_lengths", step.past_lengths),
-      input("page_table", step.page_table, {std::ssize(step.past_lengths), step.table_width}),
-      input("logit_rows", step.logit_rows),
-  };
-  if (gpu_ && gpu_->bounds) inputs.push_back(input("attention_metadata", step.bounds));
-
+  std::vector<HostInput> inputs;
+  for (const signature::Input& given : signature_.call.inputs) inputs.push_back(step.input(given));
   const ort::Value logits = device().view(device_logits(), ort::Type::float32,
                                           {std::ssize(step.logit_rows), sizes().width});
   ort::Bindings outputs = presents_;
-  outputs.add("logits", logits.get());
-  graph_->run(kind, inputs, pasts_, outputs);
+  outputs.add(signature_.call.output.c_str(), logits.get());
+  graph_.run(kind, inputs, pasts_, outputs);
   return true;
 }
 

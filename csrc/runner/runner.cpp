@@ -19,8 +19,8 @@ Index count_results(std::span<const Row> rows, Index most) {
     const Index last = std::numeric_limits<int32_t>::max() - count;
     require(0 <= row.position && row.position <= last, Fault::request,
             "A row cannot start at position ", row.position, ".");
-    require(0 <= row.position_shift && row.position_shift <= last - row.position, Fault::request,
-            "A row's positions cannot be shifted by ", row.position_shift, ".");
+    require(0 <= row.position_offset && row.position_offset <= last - row.position, Fault::request,
+            "A row's positions cannot be shifted by ", row.position_offset, ".");
     results += row.results;
   }
   require(results <= most, Fault::request, "A step asks for ", results,

@@ -18,8 +18,8 @@ struct Row {
   Index position;
   std::vector<int32_t> pages;
   Index results;
-  const Sampler* sampler;    // draws from the last result, unless it is null
-  Index position_shift = 0;  // is added to the position ids, and moves nothing in the cache
+  const Sampler* sampler;     // draws from the last result, unless it is null
+  Index position_offset = 0;  // is added to the position ids, and moves nothing in the cache
 
   [[nodiscard]] bool decodes() const { return tokens.size() == 1 && results == 1; }
 };
@@ -48,6 +48,7 @@ class Runner {
   [[nodiscard]] float* logits() const { return logits_.data<float>(); }
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
 
+  [[nodiscard]] size_t caches() const { return caches_.size(); }
   // How many KV buffers were ever allocated, and their size in all.
   [[nodiscard]] Index kv_allocations() const { return kv_allocations_; }
   [[nodiscard]] size_t kv_bytes() const { return kv_bytes_; }

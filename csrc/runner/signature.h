@@ -1,4 +1,4 @@
-// How to call a foreign export. kvdecode/graphs/signature.py says what each field means.
+// How to call a graph. kvdecode/graphs/signature.py says what each field means.
 #pragma once
 
 #include <cstdint>
@@ -29,9 +29,13 @@ enum class Role : uint8_t {
   first_result,
   capacity,
   zeros,
+  row_starts,
+  page_table,
+  result_rows,
+  bounds,
 };
 
-enum class Layout : uint8_t { shared, growing, rolling, scattered, none };
+enum class Layout : uint8_t { paged, shared, growing, rolling, scattered, none };
 
 struct Input {
   std::string name;

@@ -20,7 +20,7 @@ from kvdecode.context.saved import Saved
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
-from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.pages import Namespace, TokenSequence
 from kvdecode.engine.prompts import Prompts, is_chat
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.forks import on_fork, refuse_forked
@@ -251,7 +251,7 @@ class Context:
 
     def _begin_reply(self, params: SamplingParams, streaming: bool) -> _Reply:
         self._prompts.check_takes_ids()
-        if params.cache_salt not in (None, self._sequence.salt):
+        if params.cache_salt not in (None, self._sequence.namespace.salt):
             raise RequestError(
                 "A context has one cache_salt from its start, because appending fills the cache. "
                 "Give it to llm.context or llm.restore."
@@ -294,7 +294,7 @@ def restore(loop: Loop, prompts: Prompts, path: Path, salt: str | None) -> Conte
         )
     prompts.check_length(len(saved.token_ids))
     if saved.embeddings is None:
-        sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)), salt=salt)
+        sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)), Namespace(salt))
     else:
         sequence = TokenSequence(as_embeddings(saved.embeddings, runner.hidden_size))
 

@@ -16,7 +16,7 @@ from kvdecode.context.conversation import Conversation
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.files.atomic import atomic_file
 from kvdecode.params import Message
-from kvdecode.runtime import dtype_named
+from kvdecode.weights.formats import dtype_named
 
 FORMAT = "kvdecode-context"
 VERSION = 1

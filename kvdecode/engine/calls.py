@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
-from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.pages import Namespace, TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
@@ -36,7 +36,7 @@ def request(
     if choice not in (None, "none"):
         calling = Calling.read(prompts.tokenizer, tools, choice, parallel)
     ids = prompts.started(prompts.encode(prompt, tools, template_args))
-    sequence = TokenSequence(ids, salt=params.cache_salt)
+    sequence = TokenSequence(ids, Namespace(params.cache_salt))
     return Generation(prompts, sequence, params, outbox, streaming=streaming, calling=calling)
 
 

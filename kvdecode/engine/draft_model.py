@@ -50,7 +50,7 @@ class Shadow:
 class DraftModel:
     def __init__(self, runner: Runner, target: Runner, prefix_cache: bool) -> None:
         self.runner = runner
-        self.pool = PagePool(runner.limits, runner.copy_page, prefix_cache)
+        self.pool = PagePool(runner, prefix_cache)
         self.price = _relative_cost(runner, target)
         self._vocab_size = min(runner.vocab_size, target.vocab_size)
         self._tally = _Tally(2.4, 3)
@@ -58,7 +58,7 @@ class DraftModel:
 
     def follow(self, task: Generation) -> Shadow:
         """A new request starts from the record of those before it."""
-        return Shadow(_Tally(3 * self._tally.chance, 3), TokenSequence([], salt=task.sequence.salt))
+        return Shadow(_Tally(3 * self._tally.chance, 3), TokenSequence([], task.sequence.namespace))
 
     def earn(self) -> None:
         self._credit += _ALLOWANCE
@@ -117,13 +117,12 @@ class DraftModel:
                 self._give_up(shadow)
                 continue
             budget -= end - start
-            fed, draws = sequence.tokens[start:end], end == length
-            drawer = sampler if draws else None
-            rows[shadow] = (fed, start, sequence.pages, int(draws), drawer, sequence.position_shift)
+            draws = end == length
+            rows[shadow] = sequence.row(end, int(draws), sampler if draws else None)
 
         drew = {}
         for (shadow, row), token in zip(rows.items(), self._run([*rows.values()]), strict=True):
-            fed, _, _, results, _, _ = row
+            fed, results = row.tokens, row.results
             if token is None or (results and not 0 <= token < self._vocab_size):
                 self._give_up(shadow)
                 continue
@@ -152,7 +151,7 @@ def _relative_cost(runner: Runner, target: Runner) -> float:
     try:
         for timed in [runner, target] * 6:
             start = perf_counter()
-            timed.step([([0], 0, [0], 1, None, 0)])
+            timed.step([Row([0], 0, [0], 1)])
             best[timed] = min(best[timed], perf_counter() - start)
     except (KVDecodeError, MemoryError):
         return 1

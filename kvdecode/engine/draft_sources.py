@@ -7,6 +7,7 @@ from collections.abc import Callable
 from kvdecode.engine.draft_model import DraftModel
 from kvdecode.engine.speculation import Speculator
 from kvdecode.errors import ModelError
+from kvdecode.graphs.signature import Signature
 from kvdecode.loading import Loaded
 
 
@@ -17,7 +18,7 @@ def open_speculator(
     prefix_cache: bool,
 ) -> Speculator | None:
     """None, with a warning, if the model cannot check a draft for less than decoding it."""
-    if not _checks_drafts(target):
+    if not _checks_drafts(target.runner.signature):
         warnings.warn(
             "speculate is ignored: this export cannot give the logits of several new tokens over "
             "its past in one run, as it would one by one. Load the model's checkpoint instead.",
@@ -40,11 +41,9 @@ def open_speculator(
     return Speculator(target.runner, DraftModel(draft.runner, target.runner, prefix_cache))
 
 
-def _checks_drafts(loaded: Loaded) -> bool:
-    if (signature := loaded.signature) is None:
-        return True
+def _checks_drafts(signature: Signature) -> bool:
     return (
-        signature.layout in ("shared", "growing")
+        signature.layout in ("paged", "shared", "growing")
         and signature.continues_with_many
         and not signature.shares_scales
         and not (signature.call.last_only or signature.call.fixed_tokens or signature.hidden_size)

@@ -7,7 +7,7 @@ from collections import deque
 
 from kvdecode import runtime
 from kvdecode.engine.ending import Ending
-from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.pages import Namespace, TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.sampling import make_sampler
 from kvdecode.engine.task import Logits, Task, shifted_out
@@ -63,7 +63,9 @@ class Generation(Task):
         self._prompt = prompt.copy()
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         source = source_of(params, calling)
-        self._grammar = None if source is None else prompts.grammars.compile(source, sequence.salt)
+        self._grammar = (
+            None if source is None else prompts.grammars.compile(source, sequence.namespace.salt)
+        )
         self._ending = Ending.of(params, prompts, len(prompt), shifts=shifts, guided=bool(source))
         self._rules = prompts.bans.asked(params), prompts.bans.inherited(params, len(prompt))
         self._shown = frozenset(calling.tags.values() if calling else ())
@@ -96,7 +98,7 @@ class Generation(Task):
         """Another request with this prompt, which need not be rendered and tokenized again."""
         return Generation(
             self._prompts,
-            TokenSequence(self._prompt.copy(), salt=params.cache_salt),
+            TokenSequence(self._prompt.copy(), Namespace(params.cache_salt)),
             params,
             self._outbox,
             streaming=self._streaming,

@@ -29,9 +29,8 @@ class Loop:
     ) -> None:
         self.runner = runner
         self.speculator = speculator
-        limits = runner.limits
-        self.pool = PagePool(limits, runner.copy_page, prefix_cache)
-        self.scheduler = Scheduler(limits, self.pool)
+        self.pool = PagePool(runner, prefix_cache)
+        self.scheduler = Scheduler(runner.limits, self.pool)
         self._lock = StepLock()
         self._arrivals: deque[Task] = deque()
         self._notes: deque[Callable[[], None]] = deque()
@@ -174,7 +173,7 @@ class Loop:
         try:
             for task, row, token in zip(tasks, rows, tokens, strict=True):
                 self._record(task, row, token, first)
-                first += row[3]
+                first += row.results
         except BaseException:
             self._recover()
             raise
@@ -209,7 +208,7 @@ class Loop:
                     speculator.review(draft, self._check(task, row, first))
                 else:
                     self._record(task, row, token, first)
-                first += row[3]
+                first += row.results
         except BaseException:
             self._recover()
             raise
@@ -220,11 +219,11 @@ class Loop:
 
         Returns how many were. The rest is never counted as cached, and is simply overwritten.
         """
-        fed, position, pages, _, _, shift = row
+        fed, position = row.tokens, row.position
         for i, given in enumerate(fed):
             logits = self.runner.logits[first + i]
             token = runtime.NO_TOKEN if task.sampler is None else task.sampler.draw(logits)
-            self._record(task, ([given], position + i, pages, 1, None, shift), token, first + i)
+            self._record(task, Row([given], position + i, row.pages, 1), token, first + i)
             right = i + 1 < len(fed) and task.sequence.tokens[position + i + 1 :] == [fed[i + 1]]
             if not right or task.finish_reason is not None:
                 break
@@ -232,7 +231,7 @@ class Loop:
         return i + right
 
     def _record(self, task: Task, row: Row, token: int, first: int) -> None:
-        fed, sequence = len(row[0]), task.sequence
+        fed, sequence = len(row.tokens), task.sequence
         self._computed += fed
         if token == runtime.UNSOUND:
             self._finish(task, "error", self._diagnose(row))
@@ -240,7 +239,7 @@ class Loop:
         self.pool.advance(sequence, fed)
         length = len(sequence.tokens)
         try:
-            reason = task.record(token, self.runner.logits, first, row[3])
+            reason = task.record(token, self.runner.logits, first, row.results)
         except Exception as error:
             self._finish(task, "error", _detached(error))
             return
@@ -249,12 +248,12 @@ class Loop:
             self._finish(task, reason)
 
     def _diagnose(self, row: Row) -> NumericsError:
-        fed, position, pages, *_ = row
-        cache = self.runner.first_bad_cache(pages, position + len(fed))
+        end = row.position + len(row.tokens)
+        cache = self.runner.first_bad_cache(row.pages, end)
         where = f"The first cache to go bad is {cache}" if cache else "The KV cache is finite"
         return NumericsError(
             f"The model's logits are NaN, infinite or all the same by position "
-            f"{position + len(fed) - 1}. {where}. Try a wider precision or kv_dtype, and check "
+            f"{end - 1}. {where}. Try a wider precision or kv_dtype, and check "
             "that the model's files are whole."
         )
 

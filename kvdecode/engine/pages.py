@@ -2,16 +2,26 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
+from typing import NamedTuple
 
-from kvdecode.runtime import Limits
+from kvdecode.runtime import Row, Runner, Sampler
+
+
+class Namespace(NamedTuple):
+    """All that makes equal tokens give other KV, or must keep them apart. It seeds page digests."""
+
+    salt: str | None = None
+    position_offset: int = 0
+    """`PagePool.classify` keeps it true to the sequence's length."""
 
 
 @dataclass(slots=True, eq=False)
 class TokenSequence:
     tokens: list[int]
+    namespace: Namespace = Namespace()  # noqa: RUF009 (a tuple)
     cached: int = 0
     """How many of the tokens have their KV in `pages`."""
     pages: list[int] = field(default_factory=list)
@@ -19,27 +29,22 @@ class TokenSequence:
     """For full pages: a hash of the page's tokens and of all before them. Filled on demand."""
     private: bool = False
     """Its KV came from a file, so other requests must not find it."""
-    salt: str | None = None
-    """It shares pages only with sequences that have the same one."""
-    position_shift: int = 0
-    """That of the rows that made its KV. `PagePool.classify` keeps it true to the length."""
 
-    def namespace(self) -> bytes:
-        """The seed of its digests: all that keeps equal tokens from sharing a page."""
-        return blake2b(ascii((self.salt, self.position_shift)).encode()).digest()
+    def row(self, end: int, results: int, sampler: Sampler | None) -> Row:
+        """The row that feeds it from what is cached up to `end`."""
+        start, offset = self.cached, self.namespace.position_offset
+        return Row(self.tokens[start:end], start, self.pages, results, sampler, offset)
 
 
 class PagePool:
     """Pages are shared until written. A full page stays findable until its memory is needed."""
 
-    def __init__(
-        self, limits: Limits, copy: Callable[[int, int], None], prefix_cache: bool
-    ) -> None:
-        self.count = limits.pages
-        self.page_tokens = limits.page_tokens
-        self._max_length = limits.max_length
-        self._short_length = limits.short_length or limits.max_length
-        self._copy = copy
+    def __init__(self, runner: Runner, prefix_cache: bool) -> None:
+        self.count = runner.limits.pages
+        self.page_tokens = runner.limits.page_tokens
+        self.ceiling = runner.signature.ceiling
+        self._position_offset = runner.signature.position_offset
+        self._copy = runner.copy_page
         self._prefix_cache = prefix_cache
         self._holders: dict[int, int] = {}
         self._untouched = 0
@@ -59,17 +64,11 @@ class PagePool:
         return len(self._idle)
 
     def classify(self, sequence: TokenSequence) -> None:
-        """Drop the KV of a sequence that has become long, or short again. Call it before a feed."""
-        shift = self._short_length if len(sequence.tokens) > self._short_length else 0
-        if shift != sequence.position_shift:
+        """Drop the KV of a sequence whose length has changed its namespace, before a feed."""
+        offset = self._position_offset(len(sequence.tokens))
+        if offset != sequence.namespace.position_offset:
             self.invalidate(sequence, 0)
-            sequence.position_shift = shift
-
-    def ceiling(self, length: int) -> int:
-        """How far a sequence of this length can grow and keep its KV."""
-        if length > self._short_length:
-            return self._max_length
-        return min(self._short_length, self._max_length)
+            sequence.namespace = sequence.namespace._replace(position_offset=offset)
 
     def reuse(self, sequence: TokenSequence, limit: int) -> None:
         """Take over indexed pages that continue the sequence, up to `limit` tokens."""
@@ -165,8 +164,8 @@ class PagePool:
             return b""
         for start in range(len(digests) * size, (index + 1) * size, size):
             tokens = array("i", sequence.tokens[start : start + size]).tobytes()
-            before = digests[-1] if digests else sequence.namespace()
-            digests.append(blake2b(before + tokens, digest_size=32).digest())
+            before = digests[-1] if digests else _digest(ascii(sequence.namespace).encode())
+            digests.append(_digest(before + tokens))
         return digests[index]
 
     def _allocate(self) -> int:
@@ -201,3 +200,7 @@ class PagePool:
         # Last first, so that a prefix outlives its continuations.
         while len(sequence.pages) > index:
             self._drop(sequence.pages.pop())
+
+
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=32).digest()

@@ -67,8 +67,7 @@ class Scheduler:
                 spare_results -= results - 1
             sampler = task.sampler if end == task.end else None
             tasks.append(task)
-            fed = sequence.tokens[start:end]
-            rows.append((fed, start, sequence.pages, results, sampler, sequence.position_shift))
+            rows.append(sequence.row(end, results, sampler))
         return tasks, rows
 
     def reserve(self, sequence: TokenSequence, length: int) -> bool:
@@ -89,8 +88,9 @@ class Scheduler:
         del draft[self.pool.ceiling(task.end) - task.end :]
         while draft and not self.pool.reserve(task.sequence, task.end + len(draft)):
             draft.pop()
-        fed, position, pages, _, _, shift = row
-        return (fed + draft, position, pages, 1 + len(draft), None, shift) if draft else row
+        if not draft:
+            return row
+        return row._replace(tokens=row.tokens + draft, results=1 + len(draft), sampler=None)
 
     def trim(self, tasks: Iterable[Task]) -> None:
         """Free the pages that only drafts needed."""

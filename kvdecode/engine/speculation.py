@@ -83,8 +83,9 @@ class Speculator:
         """The requests that decode now. One that has ended, waits or has shifted is forgotten."""
         model, before = self.model, self._requests
         self._requests, requests = {}, {}
-        for task, (fed, start, _, results, _, _) in zip(tasks, rows, strict=True):
-            if isinstance(task, Generation) and len(fed) == results == task.end - start == 1:
+        for task, row in zip(tasks, rows, strict=True):
+            decodes = len(row.tokens) == row.results == task.end - row.position == 1
+            if decodes and isinstance(task, Generation):
                 key = (task.id, task.shifted)
                 if key not in before:
                     shadow = None if model is None else model.follow(task)
@@ -115,8 +116,8 @@ class Speculator:
             offers.append(offer)
             sources.append((task, source))
 
-        fed = sum(len(row[0]) for row in rows)
-        spare = min(limits.step_tokens - fed, limits.step_results - sum(row[3] for row in rows))
+        fed = sum(len(row.tokens) for row in rows)
+        spare = min(limits.step_tokens - fed, limits.step_results - sum(r.results for r in rows))
         lengths = draft_lengths(offers, fed, self.cheap_rows, spare)
         drafts: dict[Task, Draft] = {}
         orders = []

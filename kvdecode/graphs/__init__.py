@@ -11,7 +11,8 @@ from kvdecode.errors import DeviceError
 from kvdecode.files import Source, cached, recall, remember
 from kvdecode.graphs import manifest
 from kvdecode.graphs.manifest import GpuTarget
-from kvdecode.weights.built_record import PRECISIONS, RECORD_FILE, BuiltRecord, check_precision_name
+from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord, check_precision_name
+from kvdecode.weights.formats import PRECISIONS
 
 
 def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> Path:
@@ -65,7 +66,7 @@ def _local_record(source: Source, precision: str) -> BuiltRecord | None:
 def _stored_precision(source: Source) -> str:
     origin = source.origin()
     known = recall({"precision of": origin.model}).get(origin.version)
-    if known in PRECISIONS:
+    if known in [*PRECISIONS]:
         return str(known)
     from kvdecode.weights import readers
 

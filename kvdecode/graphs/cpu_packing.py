@@ -10,15 +10,8 @@ Outputs are zero-padded to tiles of 16 columns, and inputs to blocks of 32:
 In a block, [g][c][j] is input 4g + j of column c. An int8 byte holds that value plus 128. An int4
 byte holds it plus 8 in its low nibble, and input 16 + 4g + j in its high one.
 
-Weights that were quantised elsewhere keep their values in formats such as int4_wide, whose blocks
-have another header in place of the fp16 scales:
-
-    wide         16 fp32 scales
-    shifted      16 fp32 scales, 16 int8 zeros
-    split        two such headers, each for 16 inputs
-
-An integer format's name may end in _fine. Its bytes are the same, but the kernels round their
-inputs to 15 bits and not to 8, in two passes.
+A block's header is its scales, and then its zero points if the format has them. With groups of 16
+it has two headers. Weights that were quantised elsewhere keep their values in such formats.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,27 +21,27 @@ import numpy as np
 
 from kvdecode.errors import ModelError
 from kvdecode.weights.base import Weights
-from kvdecode.weights.rows import BLOCK, FLOATS, Array, Rows, combined, padded, slabs
+from kvdecode.weights.formats import BLOCK, FP16, FP32, Format
+from kvdecode.weights.rows import Array, Rows, combined, padded, slabs
 
 TILE = 16
 
 
-def pack(rows: Rows, format: str) -> Array:
+def pack(rows: Rows) -> Array:
     """Lay rows out as whole tiles, and return their bytes."""
-    values = padded(rows.values, TILE, BLOCK)
+    format, values = rows.format, padded(rows.values, TILE, BLOCK)
     tiles = len(values) // TILE
-    if rows.scales is None:
-        values = np.ascontiguousarray(values, FLOATS[format])
-        lanes = values.view(np.uint16 if format == "fp16" else np.uint32)
+    if not format.is_integer:
+        lanes = np.ascontiguousarray(values).view(np.uint16 if format == FP16 else np.uint32)
         return _by_column(lanes, tiles).reshape(-1)
 
-    if format.startswith("int4"):
+    if format.bits == 4:
         halves = (values + 8).view(np.uint8).reshape(len(values), -1, 2, BLOCK // 2)
         values = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(values), -1)
     else:
         values = values.view(np.uint8) ^ 0x80
     fields = [field for field in (rows.scales, rows.zeros) if field is not None]
-    parts = 2 if "_split" in format else 1
+    parts = BLOCK // format.group
     headers = np.concatenate([_by_column(padded(f, TILE, parts), tiles) for f in fields], axis=2)
     headers = headers.reshape(tiles, headers.shape[1] // parts, -1)
     lanes = _by_column(np.ascontiguousarray(values).view(np.uint32), tiles)
@@ -69,12 +62,12 @@ def fuse(parts: Sequence[Array], gated: bool) -> Array:
     return np.concatenate(halves, axis=1).reshape(-1, *rest)
 
 
-def fused_format(weights: Weights, names: Sequence[str]) -> str:
+def fused_format(weights: Weights, names: Sequence[str]) -> Format:
     formats = {weights.format(name) for name in names}
     if len(formats) == 1:
         return formats.pop()
-    if formats <= FLOATS.keys():
-        return "fp32"
+    if not any(format.is_integer for format in formats):
+        return FP32
     raise ModelError(f"{', '.join(names)} are not quantised alike. Build the model again.")
 
 
@@ -84,10 +77,11 @@ def packed_slabs(
     """Yield the fused matrix's bytes in order, each piece with the number of values it took."""
     format = fused_format(weights, names)
     for parts in _gated_slabs(weights, names) if gated else _stacked_slabs(weights, names):
-        dtype = FLOATS.get(format, np.dtype(np.int8))
-        alike = [replace(part, values=part.values.astype(dtype, copy=False)) for part in parts]
+        alike = [
+            replace(p, format=format, values=np.asarray(p.values, format.dtype)) for p in parts
+        ]
         rows = combined(alike, lambda arrays: fuse(arrays, gated))
-        yield pack(rows, format), sum(part.values.size for part in parts)
+        yield pack(rows), sum(part.values.size for part in parts)
 
 
 def _gated_slabs(weights: Weights, names: Sequence[str]) -> Iterator[list[Rows]]:

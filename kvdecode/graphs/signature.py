@@ -1,9 +1,15 @@
-"""How to call a foreign export: what each input means, and how its caches grow."""
+"""How to call a graph, built or probed: what each input means, and what state each layer keeps."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias, TypeVar
 
-Axis: TypeAlias = int | Literal["batch", "new", "total"]
+from msgspec import Meta
+
+T = TypeVar("T")
+Size: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 31)]
+"""Memory is sized by a stored signature before its graph can contradict it."""
+
+Axis: TypeAlias = Size | Literal["batch", "new", "total", "any"]
 """A fixed size, or: the sequences in a run, the tokens fed, the columns that attention sees."""
 
 Role: TypeAlias = Literal[
@@ -18,11 +24,17 @@ Role: TypeAlias = Literal[
     "first_result",  # the index, among the tokens fed, of the first whose output is needed
     "capacity",  # the columns of the past
     "zeros",
+    # The paged layout packs its sequences end to end, and has these too:
+    "row_starts",  # where each sequence's tokens start, and where the last one's end
+    "page_table",
+    "result_rows",  # the tokens whose output is needed
+    "bounds",  # the most tokens that a sequence feeds, and that it holds
 ]
 
-Layout: TypeAlias = Literal["shared", "growing", "rolling", "scattered", "none"]
+Layout: TypeAlias = Literal["paged", "shared", "growing", "rolling", "scattered", "none"]
 """How the present relates to the past.
 
+paged      one buffer of pages is both, and a table says which belong to each sequence
 shared     one max-length buffer is both, with a sequence's tokens from column 0
 growing    the present is the past and then the new tokens; batches are padded on the left
 rolling    both have `window` columns, padded on the left; a run drops `new_length` columns
@@ -31,6 +43,7 @@ none       there is no cache
 """
 
 _RUNNERS = {
+    "paged": "paged",
     "shared": "shared",
     "growing": "alternating",
     "rolling": "static",
@@ -57,13 +70,26 @@ class Input:
 
 @dataclass(frozen=True, kw_only=True)
 class Cache:
+    """State that grows with its sequence."""
+
     past: str
     present: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     """For one sequence and one token. The batch axis may have the heads folded into it."""
     batch_axis: int | None
     time_axis: int
+    window: int | None = None
+    """If it is known that only so many of the latest tokens are read."""
+
+    def page_shape(self, tokens: T) -> tuple[int | T, ...]:
+        """In the paged layout. Where keys and values share a cache, it is laid out for the CPU's
+        kernels, as csrc/kernels/attention.h describes.
+        """
+        if len(self.shape) < 4:
+            return tokens, *self.shape[1:]
+        *_, heads, size = self.shape
+        return heads, 2, 32 * (size + -size % 16 + 4 * (self.dtype == "int8"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,12 +114,13 @@ class Signature:
     call: Call
     start: Call | None = None
     """For a two-file decoder: the graph that starts a sequence. It has presents but no pasts."""
-    width: int
-    max_length: int
+    width: Size
+    max_length: Size
     why_limited: str = ""
     """If the model has more positions than `max_length`: why they cannot be used, and the cure."""
-    short_length: int | None = None
-    """With LongRoPE: a longer sequence has this added to its positions."""
+    switch: Size | None = None
+    """A longer sequence has other results at every position, as with LongRoPE. The graph is told
+    so by having this added to its positions."""
     window: int = 0
     """The fixed number of columns in the past, for "rolling" and "scattered"."""
     least_past: int = 0
@@ -113,8 +140,29 @@ class Signature:
     def runner(self) -> str:
         return _RUNNERS[self.layout]
 
+    def position_offset(self, length: int) -> int:
+        return self.switch if self.switch and length > self.switch else 0
+
+    def ceiling(self, length: int) -> int:
+        """How far a sequence of this length can grow and keep its state."""
+        return (
+            min(self.switch, self.max_length)
+            if self.switch and length <= self.switch
+            else self.max_length
+        )
+
     @property
     def hidden_size(self) -> int | None:
         """The width of the rows that the graph takes, if it takes no ids."""
         sizes = [given.axes[-1] for given in self.call.inputs if given.role == "hidden"]
         return int(sizes[0]) if sizes else None
+
+
+PAGED_INPUTS: tuple[Input, ...] = (
+    Input(name="input_ids", role="ids", dtype="int32", axes=("new",)),
+    Input(name="position_ids", role="positions", dtype="int32", axes=("new",)),
+    Input(name="cumulative_lengths", role="row_starts", dtype="int32", axes=("any",)),
+    Input(name="past_lengths", role="past_length", dtype="int32", axes=("batch",)),
+    Input(name="page_table", role="page_table", dtype="int32", axes=("batch", "any")),
+    Input(name="logit_rows", role="result_rows", dtype="int32", axes=("any",)),
+)

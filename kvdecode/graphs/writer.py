@@ -1,4 +1,4 @@
-"""What every device's graph has in common: nodes, a file of weights, and a manifest."""
+"""What every back end's graph has in common: nodes, a file of weights, and a manifest."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,25 +9,16 @@ from typing import Any, BinaryIO
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from kvdecode.graphs.manifest import WEIGHTS_FILE, Manifest
-from kvdecode.models.spec import HEAD
+from kvdecode.graphs.manifest import WEIGHTS_FILE, KvDtype, Manifest, graph_file
+from kvdecode.graphs.signature import Cache, Call, Input, Layout, Signature
+from kvdecode.models.modules import Linear
+from kvdecode.models.rotary import Rotary
+from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.progress import progress
 from kvdecode.weights.base import Weights
 from kvdecode.weights.rows import Array
 
-Dimensions = Sequence[str | int]
-
 _ALIGNMENT = 4096
-
-# ONNX Runtime shares buffers between dimensions of one name, so only equal sizes share a name.
-PAGED_INPUTS: Mapping[str, Dimensions] = {
-    "input_ids": ["tokens"],
-    "position_ids": ["tokens"],
-    "cumulative_lengths": ["rows_plus_one"],
-    "past_lengths": ["rows"],
-    "page_table": ["rows", "pages_per_row"],
-    "logit_rows": ["results"],
-}
 
 
 class GraphWriter:
@@ -38,35 +29,28 @@ class GraphWriter:
         self.advance = advance
         """Call it with each count of matrix values that has been written."""
         self.initializers: dict[str, TensorProto] = {}
+        self.nodes: list[NodeProto] = []
+        self.rotaries: list[Rotary] = []
+        """Those that the graph has tables for."""
         self.step_bytes = 0
         self._file = file
-        self._nodes: list[NodeProto] = []
 
     def node(
         self, domain: str, op: str, inputs: list[str], outputs: list[str], /, **fields: Any
     ) -> str:
         node = helper.make_node(op, inputs, outputs, name=outputs[0], domain=domain)
         node.attribute.extend(helper.make_attribute(key, value) for key, value in fields.items())
-        self._nodes.append(node)
+        self.nodes.append(node)
         return outputs[0]
 
-    def bias(self, module: str) -> Array:
-        """A module's bias, without the part of a key's that does not rotate.
+    def matrices(self, modules: Sequence[Linear]) -> list[str]:
+        """Their weights' names. A head that the weights do not hold is the embedding."""
+        return [m.weight if m.weight in self.weights.shapes else EMBEDDING for m in modules]
 
-        That part adds the same to all of a query's scores, so it changes no result. Pythia's is
-        20 times the rest of the key, and would take most of a narrow cache's precision.
-        """
-        values = self.weights.vector(f"{module}.bias")
-        if module.endswith(".key"):
-            layer = self.weights.spec.layers[int(module.split(".")[1])]
-            if layer.rotary is not None and not layer.qk_norm and layer.score_cap is None:
-                turns = np.arange(len(values)) % layer.head_size < 2 * len(layer.rotary)
-                return values * turns
-        return values
-
-    def take_last(self, count: int) -> list[NodeProto]:
-        taken, self._nodes = self._nodes[-count:], self._nodes[:-count]
-        return taken
+    def biases(self, modules: Sequence[Linear]) -> list[Array]:
+        """One for each, or none at all."""
+        biased = (module for module in modules if module.has_bias)
+        return [self.weights.vector(m.bias) * np.resize(m.useful_bias, m.shape[0]) for m in biased]
 
     def constant(self, name: str, values: Array) -> str:
         self.initializers[name] = numpy_helper.from_array(values, name)
@@ -96,53 +80,54 @@ class GraphWriter:
         self.initializers[name] = tensor
         return length
 
-    def save(
-        self,
-        path: Path,
-        step: Mapping[str, Dimensions],
-        results: Dimensions,
-        caches: Mapping[str, Dimensions],
-        kv_dtype: np.dtype[Any],
-    ) -> None:
-        """Write the graph. Each cache is an input `past.NAME` and an output `present.NAME`."""
-
-        def declare(
-            prefix: str, kind: int, shapes: Mapping[str, Dimensions]
-        ) -> list[ValueInfoProto]:
-            return [helper.make_tensor_value_info(prefix + n, kind, s) for n, s in shapes.items()]
-
-        kv = helper.np_dtype_to_tensor_dtype(kv_dtype)
-        logits = {"logits": [*results, self.weights.spec.vocab_size]}
-        graph = helper.make_graph(
-            self._nodes,
-            "decoder",
-            declare("", TensorProto.INT32, step) + declare("past.", kv, caches),
-            declare("", TensorProto.FLOAT, logits) + declare("present.", kv, caches),
-            list(self.initializers.values()),
+    def signature(
+        self, layout: Layout, inputs: Sequence[Input], caches: Sequence[Cache]
+    ) -> Signature:
+        spec = self.weights.spec
+        return Signature(
+            layout=layout,
+            caches=tuple(caches),
+            call=Call(inputs=tuple(inputs), output="logits"),
+            width=spec.vocab_size,
+            max_length=spec.max_length,
+            switch=max((max(rotary.tables()) for rotary in self.rotaries), default=0) or None,
+            continues_with_many=True,
+            batches=True,
         )
-        domains = sorted({"", *(node.domain for node in self._nodes)})
+
+    def save(
+        self, folder: Path, graphs: Mapping[KvDtype, Signature], precision: str, capturable: bool
+    ) -> None:
+        """Write a graph for each signature, and the manifest."""
+        for kv_dtype, signature in graphs.items():
+            graph_file(folder, kv_dtype).write_bytes(self._serialised(signature))
+        spec = self.weights.spec
+        sizes = {name: math.prod(shape) for name, shape in spec.shapes().items()}
+        Manifest(
+            graphs=dict(graphs),
+            precision=precision,
+            fingerprint=self.weights.fingerprint(),
+            parameters=sum(sizes.values()) - (sizes[HEAD] if spec.tied else 0),
+            weight_bytes=self.step_bytes,
+            capturable=capturable,
+        ).write(folder)
+
+    def _serialised(self, signature: Signature) -> bytes:
+        call, caches = signature.call, signature.caches
+        inputs = [_declared(given.name, given.dtype, given.axes) for given in call.inputs]
+        inputs += [_declared(cache.past, cache.dtype, _axes(signature, cache)) for cache in caches]
+        rows = ["any"] if signature.layout == "paged" else ["batch", "any"]
+        outputs = [_declared(call.output, "float32", [*rows, signature.width])]
+        outputs += [_declared(c.present, c.dtype, _axes(signature, c)) for c in caches]
+        graph = helper.make_graph(
+            self.nodes, "decoder", inputs, outputs, [*self.initializers.values()]
+        )
+        domains = sorted({"", *(node.domain for node in self.nodes)})
         opsets = [helper.make_opsetid(domain, 1 if domain else 21) for domain in domains]
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=10, producer_name="kvdecode"
         )
-        path.write_bytes(model.SerializeToString())
-
-    def manifest(self, graphs: dict[str, str], precision: str, head_size: int) -> Manifest:
-        spec = self.weights.spec
-        sizes = {name: math.prod(shape) for name, shape in spec.shapes().items()}
-        return Manifest(
-            graphs=graphs,
-            precision=precision,
-            fingerprint=self.weights.fingerprint(),
-            vocab_size=spec.vocab_size,
-            max_length=spec.max_length,
-            short_length=spec.short_length,
-            layers=len(spec.layers),
-            kv_heads=spec.layers[0].kv_heads,
-            head_size=head_size,
-            parameters=sum(sizes.values()) - (sizes[HEAD] if spec.tied else 0),
-            weight_bytes=self.step_bytes,
-        )
+        return bytes(model.SerializeToString())
 
 
 @contextmanager
@@ -154,3 +139,18 @@ def new_graph(weights: Weights, precision: str, folder: Path) -> Iterator[GraphW
         progress(f"Packing {precision} weights", total) as advance,
     ):
         yield GraphWriter(weights, file, advance)
+
+
+def _axes(signature: Signature, cache: Cache) -> list[str | int]:
+    if signature.layout == "paged":
+        return ["pages", *cache.page_shape("page_tokens")]
+    named = {cache.batch_axis: "batch", cache.time_axis: "cache_tokens"}
+    return [named.get(axis, size) for axis, size in enumerate(cache.shape)]
+
+
+def _declared(name: str, dtype: str, axes: Sequence[str | int]) -> ValueInfoProto:
+    """ONNX Runtime shares buffers between dimensions of one name, so only equal sizes share one."""
+    dims = [f"{name}/{place}" if axis == "any" else axis for place, axis in enumerate(axes)]
+    return helper.make_tensor_value_info(
+        name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), dims
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from kvdecode.errors import ModelError
-from kvdecode.models.spec import Activation
+from kvdecode.models.ops import Activation
 
 T = TypeVar("T")
 

@@ -17,11 +17,29 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Rotary:
-    """The fields of `Layer` that say how it rotates."""
+    """Dimension i of a head turns with dimension `pairs` + i, and any after those stay still.
+
+    With LongRoPE, a long sequence turns otherwise at every position. A graph cannot tell from a
+    chunk how long its sequence is, so the engine adds the short length to a long one's ids.
+    """
 
     frequencies: tuple[float, ...]
+    """Each is exact in float32."""
     scale: float = 1.0
-    long_frequencies: tuple[float, ...] | None = None
+    """Multiplies the cosines and sines."""
+    long: tuple[int, tuple[float, ...]] | None = None
+    """The greatest length that is short, and the frequencies beyond it."""
+
+    @property
+    def pairs(self) -> int:
+        return len(self.frequencies)
+
+    def tables(self) -> dict[int, tuple[float, ...]]:
+        """Frequencies, by the position id that stands for their position 0."""
+        return {0: self.frequencies} | dict([self.long] if self.long else [])
+
+    def at_length(self, tokens: int) -> tuple[float, ...]:
+        return self.long[1] if self.long and tokens > self.long[0] else self.frequencies
 
 
 @dataclass(frozen=True)
@@ -63,11 +81,6 @@ def read_rotary(config: Config, head_size: int, *, partial: bool) -> Rotary:
     if (base := rope.number("rope_theta", 10_000)) <= 1:
         rope.invalid("rope_theta", "greater than 1")
     return scaling(rope, _Waves(base, dimensions))
-
-
-def original_context(config: Config) -> int:
-    """The length that the model was trained on before its positions were stretched."""
-    return _settings(config).count(_ORIGINAL)
 
 
 def _settings(config: Config) -> Config:
@@ -127,7 +140,9 @@ def _longrope(rope: Config, waves: _Waves) -> Rotary:
     )
     scale = math.sqrt(1 + math.log(max(_stretch(rope), 1), context))
     switches = rope.count("max_position_embeddings") > context
-    return Rotary(short, rope.number("attention_factor", scale), long if switches else None)
+    return Rotary(
+        short, rope.number("attention_factor", scale), (context, long) if switches else None
+    )
 
 
 def _stretch(rope: Config) -> float:

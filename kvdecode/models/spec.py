@@ -1,58 +1,56 @@
 """What a model computes and which tensors it needs, in terms that no family owns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
-Shape = tuple[int, ...]
+from kvdecode.models.modules import Linear, Module, Norm, NormKind, Paged, Place, Shape
+from kvdecode.models.ops import Ops, T
+from kvdecode.models.parts import Attention, Mlp, Part
 
 EMBEDDING = "embedding.weight"
 POSITIONS = "positions.weight"
 HEAD = "head.weight"
 
+Mixer: TypeAlias = Attention
+FeedForward: TypeAlias = Mlp
 
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    """Causal attention and an MLP, each added to the residual stream `x`:
 
-    a = attention_post_norm(output(attend(attention_norm(x)))) * residual_scale
-    m = mlp_post_norm(down(hidden(mlp_norm(x if parallel else x + a)))) * residual_scale
-    x = x + a + m
+@dataclass(frozen=True)
+class Block:
+    """Two parts, each of which reads a norm of the residual stream and adds to that stream."""
 
-    `attend` projects, applies the Q/K norms, rotates, scales the scores, caps them and masks them,
-    in that order. Every norm multiplies by its weight as it is: Gemma's 1 is already added.
-    """
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    attention_scale: float
-    qkv_bias: bool = False
-    output_bias: bool = False
-    qk_norm: bool = False
-    """An RMS norm over each query head and each key head, with `Spec.epsilon`."""
-    window: int | None = None
-    """A query sees only so many tokens, its own included."""
-    score_cap: float | None = None
-    """Scores become cap * tanh(score / cap)."""
-
-    rotary: tuple[float, ...] | None = None
-    """Inverse frequencies, each exact in float32. With n of them, dimension i < n of a head turns
-    with dimension n + i, and those from 2n on stay as they are."""
-    long_rotary: tuple[float, ...] | None = None
-    """Takes the place of `rotary` in a sequence that is longer than `Spec.short_length`."""
-    rotary_scale: float = 1.0
-    """Multiplies the cosines and sines, and so only the dimensions that turn."""
-
-    mlp_width: int
-    mlp_bias: bool = False
-    activation: Activation
-    gated: bool
-
+    mixer: Mixer
+    feed_forward: FeedForward
     post_norms: bool = False
-    """They are RMS norms."""
+    """What each part adds goes through an RMS norm first."""
     parallel: bool = False
+    """The feed-forward reads the stream as it was before the mixer."""
     residual_scale: float = 1.0
+
+    def with_mixer(self, **changes: Any) -> "Block":
+        return replace(self, mixer=replace(self.mixer, **changes))
+
+    def parts(self, at: Place) -> list[tuple[Norm, Part, Norm | None]]:
+        """Each with the norms before and after it."""
+        parts: dict[str, Part] = {"attention": self.mixer, "mlp": self.feed_forward}
+        return [
+            (
+                at.norm(f"{name}_norm"),
+                part,
+                at.rms_norm(f"{name}_post_norm", at.width) if self.post_norms else None,
+            )
+            for name, part in parts.items()
+        ]
+
+    def forward(self, ops: Ops[T], at: Place, x: T, is_last: bool) -> T:
+        start = x
+        for before, part, after in self.parts(at):
+            branch = part.forward(ops, at, ops.norm(start if self.parallel else x, before))
+            if is_last and part is self.mixer:  # All state is written: only logits are left to do.
+                branch, start = ops.wanted(branch), (x := ops.wanted(x))
+            x = ops.add(x, ops.norm(branch, after) if after else branch, self.residual_scale)
+        return x
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +58,8 @@ class Spec:
     vocab_size: int
     width: int
     max_length: int
-    layers: tuple[Layer, ...]
-    """They all have the same number and size of KV heads."""
-    norm: Literal["rms", "layer"]
+    blocks: tuple[Block, ...]
+    norm: NormKind
     epsilon: float
     tied: bool
     """The embedding is also the output head."""
@@ -73,45 +70,51 @@ class Spec:
     """Multiplies a token's embedding, but not a tied head."""
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    """After `logit_scale`, logits become cap * tanh(logit / cap)."""
-    short_length: int | None = None
-    """LongRoPE's original context. A longer sequence uses `Layer.long_rotary` at every position.
 
-    Its `position_ids` are then its positions plus `short_length`. So they index one table: that
-    many rows of `rotary`, followed by `max_length` rows of `long_rotary`.
-    """
+    @property
+    def final_norm(self) -> Norm:
+        return replace(self._place(0).norm(""), name="final_norm")
 
     def shapes(self) -> dict[str, Shape]:
-        """Every canonical tensor, the head even when tied. A matrix is [outputs, inputs]."""
-        shapes: dict[str, Shape] = {EMBEDDING: (self.vocab_size, self.width)}
-        if self.learned_positions:
-            shapes[POSITIONS] = (self.max_length, self.width)
+        """Every canonical tensor in the order of use, the head even when tied."""
+        modules: list[Module | None] = [*self._tables()]
+        for at, before, part, after in self._parts():
+            modules += [before, *part.modules(at), after]
+        modules += [self.final_norm, self._head()]
+        return {name: shape for m in modules if m for name, shape in m.shapes().items()}
 
-        def add(name: str, shape: Shape, bias: bool) -> None:
-            shapes[f"{name}.weight"] = shape
-            if bias:
-                shapes[f"{name}.bias"] = shape[:1]
+    def states(self) -> list[Paged]:
+        """What the parts keep from one step to the next."""
+        return [state for at, _, part, _ in self._parts() if (state := part.state(at))]
 
-        norm = (self.width,), self.norm == "layer"
-        for index, layer in enumerate(self.layers):
-            at = f"layers.{index}"
-            queries, keys = layer.heads * layer.head_size, layer.kv_heads * layer.head_size
-            add(f"{at}.attention_norm", *norm)
-            add(f"{at}.query", (queries, self.width), layer.qkv_bias)
-            add(f"{at}.key", (keys, self.width), layer.qkv_bias)
-            add(f"{at}.value", (keys, self.width), layer.qkv_bias)
-            if layer.qk_norm:
-                add(f"{at}.query_norm", (layer.head_size,), False)
-                add(f"{at}.key_norm", (layer.head_size,), False)
-            add(f"{at}.output", (self.width, queries), layer.output_bias)
-            add(f"{at}.mlp_norm", *norm)
-            if layer.gated:
-                add(f"{at}.gate", (layer.mlp_width, self.width), layer.mlp_bias)
-            add(f"{at}.up", (layer.mlp_width, self.width), layer.mlp_bias)
-            add(f"{at}.down", (self.width, layer.mlp_width), layer.mlp_bias)
-            if layer.post_norms:
-                add(f"{at}.attention_post_norm", (self.width,), False)
-                add(f"{at}.mlp_post_norm", (self.width,), False)
-        add("final_norm", *norm)
-        shapes[HEAD] = (self.vocab_size, self.width)
-        return shapes
+    def projections(self) -> Iterator[tuple[Norm, list[Linear]]]:
+        """Each norm of the residual stream, with the modules that read it."""
+        yield from ((before, part.inward(at)) for at, before, part, _ in self._parts())
+        yield self.final_norm, [self._head()]
+
+    def streams(self, ops: Ops[T]) -> Iterator[T]:
+        """The residual stream after each block, computed as it is asked for."""
+        tokens, positions = self._tables()
+        x = ops.embed(tokens, self.embedding_scale, positions)
+        for index, block in enumerate(self.blocks):
+            yield (x := block.forward(ops, self._place(index), x, index == len(self.blocks) - 1))
+
+    def forward(self, ops: Ops[T]) -> T:
+        *_, x = self.streams(ops)
+        product = ops.linear(ops.norm(x, self.final_norm), [self._head()])
+        return ops.logits(product, self.logit_scale, self.logit_cap)
+
+    def _place(self, index: int) -> Place:
+        return Place(index, self.width, self.norm, self.epsilon)
+
+    def _parts(self) -> Iterator[tuple[Place, Norm, Part, Norm | None]]:
+        for index, block in enumerate(self.blocks):
+            yield from ((self._place(index), *part) for part in block.parts(self._place(index)))
+
+    def _tables(self) -> tuple[Module, Module | None]:
+        positions = Module("positions", (self.max_length, self.width))
+        tokens = Module("embedding", (self.vocab_size, self.width))
+        return tokens, positions if self.learned_positions else None
+
+    def _head(self) -> Linear:
+        return Linear("head", (self.vocab_size, self.width))

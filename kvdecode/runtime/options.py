@@ -3,11 +3,14 @@
 import re
 import warnings
 from dataclasses import dataclass
+from typing import TypeVar
 
 from kvdecode.errors import DeviceError, RequestError
 from kvdecode.params import is_whole
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.machine import usable_cores
+
+T = TypeVar("T", bound=str)
 
 _KV_DTYPES = ("auto", "fp32", "fp16", "bf16", "int8")
 _DEVICE = re.compile(r"auto|cpu|webgpu|cuda(:[0-9]{1,4})?")
@@ -51,14 +54,14 @@ class Options:
             )
         return int(self.max_length or model_length)
 
-    def choose_kv_dtype(self, possible: list[str]) -> str:
+    def choose_kv_dtype(self, possible: list[T]) -> T:
         """The first is the default."""
         if self.kv_dtype not in ("auto", *possible):
             raise RequestError(
                 f"kv_dtype is {self.kv_dtype!r}, but this model's graph on this device takes only "
                 f"{' or '.join(possible)}. Leave kv_dtype out."
             )
-        return possible[0] if self.kv_dtype == "auto" else self.kv_dtype
+        return next(name for name in possible if self.kv_dtype in ("auto", name))
 
     def kv_budget(self, device: Device, sequence_bytes: int, sequences: int) -> int:
         """The bytes to reserve, for `sequences` that each take `sequence_bytes` at full length."""

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
-from kvdecode.graphs.manifest import WEIGHTS_FILE, GpuTarget, Manifest, plane_cells
-from kvdecode.runtime.device import Device
-from kvdecode.runtime.mapped import MappedFiles
+from kvdecode.graphs.signature import Signature
 from kvdecode.runtime.options import Options
-from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Runner, dtype_named
+from kvdecode.runtime.runner import PAGE_TOKENS, Identity, Limits, Runner
 from kvdecode.runtime.session import Session, explaining_memory
+from kvdecode.weights.formats import dtype_named
 
 _DEFAULT_BATCH = 64
 _PROMPT_RESULTS = 64
@@ -28,84 +27,56 @@ _CUDA_BATCH = 256  # some releases add up the rows' lengths in one block of so m
 class PagedRunner(Runner):
     def __init__(
         self,
-        folder: Path,
+        signature: Signature,
+        session: Session,
         options: Options,
-        device: Device | None = None,
-        target: GpuTarget | None = None,
+        identity: Identity,
+        parameters: int,
     ) -> None:
-        device = device or Device()
-        manifest = self._manifest = Manifest.read(folder)
-        kv_dtype = options.choose_kv_dtype(list(manifest.graphs))
-        self._dtype = dtype_named(DTYPES[kv_dtype])
-        threads = options.thread_count()
-        capturable = target is not None and target.bounds
-        session = Session.built(folder / manifest.graphs[kv_dtype], options, device, capturable)
-
-        page_tokens = _CUDA_PAGE_TOKENS if device.is_cuda else PAGE_TOKENS
-        heads, size = manifest.kv_heads, manifest.head_size
-        if target is None:
-            kinds, shape = [""], (heads, 2, plane_cells(size, kv_dtype))
-        else:
-            kinds, shape = [".key", ".value"], (page_tokens, heads, size)
-        names = [f"{layer}{kind}" for layer in range(manifest.layers) for kind in kinds]
-        page_bytes = len(names) * math.prod(shape) * self._dtype.itemsize
-        limits = _limits(manifest, options, session, page_tokens, page_bytes, len(names))
-
-        cell = self._dtype.name
-        caches = [_core.CacheSpec(f"past.{name}", f"present.{name}", cell, shape) for name in names]
-        paging = None
-        if target is not None:
-            paging = _core.GpuPaging(
-                page_tokens, limits.max_length, limits.max_batch, target.bounds
-            )
-        with explaining_memory(device):
+        page_tokens = _CUDA_PAGE_TOKENS if session.device.is_cuda else PAGE_TOKENS
+        pages = [replace(cache, shape=cache.page_shape(page_tokens)) for cache in signature.caches]
+        self._page_sizes = [math.prod(p.shape) * dtype_named(p.dtype).itemsize for p in pages]
+        limits = _limits(signature, session, options, page_tokens, self._page_sizes, parameters)
+        laid_out = replace(signature, caches=tuple(pages), max_length=limits.max_length)
+        with explaining_memory(session.device):
             native = _core.NativePagedRunner(
-                session, caches, limits.pages, manifest.vocab_size, limits.step_results, paging
+                laid_out, session, limits.pages, page_tokens, limits.max_batch, limits.step_results
             )
-        super().__init__(
-            name="paged",
-            session=session,
-            precision=manifest.precision,
-            kv_dtype=kv_dtype,
-            threads=threads,
-            fingerprint=manifest.fingerprint,
-            vocab_size=manifest.vocab_size,
-            token_bytes=page_bytes // page_tokens,
-            caches=len(caches),
-            limits=limits,
-            native=native,
-            mapped=MappedFiles([] if device.gpu else [folder / WEIGHTS_FILE]),
-        )
+        super().__init__(signature, session, options, identity, limits, native)
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(self._page_sizes) // self.limits.page_tokens
 
     def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
         """As [tokens, KV heads, head size]. csrc/kernels/attention.h gives the CPU's layout."""
-        heads, size = self._manifest.kv_heads, self._manifest.head_size
-        cells = [cache.view(self._dtype) for cache in page]
-        for layer in range(self._manifest.layers):
-            if self.device == "cpu":
-                planes = cells[layer].reshape(heads, 2, -1)
-                if self._dtype == np.int8:
-                    planes, scales = np.split(planes, [-4 * PAGE_TOKENS], axis=2)
-                    yield f"key_scale.{layer}", scales[:, 0].view(np.float32).T
-                    yield f"value_scale.{layer}", scales[:, 1].view(np.float32).T
-                keys = planes[:, 0].reshape(heads, -1, PAGE_TOKENS).transpose(2, 0, 1)
-                values = planes[:, 1].reshape(heads, PAGE_TOKENS, -1).transpose(1, 0, 2)
-            else:
-                keys, values = (cells[2 * layer + i].reshape(-1, heads, size) for i in (0, 1))
+        for cache, raw in zip(self.signature.caches, page, strict=True):
+            (_, layer, *kind), (*_, heads, size) = cache.past.split("."), cache.shape
+            if kind:
+                yield f"{kind[0]}.{layer}", raw.view(cache.dtype).reshape(-1, heads, size)
+                continue
+            planes = raw.view(cache.dtype).reshape(heads, 2, -1)
+            if cache.dtype == "int8":
+                planes, scales = np.split(planes, [-4 * PAGE_TOKENS], axis=2)
+                yield f"key_scale.{layer}", scales[:, 0].view(np.float32).T
+                yield f"value_scale.{layer}", scales[:, 1].view(np.float32).T
+            keys = planes[:, 0].reshape(heads, -1, PAGE_TOKENS).transpose(2, 0, 1)
+            values = planes[:, 1].reshape(heads, PAGE_TOKENS, -1).transpose(1, 0, 2)
             yield f"key.{layer}", keys[:, :, :size]
             yield f"value.{layer}", values[:, :, :size]
 
 
 def _limits(
-    manifest: Manifest,
-    options: Options,
+    signature: Signature,
     session: Session,
+    options: Options,
     page_tokens: int,
-    page_bytes: int,
-    caches: int,
+    page_sizes: list[int],
+    parameters: int,
 ) -> Limits:
-    device = session.device
-    length = options.wanted_length(manifest.max_length)
+    """`page_sizes` has the bytes of a page in each cache."""
+    device, page_bytes = session.device, sum(page_sizes)
+    length = options.wanted_length(signature.max_length)
     max_batch = int(options.max_batch or _DEFAULT_BATCH)
     if device.is_cuda:
         max_batch = min(max_batch, _CUDA_BATCH)
@@ -114,9 +85,9 @@ def _limits(
     padding = int(session.captures)  # a page for the rows that fill up a captured batch
     sequence_bytes = (-(-length // page_tokens) + padding) * page_bytes
     pages = options.kv_budget(device, sequence_bytes, sequences) // page_bytes
-    pages = min(pages, device.most_in_buffer(page_bytes // caches)) - padding
+    pages = min(pages, device.most_in_buffer(max(page_sizes))) - padding
     if device.gpu is None:
-        chunk = min(max(int(_STEP_WORK * options.thread_count() / manifest.parameters), 16), 512)
+        chunk = min(max(int(_STEP_WORK * options.thread_count() / parameters), 16), 512)
     else:
         chunk = 2048 if device.is_cuda else 256
     return Limits(
@@ -126,5 +97,4 @@ def _limits(
         page_tokens=page_tokens,
         step_tokens=chunk,
         step_results=max_batch + _PROMPT_RESULTS,
-        short_length=manifest.short_length,
     )

@@ -2,30 +2,44 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
+from kvdecode.graphs.signature import Signature
 from kvdecode.runtime.array_sampler import cupy_sampler
 from kvdecode.runtime.mapped import MappedFiles
+from kvdecode.runtime.options import Options
 from kvdecode.runtime.sampler import Sampler
 from kvdecode.runtime.session import Session
 
 PAGE_TOKENS = _core.PAGE_TOKENS
-DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
-
-Row: TypeAlias = tuple[list[int], int, list[int], int, Sampler | None, int]
-"""Feed these tokens at this position of these pages, give so many results, draw with this, and
-add this to the position ids: 0, or for a long sequence `Limits.short_length`."""
+_SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
-def dtype_named(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401 (it teaches numpy the name, and can take a second to load)
-    return np.dtype(name)
+class Row(NamedTuple):
+    """One sequence's part in a step. csrc/runner/runner.h has the same fields."""
+
+    tokens: list[int]
+    position: int
+    """Of the first of those tokens."""
+    pages: list[int]
+    results: int
+    """Logits are wanted for so many of the last tokens."""
+    sampler: Sampler | None = None
+    """Draws from the last result."""
+    position_offset: int = 0
+    """As `Signature.position_offset` gives it. It moves nothing in the cache."""
+
+
+class Identity(NamedTuple):
+    """What a saved context must have in common with a model."""
+
+    precision: str
+    fingerprint: str
 
 
 @dataclass(kw_only=True)
@@ -40,38 +54,40 @@ class Limits:
     """The most tokens in one step."""
     step_results: int
     """The most rows of logits in one step."""
-    short_length: int | None = None
-    """A longer sequence is long: it has other KV and logits, at every position."""
 
 
-@dataclass(kw_only=True, eq=False)
 class Runner(ABC):
-    name: str
-    session: Session
-    precision: str
-    kv_dtype: str
-    threads: int
-    fingerprint: str
-    vocab_size: int
-    """The width of the output, which for some exports is not logits but hidden states."""
-    hidden_size: int | None = None
-    """The width of the rows that the graph takes in place of ids."""
-    token_bytes: int
-    """The KV of one token."""
-    caches: int
-    limits: Limits
-    native: _core.NativeRunner
-    mapped: MappedFiles = field(default_factory=MappedFiles)
-    """The files that the session reads at each step."""
-
-    def __post_init__(self) -> None:
-        self.logits = self.native.logits()
-        self.kv_bytes = self.native.kv_bytes
-        device = self.session.device
+    def __init__(
+        self,
+        signature: Signature,
+        session: Session,
+        options: Options,
+        identity: Identity,
+        limits: Limits,
+        native: _core.NativeRunner,
+    ) -> None:
+        self.signature = replace(signature, max_length=limits.max_length)
+        self.session, self.limits, self.native = session, limits, native
+        self.name, self.threads = signature.runner, options.thread_count()
+        self.precision, self.fingerprint = identity
+        self.kv_dtype = kv_dtype_of(signature)
+        self.vocab_size = signature.width
+        """The width of the output, which for some exports is not logits but hidden states."""
+        self.hidden_size = signature.hidden_size
+        self.mapped = MappedFiles()
+        """The files that the session reads at each step."""
+        self.logits = native.logits()
+        self.kv_bytes = native.kv_bytes
+        device = session.device
         self.device = device.name
         self._draw = None
         if device.gpu is not None and device.is_cuda:
             self._draw = cupy_sampler(int(device.name.partition(":")[2]), device.gpu.stream)
+
+    @property
+    @abstractmethod
+    def token_bytes(self) -> int:
+        """The KV of one token."""
 
     @property
     def kv_allocations(self) -> int:
@@ -97,11 +113,11 @@ class Runner(ABC):
 
     def _step(self, rows: Sequence[Row]) -> list[int]:
         if (draw := self._draw) is not None:
-            drawing = [i for i, row in enumerate(rows) if row[3]]
+            drawing = [i for i, row in enumerate(rows) if row.results]
             samplers = [
-                sampler
-                for _, _, _, results, sampler, _ in rows
-                if results == 1 and sampler is not None and not sampler.reads_logits
+                row.sampler
+                for row in rows
+                if row.results == 1 and row.sampler is not None and not row.sampler.reads_logits
             ]
             if samplers and len(samplers) == len(drawing):
 
@@ -147,8 +163,13 @@ class Runner(ABC):
             yield page, slice(start, min(start + size, length))
 
     def _page(self, number: int) -> list[NDArray[np.uint8]]:
-        return [self.native.page(cache, number) for cache in range(self.caches)]
+        return [self.native.page(cache, number) for cache in range(self.native.caches)]
 
     @abstractmethod
     def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
         """From the bytes of a page in each cache, named views of them with the tokens first."""
+
+
+def kv_dtype_of(signature: Signature) -> str:
+    names = {_SHORT_NAMES.get(cache.dtype, cache.dtype) for cache in signature.caches}
+    return "+".join(sorted(names)) or "none"

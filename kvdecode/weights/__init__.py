@@ -8,9 +8,9 @@ from pathlib import Path
 from kvdecode.files import Source, Watch, refuse_adapter
 from kvdecode.weights.built_record import check_precision_name
 from kvdecode.weights.calibration import Calibration, calibrated
-from kvdecode.weights.footprint import BITS, DeviceMemory, check_fits
+from kvdecode.weights.footprint import DeviceMemory, check_fits
 
-__all__ = ["BITS", "Calibration", "DeviceMemory", "build", "calibrated", "check_fits"]
+__all__ = ["Calibration", "DeviceMemory", "build", "calibrated", "check_fits"]
 
 
 def build(

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from kvdecode.errors import ModelError
-from kvdecode.models.spec import Shape, Spec
+from kvdecode.models.modules import Shape
+from kvdecode.models.spec import Spec
+from kvdecode.weights.formats import Format
 from kvdecode.weights.rows import Array, Rows, all_finite
 from kvdecode.weights.tensor_files import Tensor
 
@@ -18,8 +20,7 @@ class Weights(Protocol):
 
     def fingerprint(self) -> str: ...
 
-    def format(self, name: str) -> str:
-        """How a matrix is stored: fp32, fp16, bf16, int8, int4, or another of packing.py."""
+    def format(self, name: str) -> Format: ...
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
         """Part of a matrix, in its format."""

@@ -10,17 +10,19 @@ import numpy as np
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.files import TEMPLATE_FOLDER, text_files_in
 from kvdecode.files.atomic import atomic_folder
-from kvdecode.models.spec import HEAD, Shape, Spec
+from kvdecode.models.modules import Shape
+from kvdecode.models.spec import HEAD, Spec
 from kvdecode.progress import progress
 from kvdecode.weights.base import Weights, finite
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
+from kvdecode.weights.formats import INT4, INT8, Format
 from kvdecode.weights.quantise import RANGES
-from kvdecode.weights.rows import BLOCK, Array, Rows, slabs, two_per_byte
+from kvdecode.weights.rows import Array, Rows, slabs, two_per_byte
 from kvdecode.weights.tensor_files import FLOAT_CODES, Tensor, TensorWriter, open_file
 
 WEIGHTS_FILE = "weights.safetensors"
-_CODES = {**FLOAT_CODES, "int8": "I8", "int4": "U8"}
-_FORMATS = {code: format for format, code in _CODES.items()}
+_FORMATS = {**FLOAT_CODES, "I8": INT8, "U8": INT4}
+_CODES = {format: code for code, format in _FORMATS.items()}
 
 
 class BuiltFolder:
@@ -43,7 +45,7 @@ class BuiltFolder:
     def fingerprint(self) -> str:
         return self._record.fingerprint
 
-    def format(self, name: str) -> str:
+    def format(self, name: str) -> Format:
         tensor = self._tensor(name)
         tensor.check(tensor.shape, *_FORMATS)
         return _FORMATS[tensor.dtype]
@@ -51,15 +53,15 @@ class BuiltFolder:
     def rows(self, name: str, start: int, stop: int) -> Rows:
         tensor, format = self._tensor(name), self.format(name)
         values = tensor.read(start, stop)
-        if format not in RANGES:
-            return Rows(finite(values, tensor))
-        if format == "int4":
+        if not format.is_integer:
+            return Rows(format, finite(values, tensor))
+        if format == INT4:
             nibbles = np.stack([values & 15, values >> 4], axis=-1).reshape(len(values), -1)
             values = nibbles[:, : self.shapes[name][1]].view(np.int8) - 8
         elif values.min() < RANGES[format][0]:
             raise ModelError(f"{tensor} holds -128, which is out of range. Build a new folder.")
         scales = self._tensor(_scales_name(name))
-        return Rows(values, finite(scales.read(start, stop), scales))
+        return Rows(format, values, finite(scales.read(start, stop), scales))
 
     def vector(self, name: str) -> Array:
         tensor = self._tensor(name)
@@ -89,7 +91,7 @@ def write(weights: Weights, folder: Path, doing: str = "Writing") -> None:
                 continue
             for start, stop in slabs(*shape):
                 rows = weights.rows(name, start, stop)
-                int4 = weights.format(name) == "int4"
+                int4 = rows.format == INT4
                 writer.append(name, two_per_byte(rows.values) if int4 else rows.values)
                 if rows.scales is not None:
                     writer.append(_scales_name(name), rows.scales)
@@ -142,9 +144,9 @@ def _entries(weights: Weights, name: str) -> dict[str, tuple[str, Shape]]:
     if len(shape) == 1:
         return {name: ("F32", shape)}
     (outputs, inputs), format = shape, weights.format(name)
-    entries = {name: (_CODES[format], (outputs, (inputs + 1) // 2) if format == "int4" else shape)}
-    if format in RANGES:
-        entries[_scales_name(name)] = ("F16", (outputs, math.ceil(inputs / BLOCK)))
+    entries = {name: (_CODES[format], (outputs, (inputs + 1) // 2) if format == INT4 else shape)}
+    if format.is_integer:
+        entries[_scales_name(name)] = ("F16", (outputs, math.ceil(inputs / format.group)))
     return entries
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.files import read_json
+from kvdecode.weights.formats import PRECISIONS
 
 RECORD_FILE = "kvdecode.json"
 FORMAT_VERSION = 1
 """Every later release must still read the folders of every earlier version."""
 
-PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -47,7 +47,7 @@ class BuiltRecord:
         fingerprint, files = fields.get("fingerprint"), fields.get("files")
         valid = {
             "version": type(version) is int and version == FORMAT_VERSION,
-            "precision": fields.get("precision") in PRECISIONS,
+            "precision": fields.get("precision") in [*PRECISIONS],
             "fingerprint": isinstance(fingerprint, str) and _SHA256.fullmatch(fingerprint),
             "files": isinstance(files, list) and all(isinstance(name, str) for name in files),
         }

@@ -11,12 +11,14 @@ import numpy as np
 from kvdecode.errors import ModelError
 from kvdecode.files import refuse_adapter_tensors
 from kvdecode.models import Architecture
-from kvdecode.models.spec import EMBEDDING, HEAD, Shape
+from kvdecode.models.modules import Shape
+from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights.base import finite
 from kvdecode.weights.conversion import Conversion
 from kvdecode.weights.fingerprint import fingerprint
-from kvdecode.weights.rows import FLOAT_FORMATS, Array, slabs
-from kvdecode.weights.tensor_files import DTYPES, FLOAT_CODES, Tensor, open_checkpoint
+from kvdecode.weights.formats import Format
+from kvdecode.weights.rows import Array, slabs
+from kvdecode.weights.tensor_files import FLOAT_CODES, Tensor, open_checkpoint
 from kvdecode.weights.trainer_names import usual_names
 
 
@@ -44,8 +46,8 @@ class Checkpoint(Conversion):
         values = self._read(name, 0, self.shapes[name][0]).astype(np.float32)
         return values + 1 if self._locations[name].less_one else values
 
-    def _stored_format(self, name: str) -> str:
-        return FLOAT_FORMATS[DTYPES[self._tensors[name].dtype]]
+    def _stored_format(self, name: str) -> Format:
+        return FLOAT_CODES[self._tensors[name].dtype]
 
     def _origin(self, name: str) -> str:
         return str(self._tensors[name])
@@ -71,7 +73,7 @@ class Checkpoint(Conversion):
                     f"Its first is {min(self._stored, default='missing too')}. "
                     "Use a complete checkpoint with its own config.json."
                 )
-            found.check(location.shape, *FLOAT_CODES.values())
+            found.check(location.shape, *FLOAT_CODES)
             tensors[name] = found
         return tensors
 
@@ -85,5 +87,5 @@ class Checkpoint(Conversion):
     def _commonest_format(self) -> str:
         values: Counter[str] = Counter()
         for name, shape in self.spec.shapes().items():
-            values[self.format(name)] += math.prod(shape)
+            values[str(self.format(name))] += math.prod(shape)
         return values.most_common(1)[0][0]

@@ -1,27 +1,25 @@
 """Which format each matrix takes at a precision, and its conversion as it is read."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 from kvdecode.errors import ModelError
-from kvdecode.models.spec import EMBEDDING, HEAD, POSITIONS, Shape, Spec
+from kvdecode.models.modules import Norm, Shape
+from kvdecode.models.spec import EMBEDDING, HEAD, POSITIONS, Spec
+from kvdecode.weights.formats import BF16, FP16, INT4, INT8, PRECISIONS, Format
 from kvdecode.weights.quantise import convert
-from kvdecode.weights.rows import FLOATS, Array, Rows
-
-_NORMS = {
-    **dict.fromkeys(("query", "key", "value"), "attention_norm"),
-    **dict.fromkeys(("gate", "up"), "mlp_norm"),
-    "head": "final_norm",
-}
+from kvdecode.weights.rows import Array, Rows
 
 
-def format_at(precision: str, spec: Spec, name: str, stored: str, tied: bool) -> str:
-    if precision in FLOATS:
-        return precision
-    if precision == "auto" or name == POSITIONS:
+def format_at(precision: str, spec: Spec, name: str, stored: Format, tied: bool) -> Format:
+    wanted = PRECISIONS.get(precision, stored)
+    if precision == "auto" or not wanted.is_integer:
+        return wanted
+    if name == POSITIONS:
         return stored
     if spec.sensitive_head and (name == HEAD or (name == EMBEDDING and tied)):
-        return "bf16" if stored == "bf16" else "fp16"
-    return "int8" if name == EMBEDDING else precision
+        return BF16 if stored == BF16 else FP16
+    return INT8 if name == EMBEDDING else wanted
 
 
 class Conversion(ABC):
@@ -32,7 +30,7 @@ class Conversion(ABC):
     _tied: bool
     """The head has the embedding's values."""
 
-    def format(self, name: str) -> str:
+    def format(self, name: str) -> Format:
         return format_at(self._requested, self.spec, name, self._stored_format(name), self._tied)
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
@@ -51,7 +49,7 @@ class Conversion(ABC):
     def _read(self, name: str, start: int, stop: int) -> Array: ...
 
     @abstractmethod
-    def _stored_format(self, name: str) -> str: ...
+    def _stored_format(self, name: str) -> Format: ...
 
     @abstractmethod
     def _origin(self, name: str) -> str:
@@ -69,7 +67,11 @@ class Conversion(ABC):
 
         GPT-2's layer norms are no guide: weighting by them makes its int4 worse.
         """
-        *layer, module, _ = name.split(".")
-        if module not in _NORMS or self.spec.norm != "rms" or self.format(name) != "int4":
+        norm = self._norm_before.get(name)
+        if norm is None or norm.kind != "rms" or self.format(name) != INT4:
             return None
-        return self.vector(".".join([*layer, _NORMS[module], "weight"]))
+        return self.vector(norm.weight)
+
+    @cached_property
+    def _norm_before(self) -> dict[str, Norm]:
+        return {m.weight: norm for norm, modules in self.spec.projections() for m in modules}

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from kvdecode.errors import ModelError
 from kvdecode.files import Source, recall, remember
 from kvdecode.weights.built_record import RECORD_FILE, check_precision_name
+from kvdecode.weights.formats import BF16, PRECISIONS
 
 if TYPE_CHECKING:
     from kvdecode.models.spec import Spec
 
-BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "int8": 8.5, "int4": 4.5}
-"""For each weight, with its share of the scales."""
 _SHARE = 0.9
 """The rest is for the KV cache, the activations and the program."""
 _CONFIG_TYPES = {"float32": "fp32", "float16": "fp16"}
@@ -72,12 +71,12 @@ def _sizes(source: Source) -> dict[str, float]:
         counts: Counter[str] = Counter()
         for tensor in tensor_files.open_checkpoint(source.checkpoint()).values():
             counts[tensor.dtype] += tensor.size
-        stored = max(
-            tensor_files.FLOAT_CODES, key=lambda name: counts[tensor_files.FLOAT_CODES[name]]
+        stored = str(
+            tensor_files.FLOAT_CODES[max(tensor_files.FLOAT_CODES, key=counts.__getitem__)]
         )
     else:
         stored = _CONFIG_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "bf16")
-    sizes = {name: _weight_bytes(architecture.spec, name) for name in BITS}
+    sizes = {name: _weight_bytes(architecture.spec, name) for name in PRECISIONS}
     return sizes | {"auto": sizes[stored]}
 
 
@@ -86,10 +85,10 @@ def _weight_bytes(spec: "Spec", precision: str) -> float:
     from kvdecode.weights.conversion import format_at
 
     shapes = spec.shapes()
-    formats = {name: format_at(precision, spec, name, "bf16", spec.tied) for name in shapes}
+    formats = {name: format_at(precision, spec, name, BF16, spec.tied) for name in shapes}
     if spec.tied and formats[HEAD] == formats["embedding.weight"]:
         del shapes[HEAD]
-    return sum(math.prod(shape) * BITS[formats[name]] for name, shape in shapes.items()) / 8
+    return sum(math.prod(shape) * formats[name].stored_bits for name, shape in shapes.items()) / 8
 
 
 def _shown(size: float) -> str:

@@ -4,38 +4,32 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvdecode.weights.rows import BLOCK, FLOATS, Array, Rows, all_finite, padded
+from kvdecode.weights.formats import BLOCK, FP16, INT4, INT8, Format
+from kvdecode.weights.rows import Array, Rows, all_finite, padded
 
-RANGES = {"int8": (-127, 127), "int4": (-8, 7)}
+RANGES = {INT8: (-127, 127), INT4: (-8, 7)}
 _PEAK_LEVELS = (-8, -7, -7.5, -8.5, -9)
 
 
-def convert(values: Array, format: str, gains: Array | None = None) -> Rows:
+def convert(values: Array, format: Format, gains: Array | None = None) -> Rows:
     """Convert finite [rows, inputs]. Raises OverflowError if the format cannot hold them.
 
     `gains` are the inputs' relative sizes, if known. int4 is most exact where they are largest.
     """
-    if format in FLOATS:
-        return Rows(_narrowed(values, format))
+    if not format.is_integer:
+        return Rows(format, _narrowed(values, format))
 
     low, high = RANGES[format]
     values = values.astype(np.float32)
-    if format == "int4":
+    if format == INT4:
         scales = fitted_scales(values, _costs(gains, values.shape[1]), _PEAK_LEVELS)
     else:
         scales = _scales(abs(_peaks(_planes(values))), high)
     blocks = padded(values, 1, BLOCK).reshape(len(values), -1, BLOCK)
     blocks /= np.where(scales == 0, 1, scales).astype(np.float32)[..., None]
     np.clip(np.rint(blocks, out=blocks), low, high, out=blocks)
-    return Rows(blocks.astype(np.int8).reshape(len(values), -1)[:, : values.shape[1]], scales)
-
-
-def expand(rows: Rows) -> Array:
-    """The float32 values that rows stand for."""
-    values = rows.values.astype(np.float32)
-    if rows.scales is not None:
-        values *= rows.scales.astype(np.float32).repeat(BLOCK, axis=1)[:, : values.shape[1]]
-    return values
+    levels = blocks.astype(np.int8).reshape(len(values), -1)
+    return Rows(format, levels[:, : values.shape[1]], scales)
 
 
 def fitted_scales(values: Array, costs: Array, peak_levels: Sequence[float]) -> Array:
@@ -44,7 +38,7 @@ def fitted_scales(values: Array, costs: Array, peak_levels: Sequence[float]) -> 
     Each of `peak_levels` is tried as the level of a block's largest magnitude. Only one end of the
     range reaches 8, so scales have a sign.
     """
-    low, high = RANGES["int4"]
+    low, high = RANGES[INT4]
     planes, weights = _planes(values), _planes(costs[None])
     peaks = _peaks(planes)
     planes /= np.where(peaks == 0, 1, peaks)
@@ -88,17 +82,17 @@ def _peaks(planes: Array) -> Array:
 
 def _scales(peaks: Array, steps: int) -> Array:
     """Tiny scales are coarse in float16: take the next one up where the nearest would clip."""
-    scales = _narrowed(peaks / np.float32(steps), "fp16")
+    scales = _narrowed(peaks / np.float32(steps), FP16)
     clipping = scales.astype(np.float32) * (steps + 0.5) < peaks
     scales[clipping] = np.nextafter(scales[clipping], np.float16(np.inf))
     return scales
 
 
-def _narrowed(values: Array, format: str) -> Array:
-    if values.dtype == FLOATS[format]:
+def _narrowed(values: Array, format: Format) -> Array:
+    if values.dtype == format.dtype:
         return values
     with np.errstate(over="ignore"):
-        result = values.astype(np.float32, copy=False).astype(FLOATS[format], copy=False)
+        result = values.astype(np.float32, copy=False).astype(format.dtype, copy=False)
     if not all_finite(result):
         raise OverflowError
     return result

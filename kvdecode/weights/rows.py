@@ -4,37 +4,35 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from kvdecode.weights.formats import FLOATS, Format
+
 Array = NDArray[Any]
 
-BLOCK = 32
-"""The inputs that share one scale."""
-
-FLOATS: dict[str, np.dtype[Any]] = {
-    "fp32": np.dtype(np.float32),
-    "fp16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-}
-FLOAT_FORMATS = {dtype: name for name, dtype in FLOATS.items()}
-
+FLOAT_DTYPES = [format.dtype for format in FLOATS]
 SLAB_VALUES = 1 << 19
 """About how many values are worked on at once: few enough to stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Floats [rows, inputs], or int8 [rows, inputs] times `scales` [rows, blocks].
-
-    kvdecode's own scales are float16. packing.py describes those of weights quantised elsewhere.
-    """
-
+    format: Format
     values: Array
+    """[rows, inputs]."""
     scales: Array | None = None
+    """[rows, groups], like the zero points."""
     zeros: Array | None = None
-    """int8 [rows, blocks], taken from the values before they are scaled."""
+
+    def floats(self) -> Array:
+        """The float32 values that they stand for."""
+        values = self.values.astype(np.float32)
+        for field, apply in ((self.zeros, np.subtract), (self.scales, np.multiply)):
+            if field is not None:
+                spread = field.astype(np.float32).repeat(self.format.group, axis=1)
+                apply(values, spread[:, : values.shape[1]], out=values)
+        return values
 
     def part(self, start: int, stop: int) -> "Rows":
         return combined([self], lambda arrays: arrays[0][start:stop])
@@ -45,6 +43,7 @@ def combined(parts: Sequence[Rows], combine: Callable[[list[Array]], Array]) -> 
     scales = [part.scales for part in parts if part.scales is not None]
     zeros = [part.zeros for part in parts if part.zeros is not None]
     return Rows(
+        parts[0].format,
         combine([part.values for part in parts]),
         combine(scales) if scales else None,
         combine(zeros) if zeros else None,

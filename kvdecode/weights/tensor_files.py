@@ -17,17 +17,13 @@ import safetensors
 
 from kvdecode.errors import ModelError
 from kvdecode.files import read_json, refuse_lfs_pointer
-from kvdecode.models.spec import Shape
-from kvdecode.weights.rows import FLOATS, Array
+from kvdecode.models.modules import Shape
+from kvdecode.weights.formats import BF16, FP16, FP32
+from kvdecode.weights.rows import Array
 
-DTYPES = {
-    "F32": FLOATS["fp32"],
-    "F16": FLOATS["fp16"],
-    "BF16": FLOATS["bf16"],
-    "I8": np.dtype(np.int8),
-    "U8": np.dtype(np.uint8),
-}
-FLOAT_CODES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
+FLOAT_CODES = {"F32": FP32, "F16": FP16, "BF16": BF16}
+DTYPES = {code: format.dtype for code, format in FLOAT_CODES.items()}
+DTYPES |= {"I8": np.dtype(np.int8), "U8": np.dtype(np.uint8)}
 _HEADER_SIZE = struct.Struct("<Q")
 _CHUNK = 1 << 20
 

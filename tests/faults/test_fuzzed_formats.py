@@ -16,7 +16,7 @@ from kvdecode import LLM, KVDecodeError, ModelError
 from kvdecode.context.saved import _checksum
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
-from kvdecode.runtime import Options, PagedRunner
+from kvdecode.runtime import Options, Row, open_built
 from kvdecode.weights import build
 from kvdecode.weights.built_record import BuiltRecord
 
@@ -39,8 +39,8 @@ def entry(chatter, tmp_path_factory):
 
 
 def step(folder):
-    runner = PagedRunner(folder, Options(max_batch=1, kv_memory=1 << 20, threads=1))
-    runner.native.step([([5, 6, 7], 0, [0], 1, None, 0)])
+    runner = open_built(folder, Options(max_batch=1, kv_memory=1 << 20, threads=1))
+    runner.native.step([Row([5, 6, 7], 0, [0], 1)])
 
 
 @settings(max_examples=400)

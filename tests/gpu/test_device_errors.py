@@ -17,7 +17,7 @@ from kvdecode.context import Conversation
 from kvdecode.context.saved import Saved
 from kvdecode.runtime import cuda
 from kvdecode.runtime.report import examine
-from kvdecode.runtime.runner import dtype_named
+from kvdecode.weights.formats import dtype_named
 
 START = "import os, sys\nfrom kvdecode import LLM, DeviceError\nfolder, device = sys.argv[1:]\n"
 REFUSAL = """

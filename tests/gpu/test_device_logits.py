@@ -1,12 +1,12 @@
 """Each kind of graph gives the CPU's logits on the device, and does its work there."""
 
-import numpy as np
 import pytest
 from checkpoints import gains_of
 from device_pairs import Recording, ids
 from transformers import AutoModelForCausalLM
 
 from kvdecode.runtime import library
+from kvdecode.weights.formats import PRECISIONS
 from kvdecode.weights.quantise import convert
 
 ATTENTION = {"paged": "PagedAttention", "shared": "GroupQueryAttention"}
@@ -31,9 +31,8 @@ def rounded(folder, precision, copy):
         if weight.ndim == 2 and not name.startswith("transformer.w"):  # GPT-2's tables stay exact
             matrix = weight.numpy().T if ".h." in name else weight.numpy()
             format = "int8" if "embed_tokens" in name else precision
-            rows = convert(matrix.copy(), format, gains_of(model, name.removesuffix(".weight")))
-            scales = rows.scales.astype(np.float32).repeat(32, 1)
-            matrix[:] = rows.values * scales[:, : matrix.shape[1]]
+            gains = gains_of(model, name.removesuffix(".weight"))
+            matrix[:] = convert(matrix.copy(), PRECISIONS[format], gains).floats()
     model.save_pretrained(copy)
     return copy
 

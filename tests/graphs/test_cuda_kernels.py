@@ -21,7 +21,7 @@ from checkpoints import GPU_GPT2, GPU_LLAMA, tiny_gpt2, tiny_llama
 
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
-from kvdecode.graphs.manifest import GpuTarget, Manifest
+from kvdecode.graphs.manifest import GpuTarget, graph_file
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi/libonnxruntime_providers_cuda.so"
 HAS_BOUNDS = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 29)
@@ -56,7 +56,7 @@ def inspect(tmp_path_factory):
 def graph_for(folder, precision, dtype, form, bounds):
     target = GpuTarget(provider="cuda", dtype=dtype, form=form, bounds=bounds)
     entry = prepare(locate(folder), precision, target)
-    return entry / Manifest.read(entry).graphs[dtype]
+    return graph_file(entry, dtype)
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,10 @@ from onnx import TensorProto, numpy_helper
 from kvdecode.errors import DeviceError, ModelError
 from kvdecode.files import locate
 from kvdecode.graphs import gpu_weights, prepare, stored_dtype
-from kvdecode.graphs.manifest import GpuTarget, Manifest
+from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
+from kvdecode.graphs.writer import GraphWriter
 from kvdecode.weights import build, readers
+from kvdecode.weights.formats import PRECISIONS
 from kvdecode.weights.quantise import convert
 
 IDS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(1, 60), dtype=np.int32)
@@ -41,8 +43,8 @@ def target(**changes):
 
 def load(folder, precision="auto", **changes):
     entry = prepare(locate(folder), precision, target(**changes))
-    (name,) = Manifest.read(entry).graphs.values()
-    return onnx.load(entry / name)
+    (dtype,) = Manifest.read(entry).graphs
+    return onnx.load(graph_file(entry, dtype))
 
 
 def widened(model):
@@ -113,7 +115,12 @@ def test_logits_match_transformers(tmp_path, name, provider, dtype, stored, tole
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
     """No tensor is rounded here, but for Gemma's embedding scale in bf16."""
-    monkeypatch.setattr(gpu_weights, "FLOATS", {dtype: np.dtype(np.float32)})
+    external = GraphWriter.external
+
+    def as_float32(graph, name, _, *rest):
+        return external(graph, name, np.dtype(np.float32), *rest)
+
+    monkeypatch.setattr(GraphWriter, "external", as_float32)
     monkeypatch.setattr(gpu_weights, "_narrowed", lambda values, *_: values.astype(np.float32))
     reference = gpu_families.MODELS[name](tmp_path)
     model = widened(load(tmp_path, dtype=dtype))
@@ -127,9 +134,8 @@ def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_quantised_weights_have_the_cpus_values(tmp_path, name, precision):
     def round_trip(weight, format):
-        rows = convert(weight.numpy(), format, gains_of(reference, key.removesuffix(".weight")))
-        scales = rows.scales.astype(np.float32).repeat(32, 1)[:, : weight.shape[1]]
-        return torch.tensor(rows.values * scales)
+        gains = gains_of(reference, key.removesuffix(".weight"))
+        return torch.tensor(convert(weight.numpy(), PRECISIONS[format], gains).floats())
 
     reference = MODELS[name](tmp_path, dtype=torch.float16).float()
     reference.lm_head = copy.deepcopy(reference.lm_head)
@@ -213,7 +219,8 @@ def test_the_manifest_describes_what_runs(llama):
     ]
     assert len({*entries, prepare(locate(folder), "auto")}) == 5
     manifest = Manifest.read(entries[-1])
-    assert (manifest.precision, list(manifest.graphs), manifest.head_size) == ("bf16", ["bf16"], 16)
+    assert (manifest.precision, list(manifest.graphs)) == ("bf16", ["bf16"])
+    assert {cache.shape[-1] for cache in manifest.graphs["bf16"].caches} == {16}
     assert manifest.fingerprint == Manifest.read(prepare(locate(folder), "auto")).fingerprint
     read = reference.num_parameters() - reference.model.embed_tokens.weight.numel()
     assert manifest.weight_bytes == pytest.approx(2 * read, rel=0.02)
@@ -263,15 +270,16 @@ def test_webgpu_refuses_capped_scores(tmp_path, form):
 )
 def test_a_window_that_matters_takes_the_shared_form_on_webgpu(tmp_path, provider, window, form):
     tiny("mistral", tmp_path, sliding_window=window)
-    entry = prepare(locate(tmp_path), "auto", target(provider=provider, form="paged"))
-    assert (Manifest.read(entry).form, Manifest.read(entry).capturable) == (form, form == "paged")
+    entry = prepare(locate(tmp_path), "auto", target(provider=provider, form="paged", bounds=True))
+    manifest = Manifest.read(entry)
+    assert (manifest.graphs["fp16"].layout, manifest.capturable) == (form, form == "paged")
 
 
-@pytest.mark.parametrize("module", ["query", "qkv"])
+@pytest.mark.parametrize("module", ["query.weight", "query.*value.bias"])
 def test_values_beyond_fp16_are_named(tmp_path, module):
     model = tiny_llama(tmp_path, attention_bias=True)
     projection = model.model.layers[1].self_attn.q_proj
-    (projection.weight if module == "query" else projection.bias)[0] = 1e5
+    (projection.weight if "weight" in module else projection.bias)[0] = 1e5
     model.save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=rf"layers.1.{module}.*too large for fp16.*bf16"):
         load(tmp_path)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvdecode.graphs.cpu_packing import fuse, pack
+from kvdecode.weights.formats import PRECISIONS
 from kvdecode.weights.quantise import convert
 
 BLOCK_BYTES = {"fp32": 2048, "fp16": 1024, "bf16": 1024, "int8": 544, "int4": 288}
@@ -32,14 +33,15 @@ def element(block, format, column, k):
 @settings(derandomize=True, deadline=None, max_examples=15)
 @given(outputs=st.integers(1, 40), inputs=st.integers(1, 100))
 def test_every_value_is_where_the_layout_says(format, outputs, inputs):
-    rows = convert(np.random.default_rng(0).normal(size=(outputs, inputs)).astype("f4"), format)
+    values = np.random.default_rng(0).normal(size=(outputs, inputs)).astype("f4")
+    rows = convert(values, PRECISIONS[format])
     tiles, blocks, size = -(-outputs // 16), -(-inputs // 32), BLOCK_BYTES[format]
     expected = np.zeros((tiles * 16, blocks * 32))
     expected[:outputs, :inputs] = rows.values
     if rows.scales is not None:
         expected[:outputs] *= rows.scales.repeat(32, axis=1)
 
-    data = pack(rows, format).tobytes()
+    data = pack(rows).tobytes()
     assert len(data) == tiles * blocks * size
     for (n, k), value in np.ndenumerate(expected):
         start = (n // 16 * blocks + k // 32) * size

@@ -88,7 +88,7 @@ std::vector<Kernels> faulty_sets() {
   sets[2].name = "a correction is off by one";
   sets[2].prepare = [](const Linear& linear, Range rows, std::byte* prepared) {
     reference().prepare(linear, rows, prepared);
-    if (linear.weights.format != Format::int4) return;
+    if (*linear.weights.format != Format{Grid::integer, 4, kBlock, 16}) return;
     for (Index row = rows.begin; row < rows.end; ++row) {
       ++reinterpret_cast<QuantizedBlock*>(prepared + row * linear.prepared_bytes())->correction;
     }

@@ -22,24 +22,24 @@ constexpr std::array<Shape, 7> kShapes{
 std::vector<std::byte> random_weights(const Matrix& matrix, Random& random) {
   std::vector<std::byte> bytes(matrix.bytes());
   const float reach = 1 / std::sqrt(static_cast<float>(matrix.inputs));
-  const Index offset = stored_offset(matrix.format);
+  const Index offset = matrix.format->offset();
   for (Index at = 0; at < matrix.bytes();) {
     const auto put = [&](auto value) {
       std::memcpy(&bytes[at], &value, sizeof value);
       at += sizeof value;
     };
-    if (matrix.format == Format::fp32) {
+    if (matrix.format->bits == 32) {
       put(random.real(reach));
-    } else if (matrix.format == Format::fp16) {
+    } else if (matrix.format->grid == Grid::floating) {
       put(narrow(random.real(reach)));
-    } else if (matrix.format == Format::bf16) {
+    } else if (matrix.format.grid == Grid::bfloat) {
       put(narrow_bfloat(random.real(reach)));
-    } else if (const Index place = at % block_bytes(matrix.format);
-               place >= values_start(matrix.format)) {
+    } else if (const Index place = at % matrix.format->block_bytes();
+               place >= matrix.format->values_start()) {
       put(static_cast<uint8_t>(at % 64 < 4 ? 255 : random.below(256)));
-    } else if (place % header_bytes(matrix.format) >= scale_bytes(matrix.format)) {
+    } else if (place % matrix.format->header_bytes() >= matrix.format->scale_bytes()) {
       put(static_cast<int8_t>(random.below(2 * offset) - offset));
-    } else if (has_wide_scales(matrix.format)) {
+    } else if (matrix.format->scale_bits == 32) {
       put(random.real(reach / static_cast<float>(offset)));
     } else {
       put(narrow(random.real(2 * reach / static_cast<float>(offset))));
@@ -70,15 +70,16 @@ Values exact_rows(Index width, Random& random) {
 
 class Layer {
  public:
-  Layer(Format format, Norm norm, Activation activation, bool gated, Shape shape, Random& random)
-      : name_("linear: format " + std::to_string(int(format)) + ", norm " +
+  Layer(const Format& format, Norm norm, Activation activation, bool gated, Shape shape,
+        Random& random)
+      : name_("linear: format " + std::to_string(&format - kFormats.data()) + ", norm " +
               std::to_string(int(norm)) + ", activation " + std::to_string(int(activation)) +
               (gated ? " gated, " : ", ") + std::to_string(shape.inputs) + " x " +
               std::to_string(shape.outputs)),
         shape_(shape) {
     const Index tiles = ceil_div(shape.outputs, gated ? kTile / 2 : kTile);
-    linear_.weights = {format, shape.inputs, tiles, nullptr};
-    if (is_quantized(format)) linear_.weights.passes += random.below(2);
+    linear_.weights = {&format, shape.inputs, tiles, nullptr};
+    if (format.is_integer()) linear_.weights.passes += random.below(2);
     weights_ = random_weights(linear_.weights, random);
     linear_.weights.data = weights_.data();
     linear_.outputs = shape.outputs;
@@ -87,8 +88,8 @@ class Layer {
     linear_.activation = activation;
     linear_.gated = gated;
 
-    input_ = is_quantized(format) && norm != Norm::none ? exact_rows(shape.inputs, random)
-                                                        : random.reals(kRows * shape.inputs, 2);
+    input_ = format.is_integer() && norm != Norm::none ? exact_rows(shape.inputs, random)
+                                                       : random.reals(kRows * shape.inputs, 2);
     std::fill_n(&input_[2 * shape.inputs], shape.inputs, 0.0F);
     std::fill_n(&input_[3 * shape.inputs], shape.inputs, 0.75F);  // the largest sums of pairs
     input_[kNanRow * shape.inputs + random.below(shape.inputs)] = NAN;
@@ -151,8 +152,8 @@ class Layer {
   Reservation scratch_;
 };
 
-void check_options(const Kernels& tested, Format format, Random& random) {
-  size_t turn = static_cast<size_t>(format);
+void check_options(const Kernels& tested, const Format& format, Random& random) {
+  size_t turn = &format - kFormats.data();
   for (const Norm norm : {Norm::none, Norm::rms, Norm::layer}) {
     for (const Activation activation : {Activation::none, Activation::silu, Activation::gelu,
                                         Activation::gelu_tanh, Activation::relu}) {
@@ -167,7 +168,7 @@ void check_options(const Kernels& tested, Format format, Random& random) {
 }
 
 // Every height of register tile, and with it every width that a strip of tiles can leave.
-void check_tiles(const Kernels& tested, Format format, Random& random) {
+void check_tiles(const Kernels& tested, const Format& format, Random& random) {
   for (const Index tiles : {5, 6, 7, 37}) {
     Layer layer(format, Norm::none, Activation::none, false, {35, tiles * kTile - 3}, random);
     const Values whole = layer.check_whole(tested);
@@ -182,9 +183,9 @@ void check_tiles(const Kernels& tested, Format format, Random& random) {
 
 void check_linear(const Kernels& tested) {
   Random random;
-  for (int format = 0; format < kFormats; ++format) {
-    check_options(tested, static_cast<Format>(format), random);
-    check_tiles(tested, static_cast<Format>(format), random);
+  for (const Format& format : kFormats) {
+    check_options(tested, format, random);
+    check_tiles(tested, format, random);
   }
 }
 

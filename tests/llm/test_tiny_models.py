@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from kvdecode import LLM
 from kvdecode.files import locate
 from kvdecode.models.config import ACTIVATIONS
-from kvdecode.weights import build
+from kvdecode.weights import build, formats
 from kvdecode.weights.quantise import convert
 
 PROMPT = tokens(270)  # nine pages, and three attention segments
@@ -65,11 +65,7 @@ def test_a_variant_matches_transformers(tmp_path, isa, make, config):
 
 
 def stored_as(matrix, format, gains):
-    rows = convert(matrix.numpy(), format, gains)
-    values = rows.values.astype(np.float32)
-    if rows.scales is not None:
-        values *= np.repeat(rows.scales, 32, axis=1)[:, : values.shape[1]]
-    return torch.from_numpy(values)
+    return torch.from_numpy(convert(matrix.numpy(), formats.PRECISIONS[format], gains).floats())
 
 
 def with_rounded_weights(model, precision):

@@ -102,11 +102,11 @@ def test_a_config_of_transformers_4_means_what_5_makes_of_it(model_type, config)
 def test_rotary_frequencies_match_transformers(config):
     config = {"max_position_embeddings": 131072, **config}
     expected = LlamaRotaryEmbedding(transformers.LlamaConfig(**copy.deepcopy(config)))
-    layer = spec_of("llama", **config).layers[0]
-    np.testing.assert_allclose(layer.rotary, expected.inv_freq, rtol=3e-7)
-    assert layer.rotary_scale == pytest.approx(expected.attention_scaling, rel=1e-12)
+    rotary = spec_of("llama", **config).blocks[0].mixer.rotary
+    np.testing.assert_allclose(rotary.frequencies, expected.inv_freq, rtol=3e-7)
+    assert rotary.scale == pytest.approx(expected.attention_scaling, rel=1e-12)
     expected(torch.zeros(1), torch.tensor([[131071]]))
-    np.testing.assert_allclose(layer.long_rotary or layer.rotary, expected.inv_freq, rtol=3e-7)
+    np.testing.assert_allclose(rotary.at_length(131072), expected.inv_freq, rtol=3e-7)
 
 
 @pytest.mark.parametrize("name", ["su", "yarn"])
@@ -114,7 +114,7 @@ def test_early_phi3_configs_have_other_names_for_longrope(name):
     config = {"max_position_embeddings": 131072, **longrope(4096, 48)}
     early = config | {"rope_scaling": config["rope_scaling"] | {"type": name}}
     assert spec_of("phi3", **early) == spec_of("phi3", **config)
-    assert spec_of("phi3", **early).short_length == 4096
+    assert spec_of("phi3", **early).blocks[0].mixer.rotary.long[0] == 4096
 
 
 @pytest.mark.parametrize("by_depth", [False, True])
@@ -123,7 +123,7 @@ def test_gpt2_attention_scales_match_transformers(tmp_path, by_size, by_depth):
     model = tiny_gpt2(
         tmp_path, scale_attn_weights=by_size, scale_attn_by_inverse_layer_idx=by_depth
     )
-    scales = [layer.attention_scale for layer in spec_of(**model.config.to_dict()).layers]
+    scales = [block.mixer.scale for block in spec_of(**model.config.to_dict()).blocks]
     assert scales == pytest.approx([block.attn.scaling for block in model.transformer.h])
 
 

@@ -11,10 +11,10 @@ from onnx import helper, numpy_helper
 from kvdecode import ModelError, RequestError
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
-from kvdecode.runtime import UNSOUND, Options, PagedRunner
+from kvdecode.runtime import UNSOUND, Options, Row, open_built
 
-GRAPH = "cpu-kv-fp32.onnx"
-ROW = ([5, 6, 7], 0, [0], 1, None, 0)
+GRAPH = "kv-fp32.onnx"
+ROW = Row([5, 6, 7], 0, [0], 1)
 
 
 @pytest.fixture
@@ -23,120 +23,119 @@ def entry(llama, tmp_path):
 
 
 def load(entry):
-    return PagedRunner(entry, Options(max_length=64, max_batch=1, kv_memory=4 * 16384, threads=2))
+    return open_built(entry, Options(max_length=64, max_batch=1, kv_memory=4 * 16384, threads=2))
 
 
-def run_damaged(entry, op, damage):
+def run_damaged(entry, stage, name, value):
+    """Replace or remove a field of the first stage of a kind. An array becomes a constant."""
     model = onnx.load(entry / GRAPH, load_external_data=False)
-    damage(model.graph, next(node for node in model.graph.node if node.op_type == op))
+    (node,) = model.graph.node
+    fields = {each.name: each for each in node.attribute}
+    prefix = next((key[:-4] for key, each in fields.items() if each.s == stage.encode()), "")
+    if prefix + name in fields:
+        node.attribute.remove(fields[prefix + name])
+    if isinstance(value, np.ndarray):
+        model.graph.initializer.append(numpy_helper.from_array(value, "damage"))
+        value = len(node.input)
+        node.input.append("damage")
+    if value is not None:
+        node.attribute.append(helper.make_attribute(prefix + name, value))
     (entry / GRAPH).write_bytes(model.SerializeToString())
     load(entry).native.step([ROW])
 
 
 def test_the_undamaged_graph_runs(entry):
-    run_damaged(entry, "Linear", lambda graph, node: None)
+    run_damaged(entry, "project", "unread", 1)
 
 
 @pytest.mark.parametrize(
-    ("op", "name", "value", "message"),
+    ("stage", "name", "value", "message"),
     [
-        ("Embed", "format", "int3", "unknown format 'int3'"),
-        ("Embed", "format", "x" * 500, None),
-        ("Embed", "format", "fp16", "has shape"),
-        ("Embed", "inputs", 1 << 24, "has shape"),
-        ("Embed", "outputs", 0, "outputs is 0"),
-        ("Embed", "outputs", None, "outputs"),
-        ("Linear", "inputs", 73, "has shape"),
-        ("Linear", "inputs", 1 << 62, "inputs is"),
-        ("Linear", "inputs", "wide", None),
-        ("Linear", "outputs", 121, "has shape"),
-        ("Linear", "outputs", -16, "outputs is -16"),
-        ("Linear", "gated", 1, "has shape"),
-        ("Linear", "gated", 2, "gated is 2"),
-        ("Linear", "norm", b"\xff", "unknown norm"),
-        ("Linear", "activation", "tanh", "unknown activation"),
-        ("Linear", "epsilon", None, "epsilon"),
-        ("PagedAttention", "heads", 5, "multiple of kv_heads"),
-        ("PagedAttention", "heads", 8, "has shape"),
-        ("PagedAttention", "kv_heads", 0, "kv_heads is 0"),
-        ("PagedAttention", "head_size", 513, "head_size is 513"),
-        ("PagedAttention", "scale", None, "scale"),
-        ("Layer", "attention.heads", 8, "do not fit each other"),
-        ("Layer", "parallel", 2, "parallel is 2"),
-        ("Layer", "up.outputs", 108, "do not fit each other"),
-        ("Layer", "down.outputs", 71, "do not fit each other"),
-        ("Layer", "output.format", "int8", "has shape"),
-        ("Layer", "qkv.epsilon", None, "qkv.epsilon"),
+        ("node", "count", 0, "no stages"),
+        ("node", "count", 3, None),
+        ("node", "count", 1 << 62, "unknown kind"),
+        ("embed", "kind", "x" * 500, "unknown kind"),
+        ("embed", "bits", 3, "no kernel for its format"),
+        ("embed", "bits", 16, "has shape"),
+        ("embed", "passes", 2, "passes is 2"),
+        ("embed", "inputs", 1 << 24, "has shape"),
+        ("embed", "outputs", 0, "outputs is 0"),
+        ("embed", "outputs", None, "outputs"),
+        ("embed", "residual", -1, "residual is -1"),
+        ("project", "input", -99, "input is -99"),
+        ("project", "input", 9999, "input is missing"),
+        ("project", "inputs", 73, "has shape"),
+        ("project", "inputs", 1 << 62, "inputs is"),
+        ("project", "inputs", "wide", None),
+        ("project", "outputs", 121, "has shape"),
+        ("project", "outputs", -16, "outputs is -16"),
+        ("project", "gated", 1, "has shape"),
+        ("project", "gated", 2, "gated is 2"),
+        ("project", "norm", b"\xff", "unknown norm"),
+        ("project", "activation", "tanh", "unknown activation"),
+        ("project", "epsilon", None, "epsilon"),
+        ("attend", "heads", 5, "multiple of kv_heads"),
+        ("attend", "heads", 8, "has shape"),
+        ("attend", "kv_heads", 0, "kv_heads is 0"),
+        ("attend", "head_size", 513, "head_size is 513"),
+        ("attend", "scale", None, "scale"),
+        ("attend", "present", 2, "not the same buffer"),
+        ("attend", "present", 9, None),
+        ("embed", "ids", np.int32([0, 1, 311]), "row 311 is outside"),
+        ("embed", "residual", np.zeros((2, 72), "f"), "has shape"),
+        ("rotary", "frequencies", np.zeros((1, 7), "f"), "wider than a head"),
+        ("rotary", "first_ids", np.int32([]), "no frequencies"),
+        ("rotary", "first_ids", np.int32([0, 9]), "has shape"),
+        ("project", "post_norm", np.zeros(119, "f"), "has shape"),
+        ("project", "bias", np.zeros(120, "f"), "has shape"),
+        ("project", "residual", np.zeros((3, 120), "f8"), "another type"),
+        ("pick", "rows", np.int32([3]), "no row 3"),
+        ("pick", "rows", np.int32([-1]), "no row -1"),
+        ("attend", "key_norm", np.zeros(11, "f"), "has shape"),
+        ("attend", "past", np.zeros((4, 2, 2, 512), "f"), "not the same buffer"),
+        ("attend", "row_starts", np.int32([0, 4]), "do not add up"),
+        ("attend", "row_starts", np.int32([-1, 3]), "do not add up"),
+        ("attend", "past_lengths", np.int32([-1]), "does not fit"),
+        ("attend", "past_lengths", np.int32([2**31 - 1]), "does not fit"),
+        ("attend", "page_table", np.zeros((1, 0), "i"), "does not fit"),
+        ("attend", "angles", np.zeros((2, 2, 6), "f"), "has shape"),
     ],
     ids=lambda value: str(value)[:16],
 )
-def test_a_bad_attribute_is_named(entry, op, name, value, message):
-    def damage(graph, node):
-        node.attribute.remove(next(each for each in node.attribute if each.name == name))
-        if value is not None:
-            node.attribute.append(helper.make_attribute(name, value))
-
+def test_a_bad_field_is_named(entry, stage, name, value, message):
     with pytest.raises(ModelError, match=message):
-        run_damaged(entry, op, damage)
+        run_damaged(entry, stage, name, value)
 
 
-NEEDED = {"Embed": [0, 1], "Rotary": [0, 1], "Linear": [0, 1, 3], "PagedAttention": range(5)}
-NEEDED["Layer"] = [*range(5), 8, 10, 12, 16, 18, 20]
-NEEDED_INPUTS = [(op, index) for op, indices in NEEDED.items() for index in indices]
+def pairs(**names):
+    return [(stage, name) for stage, given in names.items() for name in given.split()]
 
 
-@pytest.mark.parametrize(("op", "index"), NEEDED_INPUTS)
-@pytest.mark.parametrize("how", ["unnamed", "cut off"])
-def test_a_missing_input_is_an_error(entry, op, index, how):
-    def damage(graph, node):
-        node.input[index] = ""
-        if how == "cut off":
-            del node.input[index:]
-
-    with pytest.raises(ModelError):
-        run_damaged(entry, op, damage)
-
-
-def constant_input(index, values):
-    def damage(graph, node):
-        graph.initializer.append(numpy_helper.from_array(values, "damage"))
-        node.input[index] = "damage"
-
-    return damage
-
-
-@pytest.mark.parametrize(
-    ("op", "index"), [*NEEDED_INPUTS, ("Embed", 2), ("Linear", 2), ("Linear", 4), ("Linear", 5)]
+NEEDED = pairs(
+    embed="ids weights",
+    rotary="ids first_ids frequencies",
+    project="input weights norm_weight",
+    pick="input rows",
+    attend="qkv past row_starts past_lengths page_table",
 )
+OPTIONAL = pairs(
+    embed="residual",
+    project="bias norm_bias post_norm residual",
+    attend="angles query_norm key_norm",
+)
+
+
+@pytest.mark.parametrize(("stage", "name"), NEEDED)
+def test_a_missing_operand_is_an_error(entry, stage, name):
+    with pytest.raises(ModelError, match=f"{name} is missing"):
+        run_damaged(entry, stage, name, None)
+
+
+@pytest.mark.parametrize(("stage", "name"), NEEDED + OPTIONAL)
 @pytest.mark.parametrize("dtype", ["float32", "int32", "uint8"])
-def test_a_scalar_in_place_of_any_input_is_an_error(entry, op, index, dtype):
-    with pytest.raises(ModelError):
-        run_damaged(entry, op, constant_input(index, np.zeros((), dtype)))
-
-
-@pytest.mark.parametrize(
-    ("op", "index", "values", "message"),
-    [
-        ("Embed", 0, np.int32([0, 1, 311]), "row 311 is outside"),
-        ("Embed", 2, np.zeros((2, 72), "f"), "has shape"),
-        ("Rotary", 1, np.zeros(7, "f"), "wider than a head"),
-        ("Linear", 6, np.zeros(119, "f"), "has shape"),
-        ("Layer", 24, np.zeros(71, "f"), "has shape"),
-        ("PagedAttention", 7, np.zeros(11, "f"), "has shape"),
-        ("Linear", 2, np.zeros(120, "f"), "has shape"),
-        ("Linear", 5, np.zeros((3, 120), "f8"), None),
-        ("PagedAttention", 1, np.zeros((4, 2, 2, 512), "f"), "not the same buffer"),
-        ("PagedAttention", 2, np.int32([0, 4]), "do not add up"),
-        ("PagedAttention", 2, np.int32([-1, 3]), "do not add up"),
-        ("PagedAttention", 3, np.int32([-1]), "does not fit"),
-        ("PagedAttention", 3, np.int32([2**31 - 1]), "does not fit"),
-        ("PagedAttention", 4, np.zeros((1, 0), "i"), "does not fit"),
-        ("PagedAttention", 5, np.zeros((2, 2, 6), "f"), "has shape"),
-    ],
-)
-def test_a_bad_tensor_is_an_error(entry, op, index, values, message):
-    with pytest.raises(ModelError, match=message):
-        run_damaged(entry, op, constant_input(index, values))
+def test_a_scalar_in_place_of_any_operand_is_an_error(entry, stage, name, dtype):
+    with pytest.raises(ModelError, match=name):
+        run_damaged(entry, stage, name, np.zeros((), dtype))
 
 
 @pytest.mark.parametrize("name", [GRAPH, "weights.bin"])
@@ -151,11 +150,20 @@ def test_a_missing_or_cut_file_says_what_to_do(entry, name, kept):
 
 
 @pytest.mark.parametrize(
-    "change", [{"vocab_size": 310}, {"vocab_size": 312}, {"layers": 1}, {"head_size": 17}], ids=str
+    "change",
+    [
+        lambda signature: signature.update(width=310),
+        lambda signature: signature.update(width=312),
+        lambda signature: signature["caches"].pop(),
+        lambda signature: signature["caches"][0].update(shape=[1, 2, 2, 17]),
+        lambda signature: signature["call"]["inputs"].pop(),
+        lambda signature: signature["call"]["inputs"][0].update(role="mask"),
+    ],
 )
 def test_a_manifest_that_disagrees_with_its_graph_is_an_error(entry, change):
     path = entry / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    change((manifest := json.loads(path.read_text()))["graphs"]["fp32"])
+    path.write_text(json.dumps(manifest))
     with pytest.raises(ModelError):
         load(entry).native.step([ROW])
 

@@ -17,8 +17,9 @@ from safetensors.torch import load_file, save_file
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
-from kvdecode.graphs.manifest import GpuTarget, Manifest
+from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
 from kvdecode.weights import build, built_folder
+from kvdecode.weights.formats import Format
 
 PRECISIONS = ["auto", "fp32", "fp16", "bf16", "int8", "int4"]
 tied_llama = partial(tiny_llama, tie_word_embeddings=True)
@@ -51,17 +52,19 @@ def prepared(folder, precision="auto"):
 
 
 def graph_of(entry):
-    name = next(iter(Manifest.read(entry).graphs.values()))
-    return onnx.load(entry / name, load_external_data=False).graph
+    path = graph_file(entry, next(iter(Manifest.read(entry).graphs)))
+    return onnx.load(path, load_external_data=False).graph
 
 
-def formats(entry):
-    return {
-        n.name: a.s.decode()
-        for n in graph_of(entry).node
-        for a in n.attribute
-        if a.name == "format"
-    }
+def matrices(entry):
+    """The name and the format of each matrix that a stage reads, in their order."""
+    (node,) = graph_of(entry).node
+    fields = {a.name: a.s.decode() or a.i for a in node.attribute}
+    return [
+        (node.input[fields[f"{i}.weights"]], str(Format(fields[f"{i}.grid"], fields[f"{i}.bits"])))
+        for i in range(fields["count"])
+        if f"{i}.weights" in fields
+    ]
 
 
 def edit_tensors(path, change):
@@ -94,12 +97,11 @@ def test_the_graph_is_valid_and_its_weights_are_aligned_and_in_order(tmp_path):
     manifest, graph = Manifest.read(entry), graph_of(entry)
     assert (manifest.precision, list(manifest.graphs)) == ("bf16", ["fp16", "fp32", "int8"])
     assert manifest.parameters == model.num_parameters()
-    for name in manifest.graphs.values():
-        onnx.checker.check_model(entry / name)
-    ops = [node.op_type for node in graph.node]
-    assert [ops.count(op) for op in ("Layer", "Linear", "Rotary", "Gather")] == [1, 5, 1, 2]
+    for dtype in manifest.graphs:
+        onnx.checker.check_model(graph_file(entry, dtype))
     places = {t.name: {e.key: e.value for e in t.external_data} for t in graph.initializer}
-    offsets = [int(places[n.input[1]]["offset"]) for n in graph.node if n.name in formats(entry)]
+    offsets = [int(places[name]["offset"]) for name, _ in matrices(entry)]
+    assert len(offsets) == 10
     assert offsets == sorted(offsets)
     assert all(offset % 4096 == 0 for offset in offsets)
 
@@ -119,10 +121,10 @@ def test_the_graph_is_valid_and_its_weights_are_aligned_and_in_order(tmp_path):
 def test_formats_of_the_embedding_and_head(tmp_path, make, precision, embedding, head, shared):
     model = make(tmp_path / "model")
     entry = prepare(locate(tmp_path / "model"), precision)
-    found, nodes = formats(entry), graph_of(entry).node
-    assert (found["embedding"], found["logits"]) == (embedding, head)
-    assert not found.get("positions", "").startswith("int")
-    assert (nodes[0].input[1] == nodes[-1].input[1]) == shared
+    found = matrices(entry)
+    assert (found[0][1], found[-1][1]) == (embedding, head)
+    assert not dict(found).get("positions.weight", "").startswith("int")
+    assert (found[0][0] == found[-1][0]) == shared
     assert Manifest.read(entry).parameters == model.num_parameters()
 
 
@@ -132,9 +134,8 @@ def test_auto_keeps_each_matrix_exact_when_types_are_mixed(llama):
         llama / "model.safetensors", lambda t: t.update({n: t[n].half() for n in narrowed})
     )
     entry = prepare(locate(llama), "auto")
-    (layer,) = (node for node in graph_of(entry).node if node.op_type == "Layer")
-    fused = {attribute.name: attribute.s.decode() for attribute in layer.attribute}
-    assert (formats(entry)["layers.1.down"], fused["qkv.format"]) == ("fp16", "fp32")
+    found = dict(matrices(entry))
+    assert (found["layers.1.down.weight"], found["layers.0.query.weight"]) == ("fp16", "fp32")
     assert list(Manifest.read(entry).graphs) == ["fp32", "fp16", "int8"]
 
 

@@ -21,12 +21,12 @@ from kvdecode import LLM, ModelError, RequestError, calibration_samples
 from kvdecode.files import cache, locate
 from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights import Calibration, build
-from kvdecode.weights.calibration import numpy_ops
 from kvdecode.weights.calibration.gptq import Rounding
+from kvdecode.weights.calibration.numpy_ops import NumpyOps
 from kvdecode.weights.calibration.threads import workers
-from kvdecode.weights.quantise import convert, expand
+from kvdecode.weights.formats import PRECISIONS
+from kvdecode.weights.quantise import convert
 from kvdecode.weights.readers import open_weights
-from kvdecode.weights.rows import Rows
 
 PROSE = (Path(__file__).parents[1] / "llm" / "prose.txt").read_text(encoding="utf-8")
 EXPORT = Path(__file__).parents[1] / "exports" / "data" / "genai-phi3-int4"
@@ -79,7 +79,7 @@ def test_rounding_is_the_optimal_update_after_each_input():
     moments = x.T.astype(float) @ x
     order = np.argsort(-moments.diagonal())
     moments += 0.01 * moments.diagonal().mean() * np.eye(200)
-    errors = values - expand(rows)
+    errors = values - rows.floats()
     for count, column in enumerate(order):
         fixed, free = order[:count], order[count:]
         shift = np.linalg.solve(moments[np.ix_(free, free)], moments[np.ix_(free, fixed)])[0]
@@ -101,8 +101,8 @@ def test_any_shape_and_dead_inputs_round_within_range(inputs, tokens, magnitude)
     with workers(1) as run:
         rows = Rounding(x, 0.01, run).round(values)
     assert -8 <= rows.values.min() <= rows.values.max() <= 7
-    assert not expand(rows)[0].any()
-    assert abs(expand(rows) - values).max() <= abs(values).max() + 2.0**-21
+    assert not rows.floats()[0].any()
+    assert abs(rows.floats() - values).max() <= abs(values).max() + 2.0**-21
 
 
 @pytest.mark.parametrize(
@@ -115,20 +115,17 @@ def test_any_shape_and_dead_inputs_round_within_range(inputs, tokens, magnitude)
         *(pytest.param(make, id=name) for name, make in gpu_families.MODELS.items()),
     ],
 )
-def test_the_statistics_come_from_what_transformers_computes(make, tmp_path, monkeypatch):
-    class Unrounded:
-        round = staticmethod(Rows)
+def test_the_numpy_back_end_computes_what_transformers_does(make, tmp_path):
+    def unrounded(inputs, modules):
+        names = [m.weight if m.weight in weights.shapes else EMBEDDING for m in modules]
+        return [weights.rows(name, 0, weights.shapes[name][0]).floats() for name in names]
 
-        def __init__(self, inputs, *_):
-            self.inputs = inputs
-
-    monkeypatch.setattr(numpy_ops, "Rounding", Unrounded)
     model, sequences = make(tmp_path), [RANDOM[0], RANDOM[1][:1], RANDOM[2][:9]]
+    weights, _ = open_weights(locate(tmp_path), "auto")
     with workers(2) as run:
-        carried = numpy_ops.Stream(open_weights(locate(tmp_path), "auto")[0], sequences, run)
-        list(carried.layers())
-        found = carried.head(0).inputs
-    expected = [model.base_model(torch.tensor([ids])).last_hidden_state[0] for ids in sequences]
+        ops = NumpyOps(weights, sequences, run, unrounded)
+        found = ops.evaluate(weights.spec.forward(ops))
+    expected = [model(torch.tensor([ids])).logits[0] for ids in sequences]
     exact_gelu = "gelu" in (
         getattr(model.config, key, "") for key in ("activation_function", "hidden_act")
     )
@@ -171,8 +168,8 @@ def test_the_tables_take_the_bits_that_are_left(make, layers, tied, embedding, h
         shape["intermediate_size"] = 128
     model = make(tmp_path / "model", tie_word_embeddings=tied, **shape)
     weights = calibrate(tmp_path / "model", tmp_path / "out")
-    assert weights.format(EMBEDDING) == embedding
-    assert (weights.format(HEAD) if HEAD in weights.shapes else None) == head
+    assert str(weights.format(EMBEDDING)) == embedding
+    assert (str(weights.format(HEAD)) if HEAD in weights.shapes else None) == head
     if make is tiny_llama:
         stored = safetensors.numpy.load_file(tmp_path / "out" / "weights.safetensors")
         assert 8 * sum(tensor.nbytes for tensor in stored.values()) <= 5.5 * model.num_parameters()
@@ -180,7 +177,7 @@ def test_the_tables_take_the_bits_that_are_left(make, layers, tied, embedding, h
     # The comparison is with plain int4 whose embedding has as many bits.
     rival = copy.deepcopy(model)
     table = rival.get_input_embeddings().weight
-    table.copy_(torch.tensor(expand(convert(table.numpy(), embedding))))
+    table.copy_(torch.tensor(convert(table.numpy(), PRECISIONS[embedding]).floats()))
     rival.save_pretrained(tmp_path / "rival")
     with LLM(tmp_path / "out") as llm, LLM(tmp_path / "rival", precision="int4") as plain:
         assert divergence(model, llm, RANDOM) < divergence(model, plain, RANDOM)

@@ -4,13 +4,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvdecode.weights.quantise import convert, expand
-from kvdecode.weights.rows import FLOATS, all_finite
+from kvdecode.weights.formats import BF16, FP16, INT4, INT8, Format
+from kvdecode.weights.quantise import convert
+from kvdecode.weights.rows import FLOAT_DTYPES, Rows, all_finite
 
 
 @settings(derandomize=True, deadline=None)
 @given(
-    format=st.sampled_from(["int8", "int4"]),
+    format=st.sampled_from([INT8, INT4]),
     inputs=st.integers(1, 100),
     magnitude=st.integers(-40, 15),
     seed=st.integers(0, 99),
@@ -23,14 +24,14 @@ def test_each_value_takes_the_nearest_step_of_the_stored_scale(format, inputs, m
     np.testing.assert_array_equal(values, before)
     assert (rows.values.dtype, rows.scales.dtype) == (np.int8, np.float16)
 
-    levels = np.arange(-127, 128) if format == "int8" else np.arange(-8, 8)
+    levels = np.arange(-127, 128) if format == INT8 else np.arange(-8, 8)
     assert np.isin(rows.values, levels).all()
     scales = rows.scales.astype(np.float64).repeat(32, axis=1)[:, :inputs]
     error = abs(rows.values * scales - values)
     least = abs(levels * scales[..., None] - values[..., None]).min(axis=-1)
     assert (error <= least + 1e-4 * abs(scales)).all()
     # Only int4 clips, where it pays, and never because float16 made the scale too small.
-    clipped = np.isin(rows.values, (-8, 7)) & (format == "int4")
+    clipped = np.isin(rows.values, (-8, 7)) & (format == INT4)
     assert (error <= abs(scales) * np.where(clipped, 2.6, 0.5001)).all()
 
 
@@ -42,28 +43,29 @@ def test_no_int4_block_is_worse_than_with_its_peak_at_the_end_of_the_range(seed,
     costs = gains**2 + 0.01 * (gains**2).mean()
     step = np.take_along_axis(values, abs(values).argmax(1, keepdims=True), 1) / -8
     usual = np.square((values / step).round().clip(-8, 7) * step - values) @ costs
-    ours = np.square(expand(convert(values, "int4", gains)) - values) @ costs
-    assert (ours < 1.01 * usual).all()
+    ours = np.square(convert(values, INT4, gains).floats() - values) @ costs
+    rounded_scale = 2.0**-11 * np.sqrt(np.square(values) @ costs)  # it is stored in float16
+    assert (np.sqrt(ours) <= np.sqrt(usual) + rounded_scale).all()
     assert ours.sum() < 0.97 * usual.sum()
 
 
 @pytest.mark.parametrize("gains", [[0, 0, 0], [0, 0, 1e38], [1e-44, 0, -1e-44]])
 def test_extreme_gains_lose_no_input(gains):
     values = np.array([[2, -0.5, 0.25]], np.float32)
-    rows = convert(values, "int4", np.array(gains, np.float32))
-    np.testing.assert_array_equal(expand(rows), values)
+    rows = convert(values, INT4, np.array(gains, np.float32))
+    np.testing.assert_array_equal(rows.floats(), values)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize(("format", "steps"), [("int8", 127), ("int4", 8)])
+@pytest.mark.parametrize(("format", "steps"), [(INT8, 127), (INT4, 8)])
 def test_the_largest_magnitude_takes_the_end_of_the_range(format, steps, sign):
     rows = convert(sign * np.array([[steps / 4, -0.5, 0.25]], np.float32), format)
-    direction = sign if format == "int8" else -1
+    direction = sign if format == INT8 else -1
     assert rows.values.tolist() == [[direction * steps, direction * -2, direction]]
     assert rows.scales.tolist() == [[sign * direction / 4]]
 
 
-@pytest.mark.parametrize(("format", "dtype"), [("fp16", torch.half), ("bf16", torch.bfloat16)])
+@pytest.mark.parametrize(("format", "dtype"), [(FP16, torch.half), (BF16, torch.bfloat16)])
 def test_floats_round_as_in_torch(format, dtype):
     values = torch.randn(40, 50, generator=torch.Generator().manual_seed(0))
     ours = convert(values.numpy(), format).values.astype(np.float32)
@@ -71,15 +73,23 @@ def test_floats_round_as_in_torch(format, dtype):
 
 
 @pytest.mark.parametrize(
-    ("format", "value"), [("fp16", 7e4), ("bf16", 3.4e38), ("int8", 1e7), ("int4", -6e5)]
+    ("format", "value"), [(FP16, 7e4), (BF16, 3.4e38), (INT8, 1e7), (INT4, -6e5)]
 )
 def test_overflow_is_an_error(format, value):
     with pytest.raises(OverflowError):
         convert(np.array([[1, value]], np.float32), format)
 
 
-@pytest.mark.parametrize("dtype", FLOATS.values())
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 def test_all_finite(dtype):
     assert all_finite(np.array([0, -65000, 1e-7], dtype))
     for value in (np.inf, -np.inf, np.nan):
         assert not all_finite(np.array([1, value], dtype))
+
+
+def test_floats_take_off_each_groups_zero_point():
+    format = Format("integer", 4, group=2, scale_bits=32, zero_point=True)
+    rows = Rows(
+        format, np.int8([[1, 2, 3, 4, 5]]), np.float32([[1, 10, 0.5]]), np.int8([[1, -1, 7]])
+    )
+    assert rows.floats().tolist() == [[0, 1, 40, 50, -1]]

@@ -23,7 +23,7 @@ struct Operands {
 
 template <Format F, int Rows, int Width>
 KVD_INLINE inline void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
-  constexpr Index pair_bytes = 2 * block_bytes(F) / kBlock;
+  constexpr Index pair_bytes = 2 * F.block_bytes() / kBlock;
   const std::byte* pair = in.weights;
   const std::byte* ahead = in.ahead;
   const Index pace = in.pace / (kBlock / 2);
@@ -36,10 +36,10 @@ KVD_INLINE inline void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
         const std::byte* at = pair + i * in.stride;
         const Index line = Index{64} * second;
         if (line < pair_bytes) __builtin_prefetch(ahead + i * in.stride + line);
-        if constexpr (F == Format::bf16) {
+        if constexpr (F.grid == Grid::bfloat) {
           return second != 0 ? load_odd(at) : load_even(at);
         } else {
-          using Weight = std::conditional_t<F == Format::fp32, float, Half>;
+          using Weight = std::conditional_t<F.bits == 32, float, Half>;
           return load(reinterpret_cast<const Weight*>(at) + second * kTile);
         }
       });
@@ -48,22 +48,22 @@ KVD_INLINE inline void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
 }
 
 template <Format F>
-using DotOf = std::conditional_t<has_nibbles(F), NibbleDot, ByteDot>;
+using DotOf = std::conditional_t<F.has_nibbles(), NibbleDot, ByteDot>;
 
 // Calls add(unpack, offset, group) for each group of four inputs in one part of a block. The
 // group's weights are unpack(values + offset). `fetch()` is called once for each line.
 template <Format F, class Fetch, class Add>
 KVD_INLINE inline void for_each_group(int part, Fetch fetch, Add add) {
   using Dot = DotOf<F>;
-  constexpr int lines = has_nibbles(F) ? 4 : 8 / block_parts(F);
+  constexpr int lines = F.has_nibbles() ? 4 : 8 / F.parts();
   const auto low = [](const std::byte* at) KVD_INLINE { return NibbleDot::low(at); };
   const auto high = [](const std::byte* at) KVD_INLINE { return NibbleDot::high(at); };
   unroll<lines>([&](Index line) KVD_INLINE {
-    const Index offset = 64 * (has_nibbles(F) ? line : Index{part} * lines + line);
-    if (!has_nibbles(F) || part == 0) fetch();
-    if constexpr (!has_nibbles(F)) {
+    const Index offset = 64 * (F.has_nibbles() ? line : Index{part} * lines + line);
+    if (!F.has_nibbles() || part == 0) fetch();
+    if constexpr (!F.has_nibbles()) {
       add([](const std::byte* at) KVD_INLINE { return Dot::load(at); }, offset, line);
-    } else if constexpr (block_parts(F) == 2) {
+    } else if constexpr (F.parts() == 2) {
       part == 0 ? add(low, offset, line) : add(high, offset, line);
     } else {
       add(low, offset, line);
@@ -76,12 +76,11 @@ KVD_INLINE inline void for_each_group(int part, Fetch fetch, Add add) {
 template <Format F>
 KVD_INLINE inline Floats add_scaled(Floats sum, Floats dots, const std::byte* header,
                                     const QuantizedBlock& input) {
-  using Scale = std::conditional_t<has_wide_scales(F), float, Half>;
-  if constexpr (has_zero_points(F)) {
+  using Scale = std::conditional_t<F.scale_bits == 32, float, Half>;
+  if constexpr (F.zero_point) {
     // The correction is the inputs' sum times a power of two, so this is exact.
-    const Floats zeros = load(reinterpret_cast<const int8_t*>(header + scale_bytes(F)));
-    dots = fma(zeros * splat(1.0F / stored_offset(F)), splat(static_cast<float>(input.correction)),
-               dots);
+    const Floats zeros = load(reinterpret_cast<const int8_t*>(header + F.scale_bytes()));
+    dots = fma(zeros * splat(1.0F / F.offset()), splat(static_cast<float>(input.correction)), dots);
   }
   return fma(dots, load(reinterpret_cast<const Scale*>(header)) * splat(input.scale), sum);
 }
@@ -89,7 +88,7 @@ KVD_INLINE inline Floats add_scaled(Floats sum, Floats dots, const std::byte* he
 // `Abreast` tiles at a time share each broadcast of the inputs.
 template <Format F, int Rows, int Width, int Abreast>
 KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums) {
-  constexpr int parts = block_parts(F);
+  constexpr int parts = F.parts();
   for (Index index = 0; index < in.blocks; ++index) {
     // The tiles take turns line by line, which memory serves faster than a block from each.
     Index turn = 0;
@@ -108,7 +107,7 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
         return blocks[index * parts + part];
       };
       const auto block = [&](int i) KVD_INLINE {
-        return in.weights + (first + i) * in.stride + index * block_bytes(F);
+        return in.weights + (first + i) * in.stride + index * F.block_bytes();
       };
       std::array<std::array<DotOf<F>, Abreast>, Rows> dots;
       unroll<Rows * Abreast>([&](int i) KVD_INLINE {
@@ -117,19 +116,19 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
       for_each_group<F>(part, fetch, [&](auto unpack, Index offset, Index group) KVD_INLINE {
         std::array<typename DotOf<F>::Weights, Abreast> weights;
         unroll<Abreast>(
-            [&](int i) KVD_INLINE { weights[i] = unpack(block(i) + values_start(F) + offset); });
+            [&](int i) KVD_INLINE { weights[i] = unpack(block(i) + F.values_start() + offset); });
         unroll<Rows * Abreast>([&](int i) KVD_INLINE {
           const int row = i / Abreast;
           dots[row][i % Abreast].add(weights[i % Abreast], &input(row).values[4 * group]);
         });
         if constexpr (Abreast > 1) keep_order();
       });
-      unroll<(header_bytes(F) + 63) / 64>([&](int) KVD_INLINE { fetch(); });
+      unroll<(F.header_bytes() + 63) / 64>([&](int) KVD_INLINE { fetch(); });
       unroll<Rows * Abreast>([&](int n) KVD_INLINE {
         const int row = n / Abreast;
         const int i = n % Abreast;
         sums[row][first + i] = add_scaled<F>(sums[row][first + i], dots[row][i].total(),
-                                             block(i) + part * header_bytes(F), input(row));
+                                             block(i) + part * F.header_bytes(), input(row));
       });
       keep_order();
     });
@@ -140,12 +139,12 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
 template <Format F, int Rows, int Width>
 [[gnu::flatten, gnu::noinline]] void sum_tile(const Operands in, float* results) {
   Sums<Rows, Width> sums{};
-  if constexpr (is_quantized(F)) {
+  if constexpr (F.is_integer()) {
     constexpr int abreast = std::min(Rows > 2 ? kAbreast : kAbreastForFew, Width);
     Operands pass = in;
     for (Index i = 0; i < in.passes; ++i) {
       add_quantized<F, Rows, Width, abreast>(pass, sums);
-      pass.rows += in.blocks * block_parts(F) * sizeof(QuantizedBlock);
+      pass.rows += in.blocks * F.parts() * sizeof(QuantizedBlock);
     }
   } else {
     add_floats<F, Rows, Width>(in, sums);
@@ -189,13 +188,13 @@ class Product {
   }
 
  private:
-  static constexpr int kMostRows = is_quantized(F) ? kQuantizedRows : kFloatRows;
+  static constexpr int kMostRows = F.is_integer() ? kQuantizedRows : kFloatRows;
 
   // For rows that fit one register tile: each weight is used once, straight from memory.
   template <int Rows>
   void stream(Index row, Tiles tiles) const {
     // A float sum is needed at every input, so none may spill. The others wait for a block's end.
-    constexpr int room = (is_quantized(F) ? kQuantizedSums : kAccumulators - 1) / Rows;
+    constexpr int room = (F.is_integer() ? kQuantizedSums : kAccumulators - 1) / Rows;
     constexpr int streams = std::bit_floor<unsigned>(std::clamp(room, 1, kStreams));
     stream_by<Rows, streams>(row, tiles);
   }
@@ -204,14 +203,14 @@ class Product {
   void stream_by(Index row, Tiles tiles) const {
     for (; tiles.count >= Width; tiles.count -= Width, tiles.first += Width * tiles.step) {
       const std::byte* ahead = linear_.weights.tile(tiles.first) + kPrefetchBytes;
-      compute<Rows, Width>(row, tiles.first, tiles.step, ahead, block_bytes(F));
+      compute<Rows, Width>(row, tiles.first, tiles.step, ahead, F.block_bytes());
     }
     if constexpr (Width > 1) stream_by<Rows, Width / 2>(row, tiles);
   }
 
   // For more rows: several passes use a tile from the cache, and each fetches a part of the next.
   void revisit(Range rows, Tiles tiles) const {
-    const Index pace = ceil_div(block_bytes(F), ceil_div(rows.end - rows.begin, kMostRows));
+    const Index pace = ceil_div(F.block_bytes(), ceil_div(rows.end - rows.begin, kMostRows));
     for (Index i = 0; i < tiles.count; i += kAbreast) {
       const Index tile = tiles.first + i * tiles.step;
       const std::byte* ahead = linear_.weights.tile(tile + kAbreast * tiles.step);
@@ -254,10 +253,10 @@ class Product {
 };
 
 inline void multiply(const Linear& linear, const std::byte* prepared, Range rows, Tiles tiles) {
-  static constexpr auto by_format = []<int... F>(std::integer_sequence<int, F...>) {
-    return std::array{Product<static_cast<Format>(F)>::run...};
-  }(std::make_integer_sequence<int, kFormats>{});
-  by_format[static_cast<size_t>(linear.weights.format)](linear, prepared, rows, tiles);
+  static constexpr auto by_format = []<size_t... I>(std::index_sequence<I...>) {
+    return std::array{Product<kFormats[I]>::run...};
+  }(std::make_index_sequence<kFormats.size()>{});
+  by_format[linear.weights.format - kFormats.data()](linear, prepared, rows, tiles);
 }
 
 }  // namespace kvd::KVD_ISA

@@ -46,9 +46,9 @@ class NormalizedRow {
   float factor_ = 1;
 };
 
-inline void quantize(Floats low, Floats high, Format format, QuantizedBlock& block) {
-  const auto reach = [format](Floats x) {
-    return has_nibbles(format) ? abs(x) : max(abs(x), abs(x + swap_pairs(x)));
+inline void quantize(Floats low, Floats high, const Format& format, QuantizedBlock& block) {
+  const auto reach = [&format](Floats x) {
+    return format.has_nibbles() ? abs(x) : max(abs(x), abs(x + swap_pairs(x)));
   };
   const float largest = max_of(max(reach(low), reach(high)));
   const Floats factor = splat(largest > 1e-30F ? 127 / largest : 0);
@@ -58,20 +58,20 @@ inline void quantize(Floats low, Floats high, Format format, QuantizedBlock& blo
   // Integers would hide a NaN or an infinity, so the scale carries it on.
   const float sum = sum_of(low + high);
   block.scale = std::isnan(sum) ? sum : largest * (1.0F / 127);
-  block.correction = std::isnan(sum) ? 0 : -stored_offset(format) * static_cast<int32_t>(sum);
+  block.correction = std::isnan(sum) ? 0 : -format.offset() * static_cast<int32_t>(sum);
 }
 
 // Writes a block for each part of the weights' blocks, and as many again for a second pass.
 inline void quantize_row(const NormalizedRow& input, const Matrix& weights, QuantizedBlock* to) {
-  const Index parts = block_parts(weights.format);
+  const Index parts = weights.format->parts();
   const Index count = weights.blocks() * parts;
   for (Index i = 0; i < count; ++i) {
     const Floats low = input.at(i * (kBlock / parts));
     const Floats high = parts == 1 ? input.at(i * kBlock + kLanes) : splat(0);
-    quantize(low, high, weights.format, to[i]);
+    quantize(low, high, *weights.format, to[i]);
     if (weights.passes == 1) continue;
     const auto kept = [&](Index at) { return load(&to[i].values[at]) * splat(to[i].scale); };
-    quantize(low - kept(0), high - kept(kLanes), weights.format, to[count + i]);
+    quantize(low - kept(0), high - kept(kLanes), *weights.format, to[count + i]);
   }
 }
 
@@ -80,7 +80,7 @@ inline void quantize_row(const NormalizedRow& input, const Matrix& weights, Quan
   for (Index row = rows.begin; row < rows.end; ++row) {
     const NormalizedRow input(linear, row);
     std::byte* to = prepared + row * linear.prepared_bytes();
-    if (is_quantized(linear.weights.format)) {
+    if (linear.weights.format->is_integer()) {
       quantize_row(input, linear.weights, reinterpret_cast<QuantizedBlock*>(to));
     } else {
       for (Index i = 0; i < blocks * kBlock; i += kLanes) {

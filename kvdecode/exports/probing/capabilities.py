@@ -37,7 +37,7 @@ class Probes:
         self._graph, self._rehearse, self._noise = graph, rehearse, noise
         self._tolerance = min(noise.most, max(noise.usual, 4 * measured))
         self.notes: list[str] = []
-        length = min(signature.max_length, signature.short_length or signature.max_length)
+        length = signature.ceiling(0)
         longest = min(_LONGEST, length - _DECODED - 1)
         one, other = sample_tokens(graph, signature.call, longest + _DECODED)
         # The longest is neither first nor last, or a length taken from that row would be right.

@@ -1,12 +1,11 @@
 """What probing an export found, as it is kept in the cache."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from kvdecode.files import read_json
-from kvdecode.graphs.signature import Cache, Call, Input, Signature
+import msgspec
+
+from kvdecode.graphs.signature import Signature
 
 _FILE_NAME = "record.json"
 
@@ -21,20 +20,8 @@ class Findings:
     fingerprint: str
 
     def write(self, folder: Path) -> None:
-        (folder / _FILE_NAME).write_text(json.dumps(asdict(self)), encoding="utf-8")
+        (folder / _FILE_NAME).write_bytes(msgspec.json.encode(self))
 
     @classmethod
     def read(cls, folder: Path) -> "Findings":
-        values = read_json(folder / _FILE_NAME)
-        signature = values["signature"]
-        for name in ("call", "start"):
-            if call := signature[name]:
-                call["inputs"] = tuple(Input(**_with_tuples(each)) for each in call["inputs"])
-                signature[name] = Call(**call)
-        signature["caches"] = tuple(Cache(**_with_tuples(each)) for each in signature["caches"])
-        values["signature"] = Signature(**signature)
-        return cls(**values)
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+        return msgspec.json.decode((folder / _FILE_NAME).read_bytes(), type=cls)

@@ -22,7 +22,7 @@ from kvdecode.progress import progress
 
 @dataclass(frozen=True)
 class Opened:
-    runner: runtime.ExportRunner
+    runner: runtime.DenseRunner
     signature: Signature
     repairs: list[str]
     notes: list[str]
@@ -43,19 +43,11 @@ def open_export(export: Export, options: runtime.Options, device: runtime.Device
     signature = record.signature
     if options.max_length and not record.length_is_known:
         signature = replace(signature, max_length=options.max_length)
-    if (
-        signature.short_length
-        and (options.max_length or signature.max_length) > signature.short_length
-    ):
+    if signature.position_offset(options.max_length or signature.max_length):
         signature = replace(signature, batches=False)  # a run has one set of rotary tables
-    runner = runtime.ExportRunner(
-        signature,
-        sessions[0],
-        sessions[1] if signature.start else None,
-        options,
-        precision=record.precision,
-        fingerprint=record.fingerprint,
-    )
+    identity = runtime.Identity(record.precision, record.fingerprint)
+    sessions = sessions[: 2 if signature.start else 1]
+    runner = runtime.DenseRunner(signature, sessions, options, identity)
     return Opened(runner, signature, record.repairs, record.notes)
 
 

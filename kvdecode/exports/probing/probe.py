@@ -66,7 +66,7 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
         width=found.width,
         max_length=length,
         why_limited=why_limited,
-        short_length=switch.short_length if switch.inputs else None,
+        switch=switch.short_length if switch.inputs else None,
         window=window,
         least_past=reading.least_past,
         starts_with_many=found.starts_with_many or reading.layout == "none",
@@ -74,8 +74,7 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
     )
 
     def rehearse(candidate: Signature, steps: Sequence[Step]) -> list[list[Array]]:
-        start_session = pieces[1].session() if start else None
-        return runtime.rehearse(candidate, pieces[0].session(), start_session, steps)
+        return runtime.rehearse(candidate, [piece.session() for piece in pieces], steps)
 
     try:
         probes = Probes(main.graph, signature, rehearse, noise, found.noise)
@@ -88,9 +87,9 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
     notes = [*_describe(found), *probes.notes, f"The limit of {length} tokens is from {source}."]
     if why_limited:
         notes.append(why_limited)
-    elif signature.short_length:
+    elif signature.switch:
         notes.append(
-            f"A sequence is long after {signature.short_length} tokens. "
+            f"A sequence is long after {signature.switch} tokens. "
             "Unless max_length is within that, sequences take turns."
         )
     return Probed(signature, pieces, notes, length_is_known=bool(limit or window))

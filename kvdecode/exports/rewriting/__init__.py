@@ -31,7 +31,6 @@ _VERSION = 2
 @dataclass(frozen=True)
 class Rewritten:
     folder: Path
-    target: GpuTarget | None
     note: str
     why_limited: str
 
@@ -68,7 +67,7 @@ def rewrite(
         kind = f"rewrite to {precision}" + " for a GPU" * bool(target)
         folder = _cached(source, key, kind, lambda to: rewriter().write_as(to, precision, target))
     note = f"Rewritten. In {stored}, a probe showed {verdict.note}. {verdict.why_limited}"
-    return Rewritten(folder, target, note.rstrip(), verdict.why_limited)
+    return Rewritten(folder, note.rstrip(), verdict.why_limited)
 
 
 def _cached(

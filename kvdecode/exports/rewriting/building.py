@@ -17,7 +17,7 @@ from kvdecode.exports.rewriting.trace import Program
 from kvdecode.exports.rewriting.verdict import Verdict
 from kvdecode.exports.rewriting.weights import ExportWeights
 from kvdecode.graphs import cpu, gpu
-from kvdecode.graphs.manifest import GpuTarget, Manifest
+from kvdecode.graphs.manifest import GpuTarget, KvDtype, Manifest
 from kvdecode.progress import progress
 
 
@@ -60,9 +60,9 @@ class Rewriter:
             main, start = programs(self._export, signature)
             decoder = recover(main)
         # The other graph of a pair is read only up to a short length.
-        switch = signature.short_length or signature.max_length
+        switch = signature.ceiling(0)
         require(
-            switch >= signature.max_length or switch == decoder.spec.short_length,
+            switch >= signature.max_length or switch == decoder.switch,
             f"it changes after {switch} tokens, and not as LongRoPE does",
         )
         return main, start, decoder
@@ -81,7 +81,7 @@ class Rewriter:
     def _build_and_probe(self, folder: Path) -> str:
         _, start, decoder = self._recovered
         with progress("Running the export on a probe", None), _refusing("it fails on the probe"):
-            probe = Probe(start, decoder.spec, self._threads)
+            probe = Probe(start, decoder, self._threads)
         for fine in (False, True):
             with _refusing("it cannot be built"):
                 weights = self._weights(fine=fine)
@@ -105,5 +105,6 @@ def _refusing(reason: str) -> Iterator[None]:
 
 
 def _prefer_kv_dtype(folder: Path, dtype: str) -> None:
-    manifest, first = Manifest.read(folder), "fp16" if dtype == "float16" else "fp32"
+    manifest = Manifest.read(folder)
+    first: KvDtype = "fp16" if dtype == "float16" else "fp32"
     replace(manifest, graphs={first: manifest.graphs[first]} | manifest.graphs).write(folder)

@@ -10,9 +10,9 @@ import onnx
 from kvdecode import runtime
 from kvdecode.exports.probing.numpy_runner import cache_shape, distance
 from kvdecode.exports.probing.repairs import declare_honestly, keep_whole_caches
+from kvdecode.exports.rewriting.decoder import Decoder
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Program, Trace
-from kvdecode.models.spec import Spec
 from kvdecode.weights.rows import Array
 
 _TOKENS = 96
@@ -21,11 +21,11 @@ _DECODED = 4
 
 
 class Probe:
-    def __init__(self, program: Program, spec: Spec, threads: int) -> None:
+    def __init__(self, program: Program, decoder: Decoder, threads: int) -> None:
         """`program` is the graph that starts a sequence."""
         self._program, self._threads = program, threads
-        count = min(_TOKENS, spec.short_length or spec.max_length)
-        self._ids = np.random.default_rng(0).integers(spec.vocab_size, size=count)
+        count = min(_TOKENS, decoder.switch or decoder.spec.max_length)
+        self._ids = np.random.default_rng(0).integers(decoder.spec.vocab_size, size=count)
         self._exact = self._original(exact=True)
         require(np.isfinite(self._exact).all(), "its own logits are not finite")
         self._own = 0.0
@@ -69,13 +69,13 @@ class Probe:
     def _rewritten(self, folder: Path) -> Array:
         ids, rows = self._ids.tolist(), []
         options = runtime.Options(max_length=len(ids), threads=self._threads)
-        with closing(runtime.PagedRunner(folder, options)) as runner:
+        with closing(runtime.open_built(folder, options)) as runner:
             limits, position = runner.limits, 0
             pages = list(range(-(-len(ids) // limits.page_tokens)))
             while position < len(ids):
                 most = min(limits.step_tokens, limits.step_results, len(ids) - position - _DECODED)
                 chunk = ids[position : position + max(most, 1)]
-                runner.step([(chunk, position, pages, len(chunk), None, 0)])
+                runner.step([runtime.Row(chunk, position, pages, len(chunk))])
                 rows.append(runner.logits[: len(chunk)].copy())
                 position += len(chunk)
         return np.concatenate(rows)

@@ -13,7 +13,8 @@ from kvdecode.exports.rewriting.positions import Positions
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Program, Trace
 from kvdecode.models.config import MAX_HEAD_SIZE
-from kvdecode.models.spec import EMBEDDING, HEAD, POSITIONS, Layer, Spec
+from kvdecode.models.parts import Attention, Mlp
+from kvdecode.models.spec import EMBEDDING, HEAD, POSITIONS, Block, Spec
 from kvdecode.weights.rows import Array
 
 _NEW, _PAST = 3, 2
@@ -25,6 +26,8 @@ class Decoder:
     """It never says that the head is tied, which only the values can show."""
     matrices: dict[str, MatrixRows]
     vectors: dict[str, Array]
+    switch: int | None
+    """As in `Signature`."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,10 @@ class _Recovery:
         )
         attentions = [attention(each.last.input, self._trace, tolerance) for each in attending]
         self._stream = [embedded]
-        layers = [
-            self._layer(f"layers.{index}", *parts)
+        blocks = [
+            self._block(f"layers.{index}", *parts)
             for index, parts in enumerate(zip(attentions, attending, mlps, strict=True))
         ]
-        require(len({(each.kv_heads, each.head_size) for each in layers}) == 1, "its caches differ")
         require(len({n.epsilon for n in self._norms}) == 1, "its norms have different epsilons")
 
         positions = Positions(self._program, self._trace.ledger, attentions, learned)
@@ -87,7 +89,7 @@ class _Recovery:
             vocab_size=signature.width,
             width=embedded.shape[1],
             max_length=signature.max_length,
-            layers=tuple(positions.completed(index, each) for index, each in enumerate(layers)),
+            blocks=tuple(positions.completed(index, each) for index, each in enumerate(blocks)),
             norm=final.kind,
             epsilon=final.epsilon,
             tied=False,
@@ -96,10 +98,9 @@ class _Recovery:
             embedding_scale=embedding_scale,
             logit_scale=logit_scale,
             logit_cap=logit_cap,
-            short_length=positions.short_length,
         )
         self._check_shapes(spec)
-        return Decoder(spec, self._matrices, self._vectors)
+        return Decoder(spec, self._matrices, self._vectors, positions.switch)
 
     def _embedding(self, x: Flow) -> tuple[float, Table | None]:
         x, positions = patterns.with_given(x, "Add")
@@ -113,7 +114,7 @@ class _Recovery:
         self._matrices[EMBEDDING] = MatrixRows(matrix, np.arange(matrix.shape[0]))
         return scale, table(positions) if positions else None
 
-    def _layer(self, at: str, found: TracedAttention, first: _Branch, second: _Branch) -> Layer:
+    def _block(self, at: str, found: TracedAttention, first: _Branch, second: _Branch) -> Block:
         name, hidden = patterns.activation(second.last.input, self._program.tolerance)
         projections = dict(zip(("gate", "up")[-len(hidden) :], hidden, strict=True))
         before = _addends(self._read_by(at, "attention_norm", found.projections))
@@ -134,23 +135,23 @@ class _Recovery:
         if first.post_norm and second.post_norm:
             self._norm(f"{at}.attention_post_norm", first.post_norm)
             self._norm(f"{at}.mlp_post_norm", second.post_norm)
-        return Layer(
+        mixer = Attention(
             heads=found.heads,
             kv_heads=found.kv_heads,
             head_size=found.head_size,
-            attention_scale=found.scale,
+            scale=found.scale,
             qkv_bias=self._linears(at, found.projections),
             output_bias=self._linears(at, {"output": first.last}),
             qk_norm=bool(found.norms),
             score_cap=found.cap,
-            mlp_width=hidden[0].weight.shape[0],
-            mlp_bias=self._linears(at, projections | {"down": second.last}),
+        )
+        mlp = Mlp(
+            width=hidden[0].weight.shape[0],
             activation=name,
             gated=len(hidden) == 2,
-            post_norms=first.post_norm is not None,
-            parallel=parallel,
-            residual_scale=first.scale,
+            bias=self._linears(at, projections | {"down": second.last}),
         )
+        return Block(mixer, mlp, first.post_norm is not None, parallel, first.scale)
 
     def _read_by(self, at: str, name: str, projections: dict[str, Linear]) -> Flow:
         """The input of the one norm that all the projections read."""

@@ -13,7 +13,7 @@ from kvdecode.exports.rewriting.flows import Flow, Known, elementwise, joined
 from kvdecode.exports.rewriting.matrices import Dense, Integers, Quantised
 from kvdecode.exports.rewriting.operators import Operators
 from kvdecode.exports.rewriting.refusal import require
-from kvdecode.weights.rows import FLOAT_FORMATS, Array
+from kvdecode.weights.rows import FLOAT_DTYPES, Array
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Max", "Where"}
@@ -34,7 +34,7 @@ def _weight(given: Known) -> Any:
 
 
 def _dense(values: Array) -> Dense:
-    require(values.ndim == 2 and values.dtype in FLOAT_FORMATS, "its weights are not a matrix")
+    require(values.ndim == 2 and values.dtype in FLOAT_DTYPES, "its weights are not a matrix")
     return Dense(values)
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvdecode.exports.rewriting.refusal import require
-from kvdecode.weights.rows import BLOCK, Array
+from kvdecode.weights.formats import BLOCK
+from kvdecode.weights.rows import Array
 
 HALF_BLOCK = BLOCK // 2
 

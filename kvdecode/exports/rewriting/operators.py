@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from kvdecode.weights.rows import FLOAT_FORMATS, SLAB_VALUES, Array
+from kvdecode.weights.rows import FLOAT_DTYPES, SLAB_VALUES, Array
 
 Operators = dict[str, Callable[..., Any]]
 
@@ -39,7 +39,7 @@ def _split(x: Array, split: Any = None, *, axis: int = 0, num_outputs: int) -> l
 
 def _cast(x: Array, *, to: int, saturate: int = 1) -> Array:
     dtype = helper.tensor_dtype_to_np_dtype(to)
-    is_weight = x.ndim == 2 and x.size > SLAB_VALUES and x.dtype in FLOAT_FORMATS
+    is_weight = x.ndim == 2 and x.size > SLAB_VALUES and x.dtype in FLOAT_DTYPES
     return x if is_weight and dtype == np.float32 else x.astype(dtype, copy=False)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvdecode.exports.rewriting.flows import Flow, Given
 from kvdecode.exports.rewriting.matrices import MatrixRows
-from kvdecode.models.spec import Activation
+from kvdecode.models.ops import Activation
 from kvdecode.weights.rows import Array
 
 

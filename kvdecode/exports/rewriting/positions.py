@@ -6,7 +6,6 @@ The windows and frequencies are read off those, and must then explain them every
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from kvdecode.exports.rewriting.flows import Ledger
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Program, Trace
 from kvdecode.models.rotary import Rotary
-from kvdecode.models.spec import Layer
+from kvdecode.models.spec import Block
 from kvdecode.weights.rows import Array
 
 _BLOCKED = -1e4
@@ -47,23 +46,15 @@ class Positions:
         self.table = learned.read(Trace(program, length, 0)) if learned else None
 
         longest = min(length, _LONGEST_FIT)
-        self.short_length = self._find_switch(longest)
-        short = Trace(program, self.short_length or min(length, _CHUNK + 1), 0)
-        long = Trace(program, longest, 0) if self.short_length else None
+        self.switch = self._find_switch(longest)
+        short = Trace(program, self.switch or min(length, _CHUNK + 1), 0)
+        long = Trace(program, longest, 0) if self.switch else None
         self._fitted = (long or short).new
         self._rotaries = [_fit(layer, short, long) for layer in layers]
         self._verify()
 
-    def completed(self, index: int, layer: Layer) -> Layer:
-        layer = replace(layer, window=self._windows[index])
-        if (rotary := self._rotaries[index]) is None:
-            return layer
-        return replace(
-            layer,
-            rotary=rotary.frequencies,
-            long_rotary=rotary.long_frequencies,
-            rotary_scale=rotary.scale,
-        )
+    def completed(self, index: int, block: Block) -> Block:
+        return block.with_mixer(window=self._windows[index], rotary=self._rotaries[index])
 
     def _ending(self, total: int, new: int) -> Trace:
         if self._program.only == "starts":
@@ -113,7 +104,6 @@ class Positions:
         if self._learned is not None and self.table is not None:
             alike = np.array_equal(self._learned.read(trace), self.table[rows])
             require(alike, f"its position embeddings are not one table {where}")
-        is_long = self.short_length is not None and trace.total > self.short_length
         passed: dict[tuple[Rotary, str], Array] = {}
         for index, (layer, rotary) in enumerate(zip(self._layers, self._rotaries, strict=True)):
             for kind, table in layer.waves:
@@ -121,7 +111,7 @@ class Positions:
                 found = table.read(trace)
                 if np.array_equal(found, passed.get((rotary, kind), ())):
                     continue
-                frequencies = rotary.long_frequencies if is_long else rotary.frequencies
+                frequencies = rotary.at_length(trace.total)
                 angles = np.outer(rows.astype(np.float32), np.array(frequencies, np.float32))
                 expected = rotary.scale * (np.cos if kind == "cos" else np.sin)(angles)
                 # Rounding grows with the angle, and the fit's error with the position.
@@ -190,8 +180,8 @@ def _fit(layer: TracedAttention, short: Trace, long: Trace | None) -> Rotary | N
     (_, cos), (_, sin) = layer.waves[:2]
     scale = float(cos.read(short, slice(1))[0, 0])
     require(scale > 0, "its rotary angles do not start at zero")
-    long_frequencies = _frequencies(cos, sin, long) if long else None
-    return Rotary(_frequencies(cos, sin, short), scale, long_frequencies)
+    beyond = (short.new, _frequencies(cos, sin, long)) if long else None
+    return Rotary(_frequencies(cos, sin, short), scale, beyond)
 
 
 def _frequencies(cos: Table, sin: Table, trace: Trace) -> tuple[float, ...]:

@@ -8,14 +8,13 @@ import numpy as np
 
 from kvdecode.exports.rewriting.constants import Constants
 from kvdecode.exports.rewriting.decoder import Decoder
-from kvdecode.exports.rewriting.matrices import HALF_BLOCK, Dense, Quantised
+from kvdecode.exports.rewriting.matrices import Dense, Quantised
 from kvdecode.exports.rewriting.refusal import require
-from kvdecode.models.spec import EMBEDDING, HEAD, Shape
+from kvdecode.models.modules import Shape
+from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights.conversion import Conversion
-from kvdecode.weights.rows import BLOCK, FLOATS, Array, Rows, all_finite, slabs
-
-_FUSED = (("query", "key", "value"), ("gate", "up"))
-"""The modules that one kernel computes together, and that so need one format."""
+from kvdecode.weights.formats import BF16, BLOCK, FP16, FP32, Format
+from kvdecode.weights.rows import Array, Rows, all_finite, slabs
 
 
 class ExportWeights(Conversion):
@@ -35,7 +34,9 @@ class ExportWeights(Conversion):
         self._matrices, self._vectors = decoder.matrices, decoder.vectors
         self._constants, self._fingerprint = constants, fingerprint
         self._requested, self._fine = requested, fine
-        self._formats: dict[str, str] = {}
+        self._formats: dict[str, Format] = {}
+        self._fused = [[m.weight for m in modules] for _, modules in decoder.spec.projections()]
+        """The matrices that one stage computes together, and that so need one format."""
         self.precision = stored if requested == "auto" else requested
         self._tied = all(
             np.array_equal(self._read(HEAD, *rows), self._read(EMBEDDING, *rows))
@@ -52,18 +53,16 @@ class ExportWeights(Conversion):
     @cached_property
     def rounds_inputs(self) -> bool:
         formats = {self.format(name) for name in self._matrices if name != EMBEDDING}
-        return any(each not in FLOATS and not each.endswith("_fine") for each in formats)
+        return any(each.is_integer and each.passes == 1 for each in formats)
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
         part, format = self._matrices[name], self.format(name)
-        if self._requested != "auto" or format in FLOATS or isinstance(part.matrix, Dense):
+        if self._requested != "auto" or not format.is_integer or isinstance(part.matrix, Dense):
             return super().rows(name, start, stop)
-        block = HALF_BLOCK if "_split" in format else BLOCK
-        values, scales, zeros = part.matrix.integers(part.rows[start:stop], block)
+        values, scales, zeros = part.matrix.integers(part.rows[start:stop], format.group)
         self._constants.release(values.size)
-        if "_split" in format or "_shifted" in format:
-            return Rows(values, scales, zeros)
-        return Rows(values, scales if "_wide" in format else scales.astype(np.float16))
+        scales = scales.astype(f"float{format.scale_bits}")
+        return Rows(format, values, scales, zeros if format.zero_point else None)
 
     def vector(self, name: str) -> Array:
         return self._vectors[name]
@@ -78,37 +77,33 @@ class ExportWeights(Conversion):
     def _origin(self, name: str) -> str:
         return f"The export's {name}"
 
-    def _stored_format(self, name: str) -> str:
+    def _stored_format(self, name: str) -> Format:
         if name not in self._formats:
-            at, _, module = name.removesuffix(".weight").rpartition(".")
-            fused = [f"{at}.{each}.weight" for group in _FUSED if module in group for each in group]
-            names = [each for each in fused if each in self._matrices] or [name]
+            names = next((group for group in self._fused if name in group), [name])
             self._formats |= dict.fromkeys(names, self._common_format(names))
         return self._formats[name]
 
-    def _common_format(self, names: list[str]) -> str:
+    def _common_format(self, names: list[str]) -> Format:
         """The smallest that holds all their values exactly."""
         matrices = list({self._matrices[name].matrix: None for name in names})
         quantised = [each for each in matrices if isinstance(each, Quantised)]
         if not quantised:
             dense = [each.values for each in matrices if isinstance(each, Dense)]
-            return next(f for f in ("bf16", "fp16", "fp32") if self._fit(dense, f))
+            return next(format for format in (BF16, FP16, FP32) if self._fit(dense, format))
         if len(quantised) < len(matrices):
-            return "fp32"
-        if any(each.block == HALF_BLOCK for each in quantised):
-            header = "_split"
-        elif any(each.has_zero_points() for each in quantised):
-            header = "_shifted"
-        else:
-            header = "" if self._fit([each.scales for each in quantised], "fp16") else "_wide"
-        fine = self._fine or not all(each.rounds_inputs for each in quantised)
-        return f"int{max(each.values.bits for each in quantised)}{header}{'_fine' * fine}"
+            return FP32
+        # The kernels take small groups only with zero points, and those only with wide scales.
+        group = min(BLOCK, *(each.block for each in quantised))
+        zero_point = group < BLOCK or any(each.has_zero_points() for each in quantised)
+        is_narrow = not zero_point and self._fit([each.scales for each in quantised], FP16)
+        is_fine = self._fine or not all(each.rounds_inputs for each in quantised)
+        bits = max(each.values.bits for each in quantised)
+        return Format("integer", bits, group, 16 if is_narrow else 32, zero_point, 1 + is_fine)
 
-    def _fit(self, matrices: list[Array], format: str) -> bool:
+    def _fit(self, matrices: list[Array], format: Format) -> bool:
         """Exporters widen 16-bit checkpoints, which doubles the bytes that each token reads."""
-        dtype = FLOATS[format]
-        wider = [each for each in matrices if each.dtype != dtype and format != "fp32"]
-        pieces = self._slabs(wider)
+        dtype = format.dtype
+        pieces = self._slabs([each for each in matrices if each.dtype != dtype and format != FP32])
         with np.errstate(over="ignore"):
             return all((slab.astype(dtype).astype(np.float32) == slab).all() for slab in pieces)
 

@@ -1,11 +1,11 @@
 """The decoder that Llama made usual, of which most families are a variation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from kvdecode.models.config import ACTIVATIONS, MAX_HEAD_SIZE, MAX_LAYERS, Config
-from kvdecode.models.rotary import original_context, read_rotary
-from kvdecode.models.spec import Layer, Spec
+from kvdecode.models.parts import Attention, Mlp
+from kvdecode.models.rotary import read_rotary
+from kvdecode.models.spec import Block, Spec
 
 DEFAULTS = {
     "vocab_size": 32000,
@@ -35,64 +35,62 @@ MODULES = {
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
 
 
-def read_layer(config: Config, *, biases: Sequence[str] = (), partial: bool = False) -> Layer:
+def read_block(config: Config, *, biases: Sequence[str] = (), partial: bool = False) -> Block:
     """`biases` are the flags that the family heeds, and `partial` lets part of a head rotate."""
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
         config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    width = config.count("hidden_size")
-    head_size = config.count("head_dim", width // heads, at_most=MAX_HEAD_SIZE)
+    head_size = config.count(
+        "head_dim", config.count("hidden_size") // heads, at_most=MAX_HEAD_SIZE
+    )
     biased = {key for key in biases if config.flag(key, False)}
-    rotary = read_rotary(config, head_size, partial=partial)
-    return Layer(
+    attention = Attention(
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        attention_scale=head_size**-0.5,
+        scale=head_size**-0.5,
         qkv_bias="attention_bias" in biased,
         output_bias="attention_bias" in biased,
-        rotary=rotary.frequencies,
-        long_rotary=rotary.long_frequencies,
-        rotary_scale=rotary.scale,
-        mlp_width=config.count("intermediate_size"),
-        mlp_bias="mlp_bias" in biased,
-        activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
-        gated=True,
+        rotary=read_rotary(config, head_size, partial=partial),
     )
+    mlp = Mlp(
+        width=config.count("intermediate_size"),
+        activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
+        bias="mlp_bias" in biased,
+    )
+    return Block(attention, mlp)
 
 
 def depth(config: Config) -> int:
     return config.count("num_hidden_layers", at_most=MAX_LAYERS)
 
 
-def uniform(config: Config, layer: Layer) -> list[Layer]:
-    """The layers of a family that has no sliding windows."""
+def uniform(config: Config, block: Block) -> list[Block]:
+    """The blocks of a family that has no sliding windows."""
     if _window(config) is not None:
         config.unsupported("sliding_window", "Use a model that attends to its whole context.")
-    return [layer] * depth(config)
+    return [block] * depth(config)
 
 
 def windowed(
-    config: Config, layer: Layer, slides: Callable[[int], bool], local: Layer | None = None
-) -> list[Layer]:
-    """`slides` stands in for `layer_types`. Layers that slide are like `local`, if it is given."""
+    config: Config, block: Block, slides: Callable[[int], bool], local: Block | None = None
+) -> list[Block]:
+    """`slides` stands in for `layer_types`. Blocks that slide are like `local`, if it is given."""
     usual = [SLIDING if slides(index) else FULL for index in range(depth(config))]
-    kinds = {FULL: layer, SLIDING: replace(local or layer, window=_window(config))}
+    kinds = {FULL: block, SLIDING: (local or block).with_mixer(window=_window(config))}
     return [kinds[kind] for kind in config.per_layer("layer_types", LAYER_TYPES, usual)]
 
 
-def read_spec(config: Config, layers: Sequence[Layer]) -> Spec:
-    switches = any(layer.long_rotary for layer in layers)
+def read_spec(config: Config, blocks: Sequence[Block]) -> Spec:
     return Spec(
         vocab_size=config.count("vocab_size"),
         width=config.count("hidden_size"),
         max_length=config.count("max_position_embeddings"),
-        layers=tuple(layers),
+        blocks=tuple(blocks),
         norm="rms",
         epsilon=config.number("rms_norm_eps", 1e-6),
         tied=config.flag("tie_word_embeddings", False),
-        short_length=original_context(config) if switches else None,
     )
 
 

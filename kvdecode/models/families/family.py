@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from kvdecode.models.config import Config
-from kvdecode.models.spec import Shape, Spec
+from kvdecode.models.modules import Shape
+from kvdecode.models.spec import Spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class Family:
         table = {}
         for stored, parts in stacks.items():
             rows, first_row = sum(shape[0] for shape in parts.values()), 0
-            turns = spec.layers[0].heads if self.stacked_by_head and len(parts) > 1 else 1
+            turns = spec.blocks[0].mixer.heads if self.stacked_by_head and len(parts) > 1 else 1
             for name, shape in parts.items():
                 whole = (rows, *shape[1:])
                 flip = self.transposed_layers and name.startswith("layers.") and len(shape) == 2

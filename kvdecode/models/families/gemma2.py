@@ -5,28 +5,31 @@ from dataclasses import replace
 from kvdecode.models.config import ACTIVATIONS, Config
 from kvdecode.models.families import decoder
 from kvdecode.models.families.family import Family
-from kvdecode.models.spec import Layer, Spec
+from kvdecode.models.spec import Block, Spec
 
 
-def read_layer(config: Config) -> Layer:
+def read_block(config: Config) -> Block:
     config.require("use_bidirectional_attention", False)
-    return replace(
-        decoder.read_layer(config.with_values(hidden_act=None), biases=["attention_bias"]),
-        attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
-        activation=config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
+    block = decoder.read_block(config.with_values(hidden_act=None), biases=["attention_bias"])
+    activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
+    return Block(
+        replace(block.mixer, scale=config.number("query_pre_attn_scalar", 256) ** -0.5),
+        replace(block.feed_forward, activation=activation),
         post_norms=True,
     )
 
 
-def read_spec(config: Config, layers: list[Layer]) -> Spec:
-    spec = decoder.read_spec(config, layers)
+def read_spec(config: Config, blocks: list[Block]) -> Spec:
+    spec = decoder.read_spec(config, blocks)
     cap = config.optional_number("final_logit_softcapping")
     return replace(spec, embedding_scale=spec.width**0.5, logit_cap=cap)
 
 
 def _read(config: Config) -> Spec:
-    layer = replace(read_layer(config), score_cap=config.optional_number("attn_logit_softcapping"))
-    return read_spec(config, decoder.windowed(config, layer, lambda index: index % 2 == 0))
+    block = read_block(config).with_mixer(
+        score_cap=config.optional_number("attn_logit_softcapping")
+    )
+    return read_spec(config, decoder.windowed(config, block, lambda index: index % 2 == 0))
 
 
 GEMMA2 = Family(

@@ -6,7 +6,7 @@ from typing import Any
 from kvdecode.models.config import Config
 from kvdecode.models.families import decoder, gemma2
 from kvdecode.models.families.family import Family
-from kvdecode.models.spec import Layer, Spec
+from kvdecode.models.spec import Block, Spec
 
 
 def _read(config: Config) -> Spec:
@@ -15,19 +15,19 @@ def _read(config: Config) -> Spec:
     if sections.values.keys() - decoder.LAYER_TYPES:
         config.invalid("rope_parameters", f"keyed by {' and '.join(decoder.LAYER_TYPES)}")
 
-    def layer(rope: dict[str, Any], base: float) -> Layer:
+    def block(rope: dict[str, Any], base: float) -> Block:
         own = config.with_values(rope_scaling=None, rope_parameters=rope, rope_theta=base)
-        layer = replace(gemma2.read_layer(own), qk_norm=True)
-        if layer.long_rotary:
+        read = gemma2.read_block(own).with_mixer(qk_norm=True)
+        if read.mixer.rotary and len(read.mixer.rotary.tables()) > 1:
             config.unsupported("rope_parameters", "Use a Gemma without longrope.")
-        return layer
+        return read
 
     scaled = sections.section(decoder.FULL) | config.section("rope_scaling")
-    full = layer(scaled, config.number("rope_theta", 1e6))
-    local = layer(sections.section(decoder.SLIDING), config.number("rope_local_base_freq", 1e4))
+    full = block(scaled, config.number("rope_theta", 1e6))
+    local = block(sections.section(decoder.SLIDING), config.number("rope_local_base_freq", 1e4))
     period = config.count("sliding_window_pattern", 6)
-    layers = decoder.windowed(config, full, lambda index: (index + 1) % period != 0, local)
-    return gemma2.read_spec(config, layers)
+    blocks = decoder.windowed(config, full, lambda index: (index + 1) % period != 0, local)
+    return gemma2.read_spec(config, blocks)
 
 
 def _read_inner(config: Config) -> Spec:

@@ -1,8 +1,11 @@
 """GPT-2 and its distillations."""
 
+from dataclasses import replace
+
 from kvdecode.models.config import ACTIVATIONS, MAX_HEAD_SIZE, MAX_LAYERS, Config
 from kvdecode.models.families.family import Family
-from kvdecode.models.spec import Layer, Spec
+from kvdecode.models.parts import Attention, Mlp
+from kvdecode.models.spec import Block, Spec
 
 _ALIASES = {
     "hidden_size": "n_embd",
@@ -24,26 +27,27 @@ def _read(config: Config) -> Spec:
     scale = head_size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     scale_by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
 
-    layers = tuple(
-        Layer(
-            heads=heads,
-            kv_heads=heads,
-            head_size=head_size,
-            attention_scale=scale / (index + 1) if scale_by_depth else scale,
-            qkv_bias=True,
-            output_bias=True,
-            mlp_width=config.count("n_inner", 4 * width),
-            mlp_bias=True,
-            activation=config.choice("activation_function", ACTIVATIONS, "gelu_new"),
-            gated=False,
-        )
+    attention = Attention(
+        heads=heads,
+        kv_heads=heads,
+        head_size=head_size,
+        scale=scale,
+        qkv_bias=True,
+        output_bias=True,
+    )
+    activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
+    mlp = Mlp(
+        width=config.count("n_inner", 4 * width), activation=activation, gated=False, bias=True
+    )
+    blocks = tuple(
+        Block(replace(attention, scale=scale / (index + 1)) if scale_by_depth else attention, mlp)
         for index in range(config.count("n_layer", 12, at_most=MAX_LAYERS))
     )
     return Spec(
         vocab_size=config.count("vocab_size", 50257),
         width=width,
         max_length=config.count("n_positions", 1024),
-        layers=layers,
+        blocks=blocks,
         norm="layer",
         epsilon=config.number("layer_norm_epsilon", 1e-5),
         tied=config.flag("tie_word_embeddings", True),

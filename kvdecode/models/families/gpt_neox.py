@@ -5,7 +5,7 @@ from dataclasses import replace
 from kvdecode.models.config import Config
 from kvdecode.models.families import decoder
 from kvdecode.models.families.family import Family
-from kvdecode.models.spec import Spec
+from kvdecode.models.spec import Block, Spec
 
 
 def _read(config: Config) -> Spec:
@@ -14,13 +14,10 @@ def _read(config: Config) -> Spec:
     config = config.with_values(**given, num_key_value_heads=None, head_dim=None)
     if (width := config.count("hidden_size")) % config.count("num_attention_heads"):
         config.invalid("num_attention_heads", f"a divisor of hidden_size ({width})")
-    layer = replace(
-        decoder.read_layer(config, biases=["attention_bias"], partial=True),
-        mlp_bias=True,
-        gated=False,
-        parallel=config.flag("use_parallel_residual", True),
-    )
-    spec = decoder.read_spec(config, decoder.uniform(config, layer))
+    usual = decoder.read_block(config, biases=["attention_bias"], partial=True)
+    mlp = replace(usual.feed_forward, gated=False, bias=True)
+    block = Block(usual.mixer, mlp, parallel=config.flag("use_parallel_residual", True))
+    spec = decoder.read_spec(config, decoder.uniform(config, block))
     epsilon = config.number("layer_norm_eps", 1e-5)
     return replace(spec, norm="layer", epsilon=epsilon, sensitive_head=True)
 

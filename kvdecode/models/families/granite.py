@@ -9,13 +9,11 @@ from kvdecode.models.spec import Spec
 
 
 def _read(config: Config) -> Spec:
-    layer = replace(
-        decoder.read_layer(config, biases=["attention_bias", "mlp_bias"]),
-        attention_scale=config.number("attention_multiplier", 1),
-        residual_scale=config.number("residual_multiplier", 1),
-    )
+    block = decoder.read_block(config, biases=["attention_bias", "mlp_bias"])
+    block = block.with_mixer(scale=config.number("attention_multiplier", 1))
+    block = replace(block, residual_scale=config.number("residual_multiplier", 1))
     return replace(
-        decoder.read_spec(config, decoder.uniform(config, layer)),
+        decoder.read_spec(config, decoder.uniform(config, block)),
         embedding_scale=config.number("embedding_multiplier", 1),
         logit_scale=1 / config.number("logits_scaling", 1),
     )

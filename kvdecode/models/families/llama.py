@@ -7,8 +7,8 @@ from kvdecode.models.spec import Spec
 
 
 def _read(config: Config) -> Spec:
-    layer = decoder.read_layer(config, biases=["attention_bias", "mlp_bias"])
-    return decoder.read_spec(config, decoder.uniform(config, layer))
+    block = decoder.read_block(config, biases=["attention_bias", "mlp_bias"])
+    return decoder.read_spec(config, decoder.uniform(config, block))
 
 
 LLAMA = Family(

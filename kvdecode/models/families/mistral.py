@@ -7,8 +7,8 @@ from kvdecode.models.spec import Spec
 
 
 def _read(config: Config) -> Spec:
-    layers = decoder.windowed(config, decoder.read_layer(config), lambda _: True)
-    return decoder.read_spec(config, layers)
+    blocks = decoder.windowed(config, decoder.read_block(config), lambda _: True)
+    return decoder.read_spec(config, blocks)
 
 
 MISTRAL = Family(

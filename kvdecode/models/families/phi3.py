@@ -12,8 +12,8 @@ def _read(config: Config) -> Spec:
     if section.get("rope_type", section.get("type")) in ("su", "yarn"):  # LongRoPE's early names
         config = config.with_values(rope_scaling={**section, "rope_type": "longrope"})
     config = config.with_values(layer_types=None)  # In transformers, every layer has the window.
-    layer = decoder.read_layer(config, partial=True)
-    return decoder.read_spec(config, decoder.windowed(config, layer, lambda _: True))
+    block = decoder.read_block(config, partial=True)
+    return decoder.read_spec(config, decoder.windowed(config, block, lambda _: True))
 
 
 PHI3 = Family(

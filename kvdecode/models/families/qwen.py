@@ -1,11 +1,9 @@
 """Qwen2 and 2.5, which add biases to Q, K and V, and Qwen3, which normalises Q and K."""
 
-from dataclasses import replace
-
 from kvdecode.models.config import Config
 from kvdecode.models.families import decoder
 from kvdecode.models.families.family import Family
-from kvdecode.models.spec import Layer, Spec
+from kvdecode.models.spec import Block, Spec
 
 _DEFAULTS = {
     **decoder.DEFAULTS,
@@ -18,22 +16,22 @@ _DEFAULTS = {
 
 
 def _read_qwen2(config: Config) -> Spec:
-    return _spec(config, replace(decoder.read_layer(config), qkv_bias=True))
+    return _spec(config, decoder.read_block(config).with_mixer(qkv_bias=True))
 
 
 def _read_qwen3(config: Config) -> Spec:
-    layer = decoder.read_layer(config, biases=["attention_bias"])
-    return _spec(config, replace(layer, qk_norm=True))
+    block = decoder.read_block(config, biases=["attention_bias"])
+    return _spec(config, block.with_mixer(qk_norm=True))
 
 
-def _spec(config: Config, layer: Layer) -> Spec:
+def _spec(config: Config, block: Block) -> Spec:
     """Most configs give a window and do not use it."""
     if not config.flag("use_sliding_window", False):
         config = config.with_values(sliding_window=None)
     whole = config.get("max_window_layers", 28)
     if type(whole) is not int:
         config.invalid("max_window_layers", "an integer")
-    return decoder.read_spec(config, decoder.windowed(config, layer, lambda index: index >= whole))
+    return decoder.read_spec(config, decoder.windowed(config, block, lambda index: index >= whole))
 
 
 QWEN2 = Family(

@@ -1,7 +1,5 @@
 """SmolLM3: Llama in which some layers have no positions at all."""
 
-from dataclasses import replace
-
 from kvdecode.models.config import Config
 from kvdecode.models.families import decoder
 from kvdecode.models.families.family import Family
@@ -13,12 +11,10 @@ def _read(config: Config) -> Spec:
     usual = [int((index + 1) % interval != 0) for index in range(decoder.depth(config))]
     rotates = config.per_layer("no_rope_layers", [0, 1], usual)  # despite its name
     slides = config.flag("use_sliding_window", False)
-    layer = decoder.read_layer(config, biases=["attention_bias", "mlp_bias"])
-    layers = decoder.windowed(config, layer, lambda index: slides and not rotates[index])
-    for index, each in enumerate(layers):
-        if not rotates[index]:
-            layers[index] = replace(each, rotary=None, long_rotary=None, rotary_scale=1.0)
-    return decoder.read_spec(config, layers)
+    block = decoder.read_block(config, biases=["attention_bias", "mlp_bias"])
+    blocks = decoder.windowed(config, block, lambda index: slides and not rotates[index])
+    blocks = [b if rotates[i] else b.with_mixer(rotary=None) for i, b in enumerate(blocks)]
+    return decoder.read_spec(config, blocks)
 
 
 SMOLLM3 = Family(

@@ -8,8 +8,9 @@ That is GPTQ's error feedback, without the inverse.
 import numpy as np
 
 from kvdecode.weights.calibration.threads import Run, pieces
+from kvdecode.weights.formats import BLOCK, INT4
 from kvdecode.weights.quantise import RANGES, fitted_scales
-from kvdecode.weights.rows import BLOCK, Array, Rows, all_finite
+from kvdecode.weights.rows import Array, Rows, all_finite
 
 _PEAK_LEVELS = (*(-quarters / 4 for quarters in range(27, 41)), 6.5, 7, 7.5)
 _PANEL = 192
@@ -56,10 +57,10 @@ class Rounding:
 
         self._run(fit, pieces(len(values), -(-_FITTED // values.shape[1])))
         self._run(fill, pieces(len(values), _OUTPUTS))
-        return Rows(levels, scales)
+        return Rows(INT4, levels, scales)
 
     def _levels(self, values: Array, scales: Array) -> Array:
-        low, high = RANGES["int4"]
+        low, high = RANGES[INT4]
         steps = scales.T.astype(np.float32, order="C")
         inverses = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
         errors = values.T[self._order]  # An input's row holds its values until it is rounded.

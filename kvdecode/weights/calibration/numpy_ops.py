@@ -1,126 +1,161 @@
-"""The samples' residual stream, carried through the model as its matrices are rounded.
+"""The back end for calibration: a model's operations in numpy, on whole sequences.
 
-Each matrix is fitted to the inputs that it will really get: those that the rounded ones before it
-give. Only the stream and one part of one layer are in memory.
+It asks for each matrix only when the samples reach it. So a matrix can be fitted to the inputs that
+it will really get: those that the rounded ones before it give.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from kvdecode.models.spec import EMBEDDING, POSITIONS, Layer
+from kvdecode.models.modules import Linear, Module, Norm, Paged
+from kvdecode.models.ops import Activation
+from kvdecode.models.parts import Attention
 from kvdecode.weights.base import Weights
-from kvdecode.weights.calibration.forward import ACTIVATIONS, attend, normalise, normalise_heads
-from kvdecode.weights.calibration.gptq import Rounding
 from kvdecode.weights.calibration.threads import Run
-from kvdecode.weights.quantise import expand
-from kvdecode.weights.rows import Array, Rows, slabs
-
-DAMPING = 0.01
-
-Rounded = tuple[str, Rows]
-Function = Callable[[Array], Array]
+from kvdecode.weights.rows import Array, slabs
 
 
-class Stream:
-    def __init__(self, exact: Weights, sequences: Sequence[Sequence[int]], run: Run) -> None:
-        self._exact, self._spec, self._run = exact, exact.spec, run
-        ends = list(accumulate(map(len, sequences)))
-        self._sequences = [slice(*bounds) for bounds in pairwise([0, *ends])]
-        self._x = self._look_up(EMBEDDING, np.concatenate(sequences))
-        self._x *= self._spec.embedding_scale
-        if self._spec.learned_positions:
-            positions = np.concatenate([np.arange(len(ids)) for ids in sequences])
-            self._x += self._look_up(POSITIONS, positions)
+def _gelu(x: Array) -> Array:
+    result: Array = 0.5 * x * (1 + np.tanh(0.7978845608 * x * (1 + 0.044715 * x * x)))
+    return result
 
-    def layers(self) -> Iterator[Rounded]:
-        """Round each layer's matrices, in the order of `Spec.shapes`."""
-        for index, layer in enumerate(self._spec.layers):
-            yield from self._layer(f"layers.{index}", layer)
 
-    def head(self, damping: float) -> Rounding:
-        """How to round the output head, once the layers are done."""
-        return Rounding(self._normalised("final_norm"), damping, self._run)
+# numpy has no erf, and the tanh form is within 0.0005 of the exact GELU: ample for statistics.
+_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu,
+    "relu": lambda x: np.maximum(x, 0),
+}
 
-    def _layer(self, at: str, layer: Layer) -> Iterator[Rounded]:
-        x = yield from self._attention(at, layer)
-        before = self._normalised(f"{at}.mlp_norm") if layer.parallel else None
-        yield from self._add(f"{at}.output", x, f"{at}.attention_post_norm", layer)
-        x = self._normalised(f"{at}.mlp_norm") if before is None else before
-        x = yield from self._mlp(at, x, layer)
-        yield from self._add(f"{at}.down", x, f"{at}.mlp_post_norm", layer)
 
-    def _attention(self, at: str, layer: Layer) -> Generator[Rounded, None, Array]:
-        x = self._normalised(f"{at}.attention_norm")
-        query, key, value = yield from self._linears(x, f"{at}.query", f"{at}.key", f"{at}.value")
-        if layer.qk_norm:
-            query = self._with_head_norm(query, f"{at}.query_norm")
-            key = self._with_head_norm(key, f"{at}.key_norm")
-        width = layer.heads * layer.head_size
-        return self._map(lambda x: attend(query(x), key(x), value(x), layer, self._spec), x, width)
+@dataclass(frozen=True)
+class Lazy:
+    """A value that is computed a sequence at a time, when it is needed. That bounds memory."""
 
-    def _with_head_norm(self, linear: Function, module: str) -> Function:
-        weight = self._exact.vector(f"{module}.weight")
-        return lambda x: normalise_heads(linear(x), weight, self._spec)
+    width: int
+    of: Callable[[slice], Array]
 
-    def _mlp(self, at: str, x: Array, layer: Layer) -> Generator[Rounded, None, Array]:
-        activate = ACTIVATIONS[layer.activation]
-        if layer.gated:
-            gate, up = yield from self._linears(x, f"{at}.gate", f"{at}.up")
-            return self._map(lambda x: activate(gate(x)) * up(x), x, layer.mlp_width)
-        (up,) = yield from self._linears(x, f"{at}.up")
-        return self._map(lambda x: activate(up(x)), x, layer.mlp_width)
 
-    def _add(self, module: str, x: Array, post_norm: str, layer: Layer) -> Iterator[Rounded]:
-        (linear,) = yield from self._linears(x, module)
-        finish = self._norm(post_norm) if layer.post_norms else lambda x: x
+class NumpyOps:
+    """Implements `Ops`. `fit` gives the matrices to use for modules that read these inputs."""
 
-        def add(tokens: slice) -> None:
-            self._x[tokens] += finish(linear(x[tokens])) * layer.residual_scale
+    def __init__(
+        self,
+        weights: Weights,
+        sequences: Sequence[Sequence[int]],
+        run: Run,
+        fit: Callable[[Array, Sequence[Linear]], list[Array]],
+    ) -> None:
+        self._weights, self._sequences, self._run, self._fit = weights, sequences, run, fit
+        self._spans = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, sequences))])]
 
-        self._run(add, self._sequences)
-
-    def _linears(self, x: Array, *modules: str) -> Generator[Rounded, None, list[Function]]:
-        """Round the modules that read `x`, and return what they now compute."""
-        rounding, linears = Rounding(x, DAMPING, self._run), []
-        names = [f"{module}.weight" for module in modules]
-        sizes = [self._exact.shapes[name][0] for name in names]
-        parts = [self._exact.rows(name, 0, n).values for name, n in zip(names, sizes, strict=True)]
-        stacked = rounding.round(np.concatenate(parts, dtype=np.float32))
-        for module, bounds in zip(modules, pairwise([0, *accumulate(sizes)]), strict=True):
-            rows = stacked.part(*bounds)
-            yield f"{module}.weight", rows
-            linears.append(self._linear(module, rows))
-        return linears
-
-    def _linear(self, module: str, rows: Rows) -> Function:
-        matrix, bias = expand(rows).T, self._bias(module)
-        return lambda x: x @ matrix if bias is None else x @ matrix + bias
-
-    def _normalised(self, module: str) -> Array:
-        return self._map(self._norm(module), self._x, self._spec.width)
-
-    def _norm(self, module: str) -> Function:
-        weight, bias = self._exact.vector(f"{module}.weight"), self._bias(module)
-        return lambda x: normalise(x, self._spec) * weight + (0 if bias is None else bias)
-
-    def _bias(self, module: str) -> Array | None:
-        name = f"{module}.bias"
-        return self._exact.vector(name) if name in self._exact.shapes else None
-
-    def _map(self, function: Function, x: Array, width: int) -> Array:
-        result = np.empty((len(x), width), np.float32)
-
-        def fill(tokens: slice) -> None:
-            result[tokens] = function(x[tokens])
-
-        self._run(fill, self._sequences)
+    def evaluate(self, x: Lazy) -> Array:
+        """[tokens, width], with one sequence after another."""
+        result = np.empty((self._spans[-1].stop, x.width), np.float32)
+        self._run(lambda span: result.__setitem__(span, x.of(span)), self._spans)
         return result
 
-    def _look_up(self, table: str, ids: Array) -> Array:
-        result = np.empty((len(ids), self._spec.width), np.float32)
-        for start, stop in slabs(*self._exact.shapes[table]):
+    def embed(self, tokens: Module, scale: float, positions: Module | None) -> Lazy:
+        x = self._look_up(tokens, np.concatenate(self._sequences))
+        x *= scale
+        if positions is not None:
+            x += self._look_up(positions, np.concatenate([range(len(s)) for s in self._sequences]))
+        return Lazy(x.shape[1], x.__getitem__)
+
+    def norm(self, x: Lazy, norm: Norm) -> Lazy:
+        normalise = self._normaliser(norm)
+        return Lazy(x.width, lambda span: normalise(x.of(span)))
+
+    def linear(
+        self, x: Lazy, modules: Sequence[Linear], activation: Activation | None = None
+    ) -> Lazy:
+        inputs = self.evaluate(x)
+        layers = list(zip(self._fit(inputs, modules), map(self._bias, modules), strict=True))
+
+        def of(span: slice) -> Array:
+            first, *rest = (inputs[span] @ matrix.T + bias for matrix, bias in layers)
+            if activation is None:
+                return np.concatenate([first, *rest], axis=1)
+            return _ACTIVATIONS[activation](first) * (rest[0] if rest else 1)
+
+        return Lazy(sum(module.shape[0] for module in modules[: 1 if activation else None]), of)
+
+    def attend(self, qkv: Lazy, attention: Attention, state: Paged, norms: Sequence[Norm]) -> Lazy:
+        size, normalisers = attention.head_size, [self._normaliser(norm) for norm in norms]
+        cuts = np.cumsum([attention.heads, attention.kv_heads]) * size
+
+        def of(span: slice) -> Array:
+            parts = [np.ascontiguousarray(part) for part in np.split(qkv.of(span), cuts, axis=1)]
+            for i, normalise in enumerate(normalisers):
+                parts[i] = normalise(parts[i].reshape(-1, size))
+            shape = span.stop - span.start, attention.kv_heads, -1, size
+            query, key, value = (part.reshape(shape).transpose(1, 2, 0, 3) for part in parts)
+            return _attend(query, key, value, attention, state.window)
+
+        return Lazy(attention.heads * size, of)
+
+    def add(self, stream: Lazy, branch: Lazy, scale: float) -> Lazy:
+        total = Lazy(stream.width, lambda span: stream.of(span) + branch.of(span) * scale)
+        return Lazy(stream.width, self.evaluate(total).__getitem__)
+
+    def wanted(self, x: Lazy) -> Lazy:
+        return x
+
+    def logits(self, x: Lazy, scale: float, cap: float | None) -> Lazy:
+        return Lazy(x.width, lambda span: _capped(x.of(span) * scale, cap))
+
+    def _normaliser(self, norm: Norm) -> Callable[[Array], Array]:
+        weight, bias = self._weights.vector(norm.weight), self._bias(norm)
+
+        def normalise(x: Array) -> Array:
+            if norm.kind == "layer":
+                x = x - x.mean(axis=1, keepdims=True)
+            unit = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + norm.epsilon)
+            result: Array = unit * weight + bias
+            return result
+
+        return normalise
+
+    def _bias(self, module: Module) -> Array | int:
+        return self._weights.vector(module.bias) if module.has_bias else 0
+
+    def _look_up(self, table: Module, ids: Array) -> Array:
+        result = np.empty((len(ids), table.shape[1]), np.float32)
+        for start, stop in slabs(*table.shape):
             inside = (start <= ids) & (ids < stop)
-            result[inside] = self._exact.rows(table, start, stop).values[ids[inside] - start]
+            result[inside] = self._weights.rows(table.weight, start, stop).values[
+                ids[inside] - start
+            ]
         return result
+
+
+def _attend(
+    query: Array, key: Array, value: Array, attention: Attention, window: int | None
+) -> Array:
+    """From position 0. All are [KV heads, heads of each, tokens, head size]."""
+    tokens = query.shape[2]
+    if rotary := attention.rotary:
+        frequencies = np.array(rotary.at_length(tokens), np.float32)
+        angles = np.outer(np.arange(tokens, dtype=np.float32), frequencies)
+        cos, sin = (wave(angles) * rotary.scale for wave in (np.cos, np.sin))
+        query, key = (_rotate(x, cos, sin) for x in (query, key))
+    scores = _capped((query * attention.scale) @ key.swapaxes(2, 3), attention.score_cap)
+    blocked = np.full((tokens, tokens), -np.inf, np.float32)
+    scores += np.triu(blocked, 1) + np.tril(blocked, -min(window or tokens, tokens))
+    scores -= scores.max(axis=3, keepdims=True)
+    np.exp(scores, out=scores)
+    mixed: Array = scores @ value / scores.sum(axis=3, keepdims=True)
+    return mixed.transpose(2, 0, 1, 3).reshape(tokens, -1)
+
+
+def _rotate(x: Array, cos: Array, sin: Array) -> Array:
+    first, second, still = np.split(x, [cos.shape[1], 2 * cos.shape[1]], axis=-1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, still], axis=-1)
+
+
+def _capped(x: Array, cap: float | None) -> Array:
+    return x if cap is None else cap * np.tanh(x / cap)

@@ -13,7 +13,7 @@ import pytest
 from kvdecode import LLM, ModelError, SamplingParams, runtime
 from kvdecode.loading import load
 
-_PLACES = [Path(__file__).parents[3] / "shared" / "exports", Path(__file__).parents[1] / "data"]
+_PLACES = [Path(__file__).parents[4] / "shared" / "exports", Path(__file__).parents[1] / "data"]
 FOLDERS = {file.parent.name: file.parent for p in _PLACES for file in p.glob("*/expected.json")}
 EXPECTED = {name: json.loads((f / "expected.json").read_text()) for name, f in FOLDERS.items()}
 REFUSED = sorted(name for name in FOLDERS if EXPECTED[name].get("refuse"))

@@ -118,7 +118,7 @@ def test_scores_and_rewinds(tmp_path, files):
 def test_a_switch_among_the_lengths_that_are_probed(tmp_path):
     whole = write(tmp_path, bound=12)
     with load(tmp_path) as llm:
-        assert llm._loop.runner._signature.continues_with_many
+        assert llm._loop.runner.signature.continues_with_many
         assert_fresh(llm, whole, 4, 11, LIMIT - 9)
 
 
@@ -132,7 +132,7 @@ def test_a_switch_beyond_the_default_length(tmp_path):
 def test_short_sequences_share_a_batch_unless_it_would_be_long(tmp_path, length, batches):
     whole = write(tmp_path, length=length)
     with load(tmp_path, max_length=SHORT) as llm:
-        assert llm._loop.runner._signature.batches == batches
+        assert llm._loop.runner.signature.batches == batches
         assert_fresh(llm, whole, 200, 200, 200)
 
 
@@ -201,8 +201,8 @@ def test_a_number_that_is_no_switch_costs_nothing(tmp_path, switch):
     config = {"max_position_embeddings": LIMIT, "rope_scaling": yarn}
     whole = write(tmp_path, switch, config=config)
     with load(tmp_path) as llm:
-        signature = llm._loop.runner._signature
-        assert (signature.max_length, signature.short_length, signature.batches) == (
+        signature = llm._loop.runner.signature
+        assert (signature.max_length, signature.switch, signature.batches) == (
             LIMIT,
             None,
             True,

@@ -48,7 +48,7 @@ def test_sequences_of_both_kinds_together_and_one_that_crosses(folder):
 
 def test_short_sequences_share_a_batch(folder):
     with as_it_is(folder, max_length=SHORT) as llm:
-        assert llm._loop.runner._signature.batches
+        assert llm._loop.runner.signature.batches
         assert_fresh(llm, folder, [ids(9), ids(80, 1)])
 
 

@@ -138,7 +138,7 @@ def test_a_gpu_takes_no_rewrite_that_changes_values_unasked(form, reason, tmp_pa
 def test_a_gpu_takes_floats(dtype, precision, result, tmp_path):
     made = for_cuda(write(tmp_path / "export", dtype=dtype), precision)
     manifest = Manifest.read(made.folder)
-    assert (made.target.dtype, *manifest.graphs, manifest.precision) == ("fp16", "fp16", result)
+    assert (*manifest.graphs, manifest.precision) == ("fp16", result)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

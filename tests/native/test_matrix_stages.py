@@ -1,18 +1,24 @@
-"""The ops over packed matrices, against numpy in float64."""
+"""The stages over packed matrices, against numpy in float64."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy.special import expit, ndtr
-from small_graphs import load, lookup, node, run
+from small_graphs import STEP, load, lookup, matrix, run
 
-from kvdecode.graphs.cpu_packing import fuse, pack
+from kvdecode.graphs.cpu_packing import fuse
+from kvdecode.weights.formats import FP32, INT4, INT8, PRECISIONS, Format
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import Rows, combined, padded
 
-FORMATS = ["fp32", "fp16", "bf16", "int8", "int4"]
-FORMATS += [f"int{bits}_{header}" for bits in (8, 4) for header in ("wide", "shifted", "split")]
+FORMATS = [*PRECISIONS.values()] + [
+    Format("integer", bits, group, 32, zero_point)
+    for bits in (8, 4)
+    for group, zero_point in [(32, False), (32, True), (16, True)]
+]
 ACTIVATIONS = {
     "none": lambda x: x,
     "silu": lambda x: x * expit(x),
@@ -23,63 +29,54 @@ ACTIVATIONS = {
 EPSILON = 1e-2
 
 
-def block_of(format):
-    return 16 if format.endswith("split") else 32
-
-
 def stored(values, format):
     """Rows of about these values' size. Foreign formats take every integer and zero point."""
-    bits, _, header = format.partition("_")
-    if not header:
+    if format in PRECISIONS.values():
         return convert(values, format)
-    rng, half = np.random.default_rng(values.view("u4")[0]), 2 ** int(bits[3:]) // 2
-    blocks = len(values), -(-values.shape[1] // block_of(format))
+    rng, half = np.random.default_rng(values.view("u4")[0]), 2**format.bits // 2
+    blocks = len(values), -(-values.shape[1] // format.group)
     return Rows(
+        format,
         rng.integers(-half, half, values.shape, np.int8),
         normal(rng, *blocks) * abs(values).mean() / half,
-        None if header == "wide" else rng.integers(-half, half, blocks, np.int8),
+        rng.integers(-half, half, blocks, np.int8) if format.zero_point else None,
     )
 
 
-def widened(rows, format):
+def widened(rows):
     values = rows.values.astype(np.float64)
     if rows.scales is None:
         return values
-    block = np.arange(values.shape[1]) // block_of(format)
+    block = np.arange(values.shape[1]) // rows.format.group
     return (values - (0 if rows.zeros is None else rows.zeros[:, block])) * rows.scales[:, block]
 
 
 def as_int8_blocks(x, format):
     """What quantised kernels see of their input. csrc/kernels/linear.h gives the rule."""
-    blocks = padded(x, 1, block_of(format)).reshape(len(x), -1, block_of(format))
-    pairs = [blocks[..., 0::2] + blocks[..., 1::2]] if format.startswith("int8") else []
+    blocks = padded(x, 1, format.group).reshape(len(x), -1, format.group)
+    pairs = [blocks[..., 0::2] + blocks[..., 1::2]] if format.bits == 8 else []
     sizes = abs(np.concatenate([blocks, *pairs], axis=2))
     peaks = np.maximum(sizes.max(axis=2, keepdims=True), np.float32(1e-30))
     levels = np.rint(blocks * (np.float32(127) / peaks))
     return (levels * peaks.astype(np.float64) / 127).reshape(len(x), -1)[:, : x.shape[1]]
 
 
-def linear(path, x, parts, format, *, threads=1, residual=None, vectors=None, **attributes):
-    """A runner that applies one Linear to the rows of `x`. Two `parts` are a gate and an up."""
-    gated, (outputs, inputs) = len(parts) == 2, parts[0].values.shape
-    weights = pack(combined(parts, lambda arrays: fuse(arrays, gated)), format)
-    embed, constants = lookup("x", x)
-    nodes, constants = [embed], constants | {"weights": weights} | (vectors or {})
-    names = [name if name in constants else "" for name in ("bias", "gain", "shift")]
+def linear(path, x, parts, *, threads=1, residual=None, **fields):
+    """A runner that projects the rows of `x`. Two `parts` are a gate and an up."""
+    gated, outputs = len(parts) == 2, len(parts[0].values)
+    stages = [lookup(x)]
     if residual is not None:
-        embed, table = lookup("residual", residual)
-        nodes, constants, names = [*nodes, embed], constants | table, [*names, "residual"]
-    fields = {"norm": "none", "activation": "none", "epsilon": EPSILON, "gated": int(gated)}
-    fields |= {"format": format, "inputs": inputs, "outputs": outputs, **attributes}
-    nodes.append(node("Linear", ["x", "weights", *names], ["logits"], **fields))
-    return load(path / "linear.onnx", nodes, constants, outputs, len(x), threads)
+        stages, fields = [*stages, lookup(residual)], fields | {"residual": -2}
+    fields |= matrix(combined(parts, lambda arrays: fuse(arrays, gated))) | {"outputs": outputs}
+    stages.append({"kind": "project", "input": -1, "epsilon": EPSILON, "gated": gated, **fields})
+    return load(path / "linear.onnx", stages, outputs, len(x), threads)
 
 
 def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FORMATS, ids=str)
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sizes=st.tuples(st.integers(1, 30), st.integers(1, 130), st.integers(1, 200)),
@@ -97,14 +94,14 @@ def test_linear_matches_numpy_and_rows_ignore_their_neighbours(
     biases = [normal(rng, outputs) * biased for _ in parts]
     residual = normal(rng, count, outputs) if adds else None
 
-    seen = as_int8_blocks(x, format) if format.startswith("int") else x
-    sums = [seen @ widened(part, format).T + b for part, b in zip(parts, biases, strict=True)]
+    seen = as_int8_blocks(x, format) if format.is_integer else x
+    sums = [seen @ widened(part).T + b for part, b in zip(parts, biases, strict=True)]
     expected = ACTIVATIONS[activation](sums[0]) * (sums[1] if gated else 1)
     expected += residual if adds else 0
 
     vectors = {"bias": padded(fuse(biases, gated), 16)} if biased else {}
-    given = {"threads": threads, "residual": residual, "vectors": vectors}
-    runner = linear(tmp_path, x, parts, format, activation=activation, **given)
+    given = {"threads": threads, "residual": residual, **vectors}
+    runner = linear(tmp_path, x, parts, activation=activation, **given)
     result = run(runner, range(count))
     np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-5)
     for height in range(1, min(count, 8)):
@@ -117,13 +114,13 @@ def test_norms_match_numpy(tmp_path, isa, norm, width):
     rng = np.random.default_rng(width)
     x = normal(rng, 7, width) + 3
     x[0] = 0
-    vectors = {"gain": normal(rng, width), "shift": normal(rng, width)}
+    vectors = {"norm_weight": normal(rng, width), "norm_bias": normal(rng, width)}
     centred = x - x.mean(axis=1, keepdims=True, dtype=np.float64) * (norm == "layer")
     scaled = centred / np.sqrt((centred**2).mean(axis=1, keepdims=True) + EPSILON)
 
-    identity = [Rows(np.eye(width, dtype=np.float32))]
-    runner = linear(tmp_path, x, identity, "fp32", vectors=vectors, norm=norm)
-    expected = scaled * vectors["gain"] + vectors["shift"]
+    identity = [Rows(FP32, np.eye(width, dtype=np.float32))]
+    runner = linear(tmp_path, x, identity, norm=norm, **vectors)
+    expected = scaled * vectors["norm_weight"] + vectors["norm_bias"]
     np.testing.assert_allclose(run(runner, range(7)), expected, atol=1e-5)
 
 
@@ -131,46 +128,47 @@ def test_norms_match_numpy(tmp_path, isa, norm, width):
 def test_activations_hold_over_the_whole_range(tmp_path, isa, activation):
     x = np.geomspace(1e-6, 1e12, 300, dtype=np.float32)
     x = np.concatenate([-x, np.zeros(1, np.float32), x])[:, None]
-    runner = linear(tmp_path, x, [Rows(np.ones((1, 1), np.float32))], "fp32", activation=activation)
+    runner = linear(tmp_path, x, [Rows(FP32, np.ones((1, 1), np.float32))], activation=activation)
     expected = ACTIVATIONS[activation](x.astype(np.float64))
     np.testing.assert_allclose(run(runner, range(len(x))), expected, rtol=2e-6, atol=5e-7)
 
 
-@pytest.mark.parametrize(("format", "ends"), [("int8", (-127, 127)), ("int4", (-8, 7))])
+@pytest.mark.parametrize(("format", "ends"), [(INT8, (-127, 127)), (INT4, (-8, 7))])
 def test_the_largest_integers_do_not_saturate(tmp_path, isa, format, ends):
     pairs = [[63.5, 63.5], [-63.5, -63.5], [127, -127], [127, 0], [0, -127]]
     x = np.tile(np.array(pairs, np.float32), 32)
     values = np.array([[ends[0]] * 64, [ends[1]] * 64, ends * 32], np.int8)
-    runner = linear(tmp_path, x, [Rows(values, np.ones((3, 2), np.float16))], format)
+    runner = linear(tmp_path, x, [Rows(format, values, np.ones((3, 2), np.float16))])
     expected = as_int8_blocks(x, format) @ values.T
     np.testing.assert_allclose(run(runner, range(5)), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("format", FORMATS[3:])
-def test_a_fine_format_all_but_keeps_its_inputs(tmp_path, isa, format):
+@pytest.mark.parametrize("format", FORMATS[3:], ids=str)
+def test_a_second_pass_all_but_keeps_the_inputs(tmp_path, isa, format):
     rng = np.random.default_rng(0)
     x, rows = normal(rng, 15, 83), stored(normal(rng, 50, 83) / 9, format)
-    runner = linear(tmp_path, x, [rows], f"{format}_fine")
+    runner = linear(tmp_path, x, [replace(rows, format=replace(format, passes=2))])
     result = run(runner, range(15))
-    np.testing.assert_allclose(result, x @ widened(rows, format).T, atol=2e-4)
+    np.testing.assert_allclose(result, x @ widened(rows).T, atol=2e-4)
     np.testing.assert_array_equal(run(runner, [3]), result[3:4])
 
 
-@pytest.mark.parametrize("format", [*FORMATS[:5], "int4_split"])
+@pytest.mark.parametrize("format", [*FORMATS[:5], FORMATS[-1]], ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_nan_reaches_its_own_row_and_no_other(tmp_path, isa, format, activation):
     rng = np.random.default_rng(0)
     x = normal(rng, 40, 40)
     np.fill_diagonal(x[1:], np.nan)
     parts = [stored(normal(rng, 20, 40), format)]
-    result = run(linear(tmp_path, x, parts, format, activation=activation), range(40))
+    result = run(linear(tmp_path, x, parts, activation=activation), range(40))
     assert np.isfinite(result[0]).all()
     assert np.isnan(result[1:]).all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_embed_gives_the_stored_rows(tmp_path, format):
     rows = stored(normal(np.random.default_rng(0), 37, 70), format)
-    embed = node("Embed", ["input_ids", "table"], ["logits"], format=format, inputs=70, outputs=37)
-    runner = load(tmp_path / "embed.onnx", [embed], {"table": pack(rows, format)}, 70, 37, 2)
-    np.testing.assert_array_equal(run(runner, range(37)), widened(rows, format).astype("f4"))
+    embed = {"kind": "embed", "ids": STEP["ids"], **matrix(rows)}
+    runner = load(tmp_path / "embed.onnx", [embed], 70, 37, 2)
+    np.testing.assert_array_equal(run(runner, range(37)), rows.floats())
+    np.testing.assert_array_equal(run(runner, range(37)), widened(rows).astype("f4"))

@@ -8,9 +8,9 @@
 
 namespace kvd {
 
-class ExportRunner : public Runner {
+class DenseRunner : public Runner {
  public:
-  ExportRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results);
+  DenseRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results);
 
   // For a graph that takes hidden states: the rows that the next step's tokens index.
   void set_hidden(std::vector<float> rows) { hidden_ = std::move(rows); }

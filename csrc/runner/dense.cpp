@@ -1,4 +1,4 @@
-#include "runner/export.h"
+#include "runner/dense.h"
 
 #include <algorithm>
 #include <cstring>
@@ -15,7 +15,7 @@ constexpr Index kPromptTokensPerRun = 6;
 
 }  // namespace
 
-ExportRunner::ExportRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results)
+DenseRunner::DenseRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results)
     : Runner(signature.call.graph->device(), {sizes.pages, signature.width, max_results}),
       signature_(std::move(signature)),
       history_{{}, 4 * std::max<Index>(signature_.hidden_size, 1)},
@@ -29,7 +29,7 @@ ExportRunner::ExportRunner(signature::Signature signature, DenseKv::Sizes sizes,
   add_cache({host_.get(), history_.memory, kPageTokens * history_.token_bytes});
 }
 
-void ExportRunner::remember(const Row& row) {
+void DenseRunner::remember(const Row& row) {
   check_pages(row, kPageTokens, signature_.max_length);
   const Index size = signature_.hidden_size;
   for (Index position = row.position; const int32_t& token : row.tokens) {
@@ -43,7 +43,7 @@ void ExportRunner::remember(const Row& row) {
   }
 }
 
-bool ExportRunner::forward(std::span<const Row> rows) {
+bool DenseRunner::forward(std::span<const Row> rows) {
   decoding_rows_ = std::ranges::all_of(rows, &Row::decodes) ? std::ssize(rows) : 0;
   kept_logits_ = false;
   std::vector<Piece> together;
@@ -56,7 +56,7 @@ bool ExportRunner::forward(std::span<const Row> rows) {
         signature_.batches && count == 1 && row.position > 0 && signature_.layout != Layout::none;
     (batches ? together : alone)
         .push_back({row.pages, row.position, count, row.position + count - row.results, results,
-                    row.position_shift});
+                    row.position_offset});
     results += row.results * signature_.width;
   }
   const Bank* batch = run_together(together);
@@ -67,7 +67,7 @@ bool ExportRunner::forward(std::span<const Row> rows) {
 }
 
 // Runs as many at once as a bank holds. Returns the bank of the first run.
-const Bank* ExportRunner::run_together(std::span<const Piece> pieces) {
+const Bank* DenseRunner::run_together(std::span<const Piece> pieces) {
   const Bank* first = nullptr;
   while (!pieces.empty()) {
     size_t count = 1;
@@ -82,7 +82,7 @@ const Bank* ExportRunner::run_together(std::span<const Piece> pieces) {
   return first;
 }
 
-void ExportRunner::run_alone(Piece whole, const Bank* spare) {
+void DenseRunner::run_alone(Piece whole, const Bank* spare) {
   Piece piece = whole;
   if (!signature_.continues_with_many && signature_.starts_with_many && whole.count > 1 &&
       whole.count * kPromptTokensPerRun > whole.end()) {
@@ -101,26 +101,26 @@ void ExportRunner::run_alone(Piece whole, const Bank* spare) {
   }
 }
 
-void ExportRunner::recompute(Piece whole) {
+void DenseRunner::recompute(Piece whole) {
   if (whole.first_result == whole.end()) return;
   const Index first_end = signature_.call.last_only ? whole.first_result + 1 : whole.end();
   for (Piece piece{whole.pages, 0, first_end, whole.first_result, whole.results,
-                   whole.position_shift};
+                   whole.position_offset};
        piece.count <= whole.end();
        ++piece.count, ++piece.first_result, piece.results += signature_.width) {
     run({&piece, 1}, nullptr);
   }
 }
 
-const signature::Call& ExportRunner::call_at(Index position) const {
+const signature::Call& DenseRunner::call_at(Index position) const {
   return position == 0 && signature_.start ? *signature_.start : signature_.call;
 }
 
-Index ExportRunner::lanes_for(Index pieces) const {
+Index DenseRunner::lanes_for(Index pieces) const {
   return signature_.call.graph->bucket(pieces, sizes().max_results);
 }
 
-const Bank* ExportRunner::run(std::span<const Piece> pieces, const Bank* spare) {
+const Bank* DenseRunner::run(std::span<const Piece> pieces, const Bank* spare) {
   std::vector<Piece> lanes(pieces.begin(), pieces.end());
   lanes.resize(lanes_for(std::ssize(pieces)), {{}, 0, 1, 1, nullptr});
   const signature::Call& call = call_at(lanes[0].position);
@@ -150,8 +150,8 @@ const Bank* ExportRunner::run(std::span<const Piece> pieces, const Bank* spare) 
   return bank;
 }
 
-void ExportRunner::run_to_host(const Feed& feed, std::span<const HostInput> inputs,
-                               const ort::Bindings& pasts, ort::Bindings outputs) {
+void DenseRunner::run_to_host(const Feed& feed, std::span<const HostInput> inputs,
+                              const ort::Bindings& pasts, ort::Bindings outputs) {
   outputs.add(feed.call.output.c_str(), nullptr);
   const auto made = feed.call.graph->run(Graph::kAnyShapes, inputs, pasts, outputs);
   const ort::Tensor output(made.back().get());
@@ -164,9 +164,9 @@ void ExportRunner::run_to_host(const Feed& feed, std::span<const HostInput> inpu
   }
 }
 
-void ExportRunner::run_on_device(const Feed& feed, std::span<const HostInput> inputs,
-                                 const ort::Bindings& pasts, ort::Bindings outputs,
-                                 const Output& output) {
+void DenseRunner::run_on_device(const Feed& feed, std::span<const HostInput> inputs,
+                                const ort::Bindings& pasts, ort::Bindings outputs,
+                                const Output& output) {
   const auto& [type, shape] = output;
   const ort::Value view = device().view(device_logits(), type, shape);
   outputs.add(feed.call.output.c_str(), view.get());

@@ -1,15 +1,10 @@
-// An export's signature, and its runner.
+// From a signature in Python to one here.
 #include "base/names.h"
 #include "bindings/bindings.h"
 #include "bindings/dtypes.h"
-#include "runner/export.h"
-
-using namespace pybind11::literals;
 
 namespace kvd {
 namespace {
-
-using SessionPointer = std::shared_ptr<Graph>;
 
 template <class T>
 T field(py::handle object, const char* name) {
@@ -19,6 +14,8 @@ T field(py::handle object, const char* name) {
 signature::Input to_input(py::handle input) {
   std::vector<Index> axes;
   for (const py::handle axis : input.attr("axes")) {
+    if (axis.equal(py::str("any")))
+      continue;  // Only the paged runner has these, and needs no axes.
     const bool named = py::isinstance<py::str>(axis);
     axes.push_back(named ? signature::kBatch -
                                place_of("axis", axis.cast<std::string>(), {"batch", "new", "total"})
@@ -26,7 +23,8 @@ signature::Input to_input(py::handle input) {
   }
   const Index role = place_of("role", field<std::string>(input, "role"),
                               {"ids", "hidden", "positions", "mask", "has_past", "past_length",
-                               "new_length", "total_length", "first_result", "capacity", "zeros"});
+                               "new_length", "total_length", "first_result", "capacity", "zeros",
+                               "row_starts", "page_table", "result_rows", "bounds"});
   return {field<std::string>(input, "name"),
           static_cast<signature::Role>(role),
           type_named(field<std::string>(input, "dtype")),
@@ -37,11 +35,12 @@ signature::Input to_input(py::handle input) {
           field<Index>(input, "sliding_window")};
 }
 
-signature::Call to_call(py::handle call, SessionPointer session) {
-  require(session != nullptr, Fault::model, "A graph of the signature has no session.");
+signature::Call to_call(py::handle call, const Sessions& sessions, size_t index) {
+  require(index < sessions.size() && sessions[index] != nullptr, Fault::model,
+          "A graph of the signature has no session.");
   std::vector<signature::Input> inputs;
   for (const py::handle input : call.attr("inputs")) inputs.push_back(to_input(input));
-  return {std::move(session),
+  return {sessions[index],
           inputs,
           field<std::string>(call, "output"),
           field<bool>(call, "time_first"),
@@ -49,8 +48,9 @@ signature::Call to_call(py::handle call, SessionPointer session) {
           field<uint32_t>(call, "fixed_tokens")};
 }
 
-signature::Signature to_signature(py::handle given, const SessionPointer& session,
-                                  const SessionPointer& start_session) {
+}  // namespace
+
+signature::Signature to_signature(py::handle given, const Sessions& sessions) {
   std::vector<signature::Cache> caches;
   for (const py::handle cache : given.attr("caches")) {
     caches.push_back(
@@ -62,10 +62,10 @@ signature::Signature to_signature(py::handle given, const SessionPointer& sessio
   return {
       .layout = static_cast<signature::Layout>(
           place_of("layout", field<std::string>(given, "layout"),
-                   {"shared", "growing", "rolling", "scattered", "none"})),
+                   {"paged", "shared", "growing", "rolling", "scattered", "none"})),
       .caches = caches,
-      .call = to_call(given.attr("call"), session),
-      .start = start.is_none() ? std::nullopt : std::optional(to_call(start, start_session)),
+      .call = to_call(given.attr("call"), sessions, 0),
+      .start = start.is_none() ? std::nullopt : std::optional(to_call(start, sessions, 1)),
       .width = field<uint32_t>(given, "width"),
       .hidden_size = field<std::optional<uint32_t>>(given, "hidden_size").value_or(0),
       .max_length = field<uint32_t>(given, "max_length"),
@@ -75,27 +75,6 @@ signature::Signature to_signature(py::handle given, const SessionPointer& sessio
       .continues_with_many = field<bool>(given, "continues_with_many"),
       .batches = field<bool>(given, "batches"),
   };
-}
-
-}  // namespace
-
-void bind_exports(py::module_& module) {
-  py::class_<ExportRunner, Runner>(module, "NativeExportRunner")
-      .def(py::init([](py::handle signature, const SessionPointer& session,
-                       const SessionPointer& start_session, Index pages, Index banks,
-                       Index bank_tokens, Index max_results) {
-             auto converted = to_signature(signature, session, start_session);
-             return on_device(*session->device(), [&] {
-               return std::make_unique<ExportRunner>(
-                   std::move(converted), DenseKv::Sizes{pages, banks, bank_tokens}, max_results);
-             });
-           }),
-           "signature"_a, "session"_a, "start_session"_a, "pages"_a, "banks"_a, "bank_tokens"_a,
-           "max_results"_a)
-      .def("set_hidden",
-           [](ExportRunner& runner, const py::array_t<float, py::array::c_style>& rows) {
-             runner.set_hidden({rows.data(), rows.data() + rows.size()});
-           });
 }
 
 }  // namespace kvd

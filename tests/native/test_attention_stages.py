@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from scipy.special import softmax
-from small_graphs import load, lookup, node, run
+from small_graphs import PAST, STEP, load, lookup, run
 
 TOKENS = 290
 PAGES = [7, 2, 11, 0, 5, 9, 3, 10, 1, 8]
@@ -32,17 +32,17 @@ def reference(qkv, heads, kv_heads, scale, frequencies, dtype, window=TOKENS, sc
 
 
 def attention(path, qkv, heads, kv_heads, size, scale, frequencies, dtype, **fields):
-    embed, constants = lookup("qkv", qkv)
-    inputs = ["qkv", "past", "cumulative_lengths", "past_lengths", "page_table", "rotary"]
-    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": size}
-    nodes = [
-        embed,
-        node("Rotary", ["position_ids", "frequencies"], ["rotary"]),
-        node("PagedAttention", inputs, ["logits", "present"], scale=scale, **sizes, **fields),
+    rotary = {"ids": STEP["positions"], "first_ids": np.zeros(1, np.int32)}
+    fields |= {"heads": heads, "kv_heads": kv_heads, "head_size": size, "scale": scale}
+    fields |= {name: STEP[name] for name in ("row_starts", "page_table")}
+    fields |= {"past_lengths": STEP["past_length"], "past": PAST, "present": 1}
+    stages = [
+        lookup(qkv),
+        {"kind": "rotary", "frequencies": frequencies[None], **rotary},
+        {"kind": "attend", "qkv": -1, "angles": -2, **fields},
     ]
     cache = dtype, 12, (kv_heads, 2, 32 * (size + -size % 16))
-    constants["frequencies"] = frequencies
-    runner = load(path / "attention.onnx", nodes, constants, heads * size, len(qkv), 2, cache)
+    runner = load(path / "attention.onnx", stages, heads * size, len(qkv), 2, cache)
     for page in range(12):
         runner.page(0, page).view(dtype)[:] = np.nan
     return runner

@@ -1,4 +1,4 @@
-"""The runners for foreign exports. csrc/runner/dense_kv.h explains their memory."""
+"""The runners for graphs that take whole caches, not pages. See csrc/runner/dense_kv.h."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +13,10 @@ from kvdecode.errors import DeviceError, RequestError
 from kvdecode.graphs.signature import Cache, Signature
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.options import Options
-from kvdecode.runtime.runner import DTYPES, PAGE_TOKENS, Limits, Row, Runner, dtype_named
+from kvdecode.runtime.runner import PAGE_TOKENS, Identity, Limits, Row, Runner, kv_dtype_of
 from kvdecode.runtime.session import Session, explaining_memory
+from kvdecode.weights.formats import dtype_named
 
-_SHORT_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _DEFAULT_BATCH = 16
 _CHUNK = 512
 _WEBGPU_FUSED_CHUNK = 31  # its fused attention can be silently wrong from 32 new tokens
@@ -34,74 +34,56 @@ class Embedding(int):
         return token
 
 
-class ExportRunner(Runner):
-    native: _core.NativeExportRunner
+class DenseRunner(Runner):
+    native: _core.NativeDenseRunner
 
     def __init__(
         self,
         signature: Signature,
-        session: Session,
-        start_session: Session | None,
+        sessions: Sequence[Session],
         options: Options,
-        *,
-        precision: str,
-        fingerprint: str,
+        identity: Identity,
     ) -> None:
-        self._signature = signature
-        dtypes = {_SHORT_NAMES.get(cache.dtype, cache.dtype) for cache in signature.caches}
-        kv_dtype = options.choose_kv_dtype(["+".join(sorted(dtypes))]) if dtypes else "none"
-        token_bytes = sum(map(_token_bytes, signature.caches))
-        limits, banks, bank_tokens = _plan(signature, options, session.device, token_bytes)
-        if any(_fuses_on_webgpu(each) for each in (session, start_session) if each):
+        """A second session is that of `signature.start`."""
+        session = sessions[0]
+        if signature.caches:
+            options.choose_kv_dtype([kv_dtype_of(signature)])
+        limits, banks, bank_tokens = _plan(signature, options, session.device)
+        if any(map(_fuses_on_webgpu, sessions)):
             _check_for_webgpu(signature, limits.max_length)
             limits.step_tokens = min(limits.step_tokens, _WEBGPU_FUSED_CHUNK)
             if not signature.continues_with_many:  # or each chunk would be run from the start
                 signature = replace(signature, starts_with_many=False)
         with explaining_memory(session.device):
-            native = _core.NativeExportRunner(
+            native = _core.NativeDenseRunner(
                 replace(signature, max_length=limits.max_length),
-                session,
-                start_session,
+                sessions,
                 limits.pages,
                 banks,
                 bank_tokens,
                 limits.step_results,
             )
-        super().__init__(
-            name=signature.runner,
-            session=session,
-            precision=precision,
-            kv_dtype=kv_dtype,
-            threads=options.thread_count(),
-            fingerprint=fingerprint,
-            vocab_size=signature.width,
-            hidden_size=signature.hidden_size,
-            token_bytes=token_bytes,
-            caches=len(signature.caches) + 1,
-            limits=limits,
-            native=native,
-        )
+        super().__init__(signature, session, options, identity, limits, native)
 
     @property
-    def sliding_windows(self) -> list[int]:
-        """Those that the runner puts into the graph's masks."""
-        return [each.sliding_window for each in self._signature.call.inputs if each.sliding_window]
+    def token_bytes(self) -> int:
+        return sum(map(_token_bytes, self.signature.caches))
 
     def _step(self, rows: Sequence[Row]) -> list[int]:
         if self.hidden_size is None:
             return super()._step(rows)
         hidden: list[NDArray[np.float32]] = []
         indexed: list[Row] = []
-        for tokens, position, pages, results, _, shift in rows:
-            places = list(range(len(hidden), len(hidden) + len(tokens)))
-            hidden += [token.row for token in tokens if isinstance(token, Embedding)]
-            indexed.append((places, position, pages, results, None, shift))
+        for row in rows:
+            places = list(range(len(hidden), len(hidden) + len(row.tokens)))
+            hidden += [token.row for token in row.tokens if isinstance(token, Embedding)]
+            indexed.append(row._replace(tokens=places, sampler=None))
         self.native.set_hidden(np.stack(hidden))
         return self.native.step(indexed)
 
     def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
         *caches, fed = page
-        for cache, raw in zip(self._signature.caches, caches, strict=True):
+        for cache, raw in zip(self.signature.caches, caches, strict=True):
             cells = raw.view(cache.dtype).reshape(_groups(cache), PAGE_TOKENS, -1)
             yield cache.past, cells.transpose(1, 0, 2)
         yield "fed", fed.view("float32" if self.hidden_size else "int32").reshape(PAGE_TOKENS, -1)
@@ -109,8 +91,7 @@ class ExportRunner(Runner):
 
 def rehearse(
     signature: Signature,
-    session: Session,
-    start_session: Session | None,
+    sessions: Sequence[Session],
     steps: Sequence[Mapping[int, list[int] | NDArray[np.float32]]],
 ) -> list[list[NDArray[np.float32]]]:
     """Try a signature on a small runner. Each step appends to some numbered sequences.
@@ -121,7 +102,7 @@ def rehearse(
     lengths = dict.fromkeys((number for step in steps for number in step), 0)
     longest = max(sum(len(step.get(number, ())) for step in steps) for number in lengths)
     options = Options(max_length=min(longest + 1, signature.max_length), threads=1)
-    runner = ExportRunner(signature, session, start_session, options, precision="", fingerprint="")
+    runner = DenseRunner(signature, sessions, options, Identity("", ""))
     each = -(-longest // PAGE_TOKENS)
     pages = {number: list(range(i * each, (i + 1) * each)) for i, number in enumerate(lengths)}
 
@@ -132,10 +113,10 @@ def rehearse(
         for number, fed in step.items():
             tokens: list[int] = fed if isinstance(fed, list) else list(map(Embedding, fed))
             results = 1 if last_only else len(tokens)
-            rows.append((tokens, lengths[number], pages[number], results, None, 0))
+            rows.append(Row(tokens, lengths[number], pages[number], results))
             lengths[number] += len(tokens)
         runner.step(rows)
-        ends = np.cumsum([results for _, _, _, results, _, _ in rows])
+        ends = np.cumsum([row.results for row in rows])
         outputs.append(np.split(runner.logits[: ends[-1]].copy(), ends[:-1]))
     return outputs
 
@@ -171,11 +152,9 @@ def _groups(cache: Cache) -> int:
     return math.prod(cache.shape[: max(cache.time_axis, cache.batch_axis or 0)])
 
 
-def _plan(
-    signature: Signature, options: Options, device: Device, token_bytes: int
-) -> tuple[Limits, int, int]:
+def _plan(signature: Signature, options: Options, device: Device) -> tuple[Limits, int, int]:
     """Divide the KV budget between pages and banks. Returns the banks' number and tokens too."""
-    token_bytes = max(token_bytes, 4)
+    token_bytes = max(sum(map(_token_bytes, signature.caches)), 4)
     regions = 1 if signature.layout == "shared" else 2
     padding = signature.least_past + signature.call.fixed_tokens
 
@@ -216,6 +195,5 @@ def _plan(
         page_tokens=PAGE_TOKENS,
         step_tokens=chunk,
         step_results=max_batch + prompt_results,
-        short_length=signature.short_length,
     )
     return limits, banks, bank_tokens

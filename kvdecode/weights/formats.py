@@ -1,0 +1,57 @@
+"""How a matrix's values are stored. csrc/kernels/format.h mirrors the record."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Format:
+    """A weight is a value on the grid, less its group's zero point, times its group's scale."""
+
+    grid: Literal["float", "bfloat", "integer"]
+    bits: int
+    group: int = 0
+    """So many consecutive inputs of one output share a scale. Floats have none."""
+    scale_bits: int = 0
+    """A scale is a float of this width."""
+    zero_point: bool = False
+    """Each group has one, as an int8."""
+    passes: int = 1
+    """The CPU multiplies integers by inputs that are rounded to 8 bits. A second pass multiplies
+    what that lost, which makes 15."""
+
+    def __str__(self) -> str:
+        return {"float": "fp", "bfloat": "bf", "integer": "int"}[self.grid] + str(self.bits)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.grid == "integer"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of its values in memory, where an integer takes a byte."""
+        return dtype_named("int8" if self.is_integer else f"{self.grid}{self.bits}")
+
+    @property
+    def stored_bits(self) -> float:
+        """For each weight, with its share of its group's scale and zero point."""
+        return self.bits + (self.scale_bits + 8 * self.zero_point) / (self.group or 1)
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (it teaches numpy the name, and can take a second to load)
+
+    return np.dtype(name)
+
+
+BLOCK = 32
+"""The group of kvdecode's own integers, and the inputs that the CPU's kernels take at a time."""
+
+FP32, FP16, BF16 = Format("float", 32), Format("float", 16), Format("bfloat", 16)
+INT8, INT4 = (Format("integer", bits, BLOCK, scale_bits=16) for bits in (8, 4))
+FLOATS = FP32, FP16, BF16
+PRECISIONS = {str(format): format for format in (*FLOATS, INT8, INT4)}
+"""The formats that users can ask for, by name."""
