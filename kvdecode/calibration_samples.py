@@ -1,7 +1,6 @@
 """The token sequences that int4 is calibrated on: a user's text, or what the model writes."""
 
 import hashlib
-import io
 import json
 import os
 from collections import deque
@@ -13,7 +12,7 @@ from kvdecode.engine import calls
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.prompts import Prompts
 from kvdecode.errors import RequestError
-from kvdecode.files import locate
+from kvdecode.files import locate, open_text
 from kvdecode.loading import load
 from kvdecode.params import SamplingParams
 from kvdecode.progress import progress
@@ -37,7 +36,7 @@ def calibration_for(
     """What the `calibration` argument asks for. A file is read now, and the model only later."""
     if setting is None:
         return None
-    if not isinstance(setting, str | os.PathLike) or setting == "":
+    if not isinstance(setting, str | os.PathLike) or setting == "" or "\0" in str(setting):
         raise RequestError(f"calibration must be 'self' or a text file, not {setting!r:.80}.")
     text = "" if setting == "self" else read_passages(Path(setting))
     # The CPU's int8 gives the same tokens at any thread count and in any batch.
@@ -61,28 +60,17 @@ def calibration_for(
 def read_passages(path: Path) -> str:
     """The text of a file, or evenly spaced passages of a large one."""
     passages: list[str] = []
-    stride = 1
-    try:
-        with path.open("rb") as file:
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
-            for index, passage in enumerate(iter(lambda: text.read(_PASSAGE_CHARACTERS), "")):
-                if "\0" in passage:
-                    raise UnicodeError
-                if index % stride == 0:
-                    passages.append(passage)
-                if len(passages) > _PASSAGES:
-                    passages, stride = passages[::2], stride * 2
-    except UnicodeError:
-        raise RequestError(
-            f"The calibration file {path} is not UTF-8, UTF-16 or UTF-32 text. Save it as UTF-8."
-        ) from None
-    except (OSError, ValueError) as error:
-        raise RequestError(
-            f"The calibration file {path} cannot be read ({getattr(error, 'strerror', error)}). "
-            "Give a text file, or 'self'."
-        ) from error
+    stride, name = 1, f"The calibration file {path}"
+    with open_text(path, name, RequestError) as text:
+        for index, passage in enumerate(iter(lambda: text.read(_PASSAGE_CHARACTERS), "")):
+            if "\0" in passage:
+                raise RequestError(f"{name} is not text. Give a text file, or 'self'.")
+            if index % stride == 0:
+                passages.append(passage)
+            if len(passages) > _PASSAGES:
+                passages, stride = passages[::2], stride * 2
     if not "".join(passages).strip():
-        raise RequestError(f"The calibration file {path} is empty. Give some text, or 'self'.")
+        raise RequestError(f"{name} is empty. Give some text, or 'self'.")
     return "".join(passages)
 
 

@@ -43,7 +43,7 @@ def chat(
         # A missing template or a bad option would fail every turn, so it is an error now.
         llm.stream([*opening, {"role": "user", "content": "a"}], params).close()
         session = _Chat(llm, opening, params)
-        for line in _typed() if sys.stdin.isatty() else lines.read_lines(descriptor):
+        for line in _typed() if sys.stdin.isatty() else lines.read_lines(descriptor, "stdin"):
             try:
                 if (text := line.text()).strip() == "/exit":
                     break

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvdecode.cli import streams
+from kvdecode.cli import lines, streams
 from kvdecode.cli.options import Model, ModelOptions, SamplingOptions
 from kvdecode.errors import RequestError
+from kvdecode.files import open_text
 
 
 def generate(
@@ -23,12 +24,14 @@ def generate(
     if system is not None and not chat:
         raise RequestError("--system is a chat message. Add --chat, or put it in the prompt.")
     params = sampling.params()
-    text = streams.read_stdin() if prompt == "-" else prompt
+    if prompt == "-":
+        with open_text(lines.stdin(), "stdin", RequestError) as text:
+            prompt = text.read()
     messages = [] if system is None else [{"role": "system", "content": system}]
-    messages.append({"role": "user", "content": text})
+    messages.append({"role": "user", "content": prompt})
 
     with (
         loading.load(model) as llm,
-        closing(llm.stream(messages if chat else text, params)) as deltas,
+        closing(llm.stream(messages if chat else prompt, params)) as deltas,
     ):
         streams.show(deltas)

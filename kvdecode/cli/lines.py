@@ -1,18 +1,16 @@
 """The lines of a text file or a pipe, however it was saved."""
 
 import codecs
-import io
-import json
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvdecode.errors import RequestError
+from kvdecode.files import open_text
 
 LONGEST = 1 << 24
 """In characters. A longer line is never held whole."""
-_HEAD_BYTES = 1 << 20
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
 
 # No valid text decodes to a surrogate. Unlike "surrogateescape", this also works for UTF-16.
@@ -40,20 +38,15 @@ def stdin() -> int:
     return sys.stdin.fileno()
 
 
-def read_lines(descriptor: int) -> Iterator[Line]:
-    """The lines that are not blank, from UTF-8, UTF-16 or UTF-32, each as soon as it arrives."""
-    source = io.BufferedReader(io.FileIO(descriptor, closefd=False), _HEAD_BYTES)
-    head = source.peek()
-    encoding = json.detect_encoding(head)
-    start = head.decode(encoding, "ignore")
-    ending = "\r" if "\r" in start[:-1] and "\n" not in start else "\n"
-    with io.TextIOWrapper(source, encoding, __name__, newline=ending) as file:
+def read_lines(descriptor: int, name: str) -> Iterator[Line]:
+    """The lines that are not blank, each as soon as it arrives."""
+    with open_text(descriptor, name, RequestError, errors=__name__) as file:
         for number, raw in enumerate(iter(lambda: file.readline(LONGEST + 2), ""), 1):
             rest = raw
-            while len(rest) == LONGEST + 2 and not rest.endswith(ending):
+            while len(rest) == LONGEST + 2 and not rest.endswith("\n"):
                 rest = file.readline(LONGEST + 2)
             if rest is not raw:
                 yield Line(number, raw)
             elif not _BLANK.fullmatch(raw):
                 # Files that were joined together have a BOM on more than the first line.
-                yield Line(number, raw.rstrip("\r\n").lstrip("\ufeff"))
+                yield Line(number, raw.removesuffix("\n").lstrip("\ufeff"))

@@ -2,15 +2,15 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from kvdecode.cli.streams import decode
 from kvdecode.errors import RequestError
+from kvdecode.files import open_text
 from kvdecode.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -99,12 +99,9 @@ def _text_or_file(value: str | None, option: str) -> str | None:
         if value and not {"{", ":"} & set(value):  # Every schema or grammar has one of them.
             raise RequestError(f"{option} takes the text itself. For a file, write @{value:.200}")
         return value
-    try:
-        data = Path(value[1:]).expanduser().read_bytes()
-    except (OSError, RuntimeError) as error:
-        reason = getattr(error, "strerror", "its home folder is unknown")
-        raise RequestError(f"{value[1:]}, given to {option}, cannot be read: {reason}.") from None
-    return decode(data, f"{value[1:]}, given to {option},")
+    path = os.path.expanduser(value[1:])  # noqa: PTH111 (Path's raises on an unknown user)
+    with open_text(path, f"{path}, given to {option},", RequestError) as text:
+        return text.read()
 
 
 def _parse_bias(text: str) -> tuple[int, float]:

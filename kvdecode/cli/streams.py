@@ -1,29 +1,11 @@
-"""Text in and out, whatever the locale. What goes out is UTF-8, byte for byte."""
+"""A reply on stdout, as UTF-8 whatever the locale, and its figures on stderr."""
 
-import json
 import sys
 from collections.abc import Iterable
 from typing import cast
 
 from kvdecode.errors import RequestError
 from kvdecode.results import Completion, Delta
-
-
-def read_stdin() -> str:
-    if sys.stdin is None:
-        raise RequestError("stdin is closed. Pipe the text in, or give it as an argument.")
-    return decode(sys.stdin.buffer.read(), "stdin")
-
-
-def decode(data: bytes, name: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, without the byte order mark and CRLF that an editor may add."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise RequestError(
-            f"{name} is not {error.encoding.upper()}, at byte {error.start}. Save it as UTF-8."
-        ) from None
-    return text.replace("\r\n" if "\n" in text else "\r", "\n")
 
 
 def show(deltas: Iterable[Delta]) -> None:

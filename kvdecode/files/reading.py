@@ -1,28 +1,49 @@
-"""Read a model's small files, with errors that name the file, the cause and the cure."""
+"""Bytes to text, and a model's small files, with errors that name the file, cause and cure."""
 
+import io
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from kvdecode.errors import ModelError
+from kvdecode.errors import KVDecodeError, ModelError
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _CURE = "Correct the file, or download it again."
+_UNREADABLE = "{} cannot be read ({}). Check that it is a file you may read."
+
+
+@contextmanager
+def open_text(
+    source: int | str | os.PathLike[str],
+    name: str,
+    fault: type[KVDecodeError],
+    errors: str = "strict",
+) -> Iterator[TextIO]:
+    """UTF-8, UTF-16 or UTF-32, with no byte order mark and `\\n` line ends, as it arrives.
+
+    `source` is a path, or a descriptor that stays open. A `fault` calls it `name`.
+    """
+    try:
+        with open(source, "rb", closefd=not isinstance(source, int)) as file:
+            yield io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors)
+    except UnicodeDecodeError as error:
+        raise fault(
+            f"{name} is not valid {error.encoding.upper()} text: it has the bytes "
+            f"{error.object[max(error.start - 20, 0) : error.end]!r}. Save it as UTF-8, or get "
+            "it again."
+        ) from error
+    except OSError as error:
+        raise fault(_UNREADABLE.format(name, error.strerror)) from error
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte order mark and `\\n` line ends."""
-    data = _read(path)
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ModelError(
-            f"{path} is not valid {error.encoding.upper()} text (at byte {error.start}). "
-            "Save it as UTF-8, or download it again."
-        ) from error
-    return text.replace("\r\n", "\n")
+    """The text of one of a model's files."""
+    refuse_lfs_pointer(path)
+    with open_text(path, str(path), ModelError) as text:
+        return text.read()
 
 
 def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -44,24 +65,17 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def refuse_lfs_pointer(path: str | os.PathLike[str]) -> None:
     """Raise unless the file is readable and is more than the stub that a plain clone leaves."""
-    _read(path, len(_LFS_POINTER))
-
-
-def _read(path: str | os.PathLike[str], size: int = -1) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            data = file.read(size)
+            start = file.read(len(_LFS_POINTER))
     except FileNotFoundError as error:
         raise ModelError(
             f"{path} is missing. Copy it from the original model, or download the model again."
         ) from error
     except OSError as error:
-        raise ModelError(
-            f"{path} cannot be read ({error.strerror}). Check that it is a file you may read."
-        ) from error
-    if data.startswith(_LFS_POINTER):
+        raise ModelError(_UNREADABLE.format(path, error.strerror)) from error
+    if start == _LFS_POINTER:
         raise ModelError(
             f"{path} is a Git LFS pointer, not the file itself. "
             f"Run `git lfs install && git lfs pull` in {Path(path).parent}."
         )
-    return data

@@ -1,17 +1,16 @@
 """Files and paths as Windows and other locales make them give the results of clean ones."""
 
-import io
+import codecs
 import json
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
-from kvdecode import LLM, ModelError
+from kvdecode import LLM, ModelError, RequestError
 from kvdecode.calibration_samples import read_passages
-from kvdecode.cli import streams
+from kvdecode.cli import lines
 from kvdecode.cli.options import SamplingOptions
 from kvdecode.files import locate
 from kvdecode.weights import build
@@ -47,18 +46,39 @@ def test_every_text_file_of_a_model(chatter, tmp_path, encoding):
 
 
 @every_form
-def test_a_prompt_a_schema_and_a_calibration_text(monkeypatch, tmp_path, encoding):
+def test_a_grammar_a_schema_and_a_calibration_text(tmp_path, encoding):
     text = json.dumps({"const": "café"}, indent=1, ensure_ascii=False) + "\n"
     (path := tmp_path / "mon café.txt").write_bytes(from_windows(text, encoding))
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(path.read_bytes())))
-    assert streams.read_stdin() == read_passages(path) == text
+    assert read_passages(path) == text
     assert SamplingOptions(grammar=f"@{path}").params().grammar == text
     assert SamplingOptions(json_schema=f"@{path}").params().json_schema == {"const": "café"}
 
 
-def test_a_lone_cr_ends_a_line_only_in_a_text_without_lf():
-    assert streams.decode(b"a\rb\r", "stdin") == "a\nb\n"
-    assert streams.decode(b"a\rb\r\n", "stdin") == "a\rb\n"
+@every_form
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_piped_line_comes_before_the_next_is_written(encoding, ending):
+    source, sink = os.pipe()
+    encode = codecs.getincrementalencoder(encoding)().encode
+    with open(source, "rb"), open(sink, "wb", buffering=0) as pipe:
+        os.set_blocking(source, False)  # A read that would wait ends the text instead.
+        read = lines.read_lines(source, "stdin")
+        for text in ("one", "café"):
+            pipe.write(encode(text + ending))
+            assert next(read).text() == text
+
+
+def test_every_kind_of_line_end_counts_in_any_mixture(tmp_path):
+    (path := tmp_path / "mixed").write_bytes(b"a\rb\r\nc\nd")
+    assert read_passages(path) == "a\nb\nc\nd"
+    with path.open("rb") as file:
+        found = [(line.number, line.text()) for line in lines.read_lines(file.fileno(), "mixed")]
+    assert found == [*enumerate("abcd", 1)]
+
+
+def test_bytes_that_are_not_text_are_shown_with_what_precedes_them(tmp_path):
+    (path := tmp_path / "old").write_bytes(("a" * 50_000 + " le café noir").encode("cp1252"))
+    with pytest.raises(RequestError, match=r"old is not valid UTF-8 .* le caf\\xe9'. Save it as"):
+        read_passages(path)
 
 
 def test_an_empty_template_does_not_drop_the_messages(chatter, tmp_path):

@@ -250,8 +250,8 @@ def test_a_huge_text_is_sampled_from_end_to_end(reader, tmp_path):
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (b"caf\xe9 au lait", "not UTF-8"),
-        (b"PK\x03\x04\x00\x00", "not UTF-8"),
+        (b"caf\xe9 au lait", "not valid UTF-8"),
+        (b"PK\x03\x04\x00\x00", "not text"),
         (None, "cannot be read.*No such file"),
     ],
 )

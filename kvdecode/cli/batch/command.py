@@ -43,8 +43,8 @@ def batch(
 
     with ExitStack() as stack:
         descriptor = _open(source, stack)
-        total = _count(descriptor)
-        rows = read_rows(lines.read_lines(descriptor), source, format)
+        total = _count(descriptor, source)
+        rows = read_rows(lines.read_lines(descriptor, source), source, format)
         output = stack.enter_context(Output(target, os.fstat(descriptor)))
         llm = stack.enter_context(loading.load(model))
         rows = output.resume(rows, Identity.of(llm, defaults))
@@ -72,11 +72,11 @@ def _open(source: str, stack: ExitStack) -> int:
         raise RequestError(f"The input {source} cannot be read: {error.strerror}.") from None
 
 
-def _count(descriptor: int) -> int | None:
+def _count(descriptor: int, source: str) -> int | None:
     """How many rows the progress bar has to go. A pipe cannot be read twice."""
     if not os.isatty(2) or not stat.S_ISREG(os.fstat(descriptor).st_mode):
         return None
     start = os.lseek(descriptor, 0, os.SEEK_CUR)
-    total = sum(1 for _ in lines.read_lines(descriptor))
+    total = sum(1 for _ in lines.read_lines(descriptor, source))
     os.lseek(descriptor, start, os.SEEK_SET)
     return total
