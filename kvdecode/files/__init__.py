@@ -4,7 +4,7 @@ from kvdecode.files.adapters import refuse_adapter, refuse_adapter_tensors
 from kvdecode.files.cache import Origin, cached
 from kvdecode.files.names import locate
 from kvdecode.files.notes import recall, remember
-from kvdecode.files.reading import open_text, read_json, read_text, refuse_lfs_pointer
+from kvdecode.files.reading import checked, open_text, read_json, read_text, refuse_lfs_pointer
 from kvdecode.files.source import Source
 from kvdecode.files.text_files import TEMPLATE_FOLDER, text_files_among, text_files_in
 from kvdecode.files.versions import Stamp, Watch, digest
@@ -16,6 +16,7 @@ __all__ = [
     "Stamp",
     "Watch",
     "cached",
+    "checked",
     "digest",
     "locate",
     "open_text",

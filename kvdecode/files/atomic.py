@@ -1,8 +1,8 @@
 """Write a file or a folder so that it appears whole or not at all.
 
 The work is done in a hidden folder beside it, `.NAME.RANDOM.tmp`, because a rename is only atomic
-within one file system. If a kill leaves that behind, the next write of NAME removes it. A symbolic
-link is written through, and missing parent folders are made.
+within one file system. If a kill leaves that behind, its lock is free, and the next write of NAME
+removes it. A symbolic link is written through, and missing parent folders are made.
 """
 
 import errno
@@ -16,6 +16,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_NAME_KEPT = 48
+"""So many characters, so that the longest legal name still has a legal sibling."""
 
 
 @contextmanager
@@ -25,7 +27,8 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise OSError(errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a file", str(path))
     # In a folder, because some libraries write a temporary file of their own beside the given one.
-    with _staging(target) as folder:
+    with _scratch(target) as folder:
+        folder.mkdir()
         temporary = folder / target.name
         temporary.touch()
         mode = stat.S_IMODE(temporary.stat().st_mode)
@@ -45,7 +48,8 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_dir():
         raise OSError(errno.ENOTDIR, "Not a folder", str(path))
-    with _staging(target) as temporary:
+    with _scratch(target) as temporary:
+        temporary.mkdir()
         mode = temporary.stat().st_mode & 0o666
         yield temporary
         for folder, _, names in os.walk(temporary):
@@ -57,53 +61,45 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
         _sync_folder(target.parent)
 
 
+def discard_folder(folder: Path) -> None:
+    """It is renamed first, so that a kill leaves none of it under its name."""
+    with _scratch(folder) as doomed, suppress(FileNotFoundError):
+        folder.rename(doomed)
+
+
+def remove_leftovers(parent: Path, names: str) -> None:
+    """Remove what killed writers left, of the targets whose names match a pattern."""
+    from filelock import FileLock
+
+    pattern = re.compile(rf"\.{names}\.[0-9a-f]{{12}}\.tmp\.lock")
+    for name in filter(pattern.fullmatch, os.listdir(parent)):  # noqa: PTH208 (quicker)
+        with suppress(OSError), FileLock(parent / name, timeout=0, fallback_to_soft=False):
+            _remove_scratch(parent / name.removesuffix(".lock"))
+
+
 @contextmanager
-def _staging(target: Path) -> Iterator[Path]:
-    """An empty folder. It is locked, so that other writers can tell it from a leftover."""
+def _scratch(target: Path) -> Iterator[Path]:
+    """A name for a folder beside `target`, which is locked before it exists and removed after."""
+    from filelock import FileLock
+
     target.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(OSError):
-        _remove_leftovers(target)
+    folder = _sibling(target, "tmp")
     with ExitStack() as held:
-        while True:
-            folder = _sibling(target, "tmp")
-            folder.mkdir()
-            held.callback(shutil.rmtree, folder, ignore_errors=True)
-            with suppress(OSError):
-                held.enter_context(_locked(folder, waits=True))
-            if folder.exists():  # Another writer may have removed it before it was locked.
-                break
+        with suppress(OSError):  # Where files cannot be listed or locked, leftovers stay.
+            remove_leftovers(target.parent, re.escape(target.name[:_NAME_KEPT]))
+            held.enter_context(FileLock(f"{folder}.lock", fallback_to_soft=False))
+        held.callback(_remove_scratch, folder)
         yield folder
 
 
-def _remove_leftovers(target: Path) -> None:
-    pattern = re.compile(re.escape(_prefix(target)) + r"[0-9a-f]{12}\.tmp")
-    for name in filter(pattern.fullmatch, os.listdir(target.parent)):  # noqa: PTH208 (quicker)
-        with suppress(OSError), _locked(target.parent / name, waits=False):
-            shutil.rmtree(target.parent / name)
-
-
-@contextmanager
-def _locked(folder: Path, *, waits: bool) -> Iterator[None]:
-    """Raises an OSError where folders cannot be locked, so there leftovers stay."""
-    if sys.platform == "win32":
-        raise OSError(errno.ENOTSUP, "Folders cannot be locked")
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _prefix(target: Path) -> str:
-    # The name is cut so that the longest legal name still has a legal sibling.
-    return f".{target.name[:48]}."
+def _remove_scratch(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # On Windows, releasing the lock removes its file.
+        Path(f"{folder}.lock").unlink()
 
 
 def _sibling(target: Path, suffix: str) -> Path:
-    return target.parent / f"{_prefix(target)}{os.urandom(6).hex()}.{suffix}"
+    return target.parent / f".{target.name[:_NAME_KEPT]}.{os.urandom(6).hex()}.{suffix}"
 
 
 def _exchange(one: Path, other: Path) -> bool:

@@ -6,9 +6,6 @@ entry's lock, which the operating system frees if they die.
 """
 
 import json
-import os
-import re
-import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -18,12 +15,13 @@ from typing import Any
 
 from kvdecode.errors import ModelError
 from kvdecode.files import notes
-from kvdecode.files.atomic import atomic_folder
+from kvdecode.files.atomic import atomic_folder, discard_folder, remove_leftovers
+from kvdecode.files.reading import checked, read_json
 from kvdecode.files.versions import Watch
 
 _RECORD = ".entry.json"
 _CHECKED_BYTES = 1 << 20
-_LEFTOVER = re.compile(r"\.([0-9a-f]{32})\.\w+\.(tmp|old)")
+_ENTRIES_AND_NOTES = rf"{notes.NAME.pattern}(\.note)?"
 
 
 @dataclass(frozen=True)
@@ -93,10 +91,7 @@ def entries() -> list[Entry]:
 
 
 def remove(folder: Path) -> None:
-    """After the rename, a kill leaves only a leftover, which the next build removes."""
-    doomed = folder.with_name(f".{folder.name}.{os.urandom(6).hex()}.old")
-    with suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(doomed))
+    discard_folder(folder)
     folder.with_suffix(".lock").unlink(missing_ok=True)
 
 
@@ -104,7 +99,7 @@ def forget(model: str | None = None) -> None:
     """Remove what killed builds left, and all notes or those of one model."""
     if (root := notes.location()).is_dir():
         notes.forget(lambda note: model in (None, note.get("model")))
-        _remove_leftovers(root, None)
+        remove_leftovers(root, _ENTRIES_AND_NOTES)
 
 
 def _records() -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -127,17 +122,17 @@ def _remove_superseded(origin: Origin) -> None:
 
 def _is_whole(entry: Path) -> bool:
     try:
-        record = json.loads((entry / _RECORD).read_bytes())
-        sizes, checksums = record["sizes"].items(), record["checksums"].items()
-        return all((entry / name).stat().st_size == size for name, size in sizes) and all(
-            _checksum(entry / name) == checksum for name, checksum in checksums
-        )
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        files = checked(read_json(entry / _RECORD).get("files"), dict[str, list[int]], _RECORD)
+        return all(_measure(entry / name) == measures for name, measures in files.items())
+    except (OSError, ValueError, ModelError):
         return False
 
 
-def _checksum(path: Path) -> int:
-    return zlib.crc32(path.read_bytes())
+def _measure(path: Path) -> list[int]:
+    """A file's size and, if it is a small description, its checksum."""
+    size = path.stat().st_size
+    is_checked = path.suffix in (".json", ".onnx") and size <= _CHECKED_BYTES
+    return [size, zlib.crc32(path.read_bytes())] if is_checked else [size]
 
 
 def _build(entry: Path, record: dict[str, object], make: Callable[[Path], None]) -> None:
@@ -147,35 +142,13 @@ def _build(entry: Path, record: dict[str, object], make: Callable[[Path], None])
     with FileLock(entry.with_suffix(".lock")):
         if _is_whole(entry):
             return
-        _remove_leftovers(entry.parent, entry.name)
+        remove_leftovers(entry.parent, _ENTRIES_AND_NOTES)
+        discard_folder(entry)
         with atomic_folder(entry) as folder:
             make(folder)
-            sizes = {
-                path.relative_to(folder).as_posix(): path.stat().st_size
-                for path in sorted(folder.rglob("*"))
-                if path.is_file()
-            }
-            checksums = {
-                name: _checksum(folder / name)
-                for name, size in sizes.items()
-                if name.endswith((".json", ".onnx")) and size <= _CHECKED_BYTES
-            }
-            record |= {"sizes": sizes, "checksums": checksums}
-            (folder / _RECORD).write_text(json.dumps(record, indent=2))
-
-
-def _remove_leftovers(root: Path, locked: str | None) -> None:
-    """Remove what killed builds left, of any entry. A free lock shows that no builder lives."""
-    from filelock import FileLock
-
-    for path in root.iterdir():
-        if not (match := _LEFTOVER.fullmatch(path.name)):
-            continue
-        if match[1] == locked:
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            with suppress(OSError), FileLock(path.with_name(f"{match[1]}.lock"), timeout=0):
-                shutil.rmtree(path, ignore_errors=True)
+            paths = filter(Path.is_file, sorted(folder.rglob("*")))
+            files = {path.relative_to(folder).as_posix(): _measure(path) for path in paths}
+            (folder / _RECORD).write_text(json.dumps(record | {"files": files}, indent=2))
 
 
 def _is_elsewhere(error: OSError, root: Path) -> bool:

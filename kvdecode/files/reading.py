@@ -6,9 +6,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 from kvdecode.errors import KVDecodeError, ModelError
+
+T = TypeVar("T")
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _CURE = "Correct the file, or download it again."
@@ -61,6 +63,16 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelError(f"{path} must hold a JSON object, starting with '{{'. {_CURE}")
     return value
+
+
+def checked(value: object, kind: type[T], where: object, cure: str = _CURE) -> T:
+    """What JSON holds, as a type. The error names the key that does not fit."""
+    import msgspec  # `kvdecode --help` does without it.
+
+    try:
+        return msgspec.convert(value, kind)
+    except ValueError as error:
+        raise ModelError(f"{where} is not valid: {error}. {cure}") from error
 
 
 def refuse_lfs_pointer(path: str | os.PathLike[str]) -> None:

@@ -56,9 +56,9 @@ def test_clearing_takes_damaged_entries_and_leaves_other_files(root):
     )
     (entry / ".entry.json").write_text("{")
     remember({"n": 2}, {"known": True})
-    leftover = root / f".{'b' * 32}.abc.tmp"
+    leftover = root / f".{'b' * 32}.0123456789ab.tmp"
     others = [root / "notes" / ".entry.json", root / ("a" * 32) / "x", root / f"{'a' * 32}.json"]
-    for path in (*others, leftover / "half"):
+    for path in (*others, leftover / "half", root / f"{leftover.name}.lock"):
         path.parent.mkdir(exist_ok=True)
         path.write_text("{}")
 

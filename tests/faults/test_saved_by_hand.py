@@ -59,7 +59,7 @@ def test_a_grammar_a_schema_and_a_calibration_text(tmp_path, encoding):
 def test_a_piped_line_comes_before_the_next_is_written(encoding, ending):
     source, sink = os.pipe()
     encode = codecs.getincrementalencoder(encoding)().encode
-    with open(source, "rb"), open(sink, "wb", buffering=0) as pipe:
+    with os.fdopen(source, "rb"), os.fdopen(sink, "wb", buffering=0) as pipe:
         os.set_blocking(source, False)  # A read that would wait ends the text instead.
         read = lines.read_lines(source, "stdin")
         for text in ("one", "café"):

@@ -81,7 +81,7 @@ def main(how, name, model, root):
     disturb, job, work = globals()[how], globals()[name], Path(root, "work")
     work.mkdir()
     # What is slow to import is imported once, before the forks.
-    for module in ("cpu_graph", "gpu_graph", "sources"):
+    for module in ("graphs.cpu", "graphs.gpu", "weights.readers"):
         importlib.import_module(f"kvdecode.{module}")
     if model == REPO:
         importlib.import_module("huggingface_hub.file_download")

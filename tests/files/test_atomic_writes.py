@@ -1,6 +1,8 @@
 """Files and folders appear whole, and a failure keeps what was there."""
 
+import errno
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -47,11 +49,35 @@ def test_a_write_removes_only_what_dead_writers_left(tmp_path, atomic):
     others = [tmp_path / name for name in (".out.0123456789ab.old", ".out.notes.tmp")]
     for folder in (*others, tmp_path / ".out.0123456789ab.tmp"):
         folder.mkdir()
+    for name in (".out.0123456789ab.tmp.lock", ".out.ba9876543210.tmp.lock"):
+        (tmp_path / name).touch()
     with atomic(path) as temporary:
         inner(atomic, temporary).write_text("slow")
         write(atomic, path, "quick")
     assert inner(atomic, path).read_text() == "slow"
     assert sorted(tmp_path.iterdir()) == [*others, path]
+
+
+@both
+def test_a_file_system_without_locks_is_written_to(tmp_path, monkeypatch, atomic):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with atomic(tmp_path / "out") as temporary:
+        inner(atomic, temporary).write_text("slow")
+        write(atomic, tmp_path / "out", "quick")
+    assert inner(atomic, tmp_path / "out").read_text() == "slow"
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+
+
+@both
+def test_writers_at_once_spare_each_others_work(tmp_path, atomic):
+    write(atomic, tmp_path / "out", "first")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda number: write(atomic, tmp_path / "out", f"{number}"), range(40)))
+    assert inner(atomic, tmp_path / "out").read_text().isdecimal()
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
 
 
 def test_a_failed_rename_puts_the_old_folder_back(tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ def batch(
     loading: ModelOptions,
 ) -> None:
     """Complete a file of prompts into JSON Lines. Run it again to resume, or to retry."""
-    from kvdecode.cli.batch.output import Output  # The other commands need no sqlite3.
+    from kvdecode.cli.batch.output import Output  # The other commands need no sqlite3 or lock.
 
     names = names if model is None else [model, *names]
     if len(names) != 3:

@@ -14,6 +14,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Self
 
+from filelock import lock_descriptor
+
 from kvdecode.cli.batch import records
 from kvdecode.cli.batch.identity import Identity, digest
 from kvdecode.cli.batch.matching import Matching, Place
@@ -105,18 +107,14 @@ class Output:
         self.rows += 1
 
     def _locked(self, path: Path) -> RecordFile:
-        import fcntl  # Windows has none, and the other commands do not need it.
-
-        file = RecordFile(path)
-        try:
-            # On the file itself, so that it holds under any name and ends with the process.
-            fcntl.flock(file.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
+        file = self._held.enter_context(closing(RecordFile(path)))
+        # On the file itself, so that it holds under any name and ends with the process.
+        if not lock_descriptor(file.file.fileno(), blocking=False):
+            self._held.close()
             raise RequestError(
                 f"Another run is writing {self._path}. Wait for it, or name another file."
-            ) from None
-        return self._held.enter_context(closing(file))
+            )
+        return file
 
     def _open_retried(self) -> RecordFile:
         self._retried.touch(self._mode() | stat.S_IWUSR)
@@ -148,7 +146,7 @@ class Output:
             temporary.parent.chmod(0o700)
             for index, (file, offset, size) in enumerate(self._matching.places()):
                 merged.append(records.renumbered(self._files[file].read(offset, size), index))
-        os.fchmod(merged.file.fileno(), mode)
+        self._path.chmod(mode)
         self._retried.unlink(missing_ok=True)
         for old in self._files.values():
             old.close()

@@ -89,7 +89,8 @@ class RecordFile:
             offset += len(data)
 
     def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self.file.fileno(), size, offset)
+        self.file.seek(offset)
+        return self.file.read(size)
 
     def cut(self, size: int) -> None:
         """Keep so many bytes, which end a record."""
