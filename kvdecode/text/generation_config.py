@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kvdecode.text.generation_keys import Ids, read_keys, token_ids
+from kvdecode.text.generation_keys import Ids, read_key, read_keys
 from kvdecode.text.tokenizer import Tokenizer
 from kvdecode.text.tokenizer_config import read_optional
 
@@ -74,7 +74,7 @@ def read_generation_config(
     ]
     bos, eos = (
         # Some configurations write -1 for "none".
-        [i for at, config in sources for i in token_ids(at, key, config.get(key)) if i >= 0]
+        [i for at, config in sources for i in read_key(at, key, config.get(key)) if i >= 0]
         for key in ("bos_token_id", "eos_token_id")
     )
     if tokenizer and tokenizer.bos_id is not None:

@@ -6,7 +6,10 @@ A key is followed, or cannot change the text, or is named when it has a value th
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import msgspec
+from msgspec import Meta
 
 from kvdecode.errors import ModelError
 
@@ -67,11 +70,11 @@ def read_keys(path: Path, entries: dict[str, Any]) -> tuple[dict[str, Any], list
         if value is None:
             continue
         note = f"{key}={value!r:.60} in {path.name}"
-        if key not in _READERS:
+        if key not in _FOLLOWED:
             if _matters(key, entries, path):
                 unfollowed.append(note)
             continue
-        values[key] = _READERS[key](path, key, value)
+        values[key] = read_key(path, key, value)
         meaning, holds = _RANGES.get(key, ("", lambda _: True))
         if not holds(values[key]):
             unfollowed.append(f"{note} (it must be {meaning})")
@@ -93,78 +96,58 @@ def _matters(key: str, entries: dict[str, Any], path: Path) -> bool:
     return bool(value) and not is_known and path.name != "config.json"
 
 
-def token_ids(path: Path, key: str, value: Any) -> Ids:
-    ids = tuple(i for i in (value if isinstance(value, list) else [value]) if i is not None)
-    if any(type(i) is not int for i in ids):
-        raise _wrong(path, key, value, "a token id or a list of them")
-    return ids
+def read_key(path: Path, key: str, value: object) -> Any:
+    """The value of a key that is followed, or the ids of BOS or EOS."""
+    kind = _FOLLOWED.get(key, _IDS)
+    try:
+        return kind.settle(msgspec.convert(value, kind.type))
+    except ValueError as error:
+        raise ModelError(
+            f"{key} in {path} is {value!r:.200}. Change it to {kind.meaning}, or remove it."
+        ) from error
 
 
-def _flag(path: Path, key: str, value: object) -> bool:
-    if not isinstance(value, int):
-        raise _wrong(path, key, value, "true or false")
-    return bool(value)
+def _several(value: object) -> tuple[Any, ...]:
+    return tuple(v for v in (value if isinstance(value, list) else [value]) if v is not None)
 
 
-def _number(path: Path, key: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e300:
-        raise _wrong(path, key, value, "a number")
-    return float(value)
-
-
-def _whole(path: Path, key: str, value: object) -> int:
-    if not (number := _number(path, key, value)).is_integer():
-        raise _wrong(path, key, value, "a whole number")
-    return int(number)
-
-
-def _texts(path: Path, key: str, value: Any) -> tuple[str, ...]:
-    texts = value if isinstance(value, list) else [value]
-    if not all(isinstance(text, str) for text in texts):
-        raise _wrong(path, key, value, "a string or a list of them")
-    return tuple(texts)
-
-
-def _phrases(path: Path, key: str, value: object) -> tuple[Ids, ...]:
-    if not (isinstance(value, list) and all(map(_is_phrase, value))):
-        raise _wrong(path, key, value, "lists of token ids, such as [[5], [6, 7]]")
-    return tuple(map(tuple, value))
-
-
-def _biases(path: Path, key: str, value: object) -> tuple[tuple[Ids, float], ...]:
-    def is_pair(pair: Any) -> bool:
-        if not (isinstance(pair, list) and len(pair) == 2 and _is_phrase(pair[0])):
-            return False
-        return type(pair[1]) in (int, float) and (abs(pair[1]) < 1e30 or pair[1] == -math.inf)
-
-    if not (isinstance(value, list) and all(map(is_pair, value))):
-        raise _wrong(path, key, value, "token ids with their bias, such as [[[6, 7], -2.5]]")
-    return tuple({tuple(ids): float(bias) for ids, bias in value}.items())
-
-
-def _is_phrase(ids: object) -> bool:
-    return isinstance(ids, list) and bool(ids) and all(type(i) is int for i in ids)
+def _biases(pairs: list[tuple[Ids, float]]) -> tuple[tuple[Ids, float], ...]:
+    if not all(abs(bias) < 1e30 or bias == -math.inf for _, bias in pairs):
+        raise ValueError("a bias is out of range")
+    return tuple(dict(pairs).items())
 
 
 def _are_stops(texts: tuple[str, ...]) -> bool:
     return all(text and text.encode(errors="replace").decode() == text for text in texts)
 
 
-def _wrong(path: Path, key: str, value: object, expected: str) -> ModelError:
-    return ModelError(f"{key} in {path} is {value!r:.200}. Change it to {expected}, or remove it.")
+class _Kind(NamedTuple):
+    meaning: str
+    type: object
+    """What the file may hold."""
+    settle: Callable[[Any], object]
+    """From that to the one form that `GenerationConfig` has."""
 
+
+_Number: TypeAlias = Annotated[float, Meta(gt=-1e300, lt=1e300)]
+_Phrase: TypeAlias = Annotated[Ids, Meta(min_length=1)]
+_NUMBER = _Kind("a number", _Number, float)
+_WHOLE = _Kind("a whole number", Annotated[_Number, Meta(multiple_of=1)], int)
+_IDS = _Kind("a token id or a list of them", int | list[int | None] | None, _several)
 
 _COUNTS = ("top_k", "min_new_tokens", "min_length", "no_repeat_ngram_size")
 _LIMITS = ("max_new_tokens", "max_length")
-_READERS: dict[str, Callable[[Path, str, object], Any]] = {
-    "do_sample": _flag,
-    **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), _number),
-    **dict.fromkeys(_COUNTS + _LIMITS, _whole),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), token_ids),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), token_ids),
-    "stop_strings": _texts,
-    "bad_words_ids": _phrases,
-    "sequence_bias": _biases,
+_FOLLOWED = {
+    "do_sample": _Kind("true or false", bool | int, bool),
+    **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), _NUMBER),
+    **dict.fromkeys(_COUNTS + _LIMITS, _WHOLE),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), _IDS),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), _IDS),
+    "stop_strings": _Kind("a string or a list of them", str | list[str], _several),
+    "bad_words_ids": _Kind("lists of token ids, such as [[5], [6, 7]]", list[_Phrase], tuple),
+    "sequence_bias": _Kind(
+        "token ids with their bias, such as [[[6, 7], -2.5]]", list[tuple[_Phrase, float]], _biases
+    ),
 }
 _RANGES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "temperature": ("0 or more", lambda x: 0 <= x < 1e30),

@@ -1,19 +1,21 @@
 """`kvdecode.json`, which marks a built folder and says what it holds."""
 
 import json
-import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
 
 from kvdecode.errors import ModelError, RequestError
-from kvdecode.files import read_json
+from kvdecode.files import checked, read_json
 
 RECORD_FILE = "kvdecode.json"
 FORMAT_VERSION = 1
 """Every later release must still read the folders of every earlier version."""
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
-_SHA256 = re.compile(r"[0-9a-f]{64}")
+_CURE = "Build a new folder."
 
 
 def check_precision_name(precision: str) -> None:
@@ -26,7 +28,7 @@ def check_precision_name(precision: str) -> None:
 @dataclass(frozen=True)
 class BuiltRecord:
     precision: str
-    fingerprint: str
+    fingerprint: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
     files: list[str]
     """The other files that the build wrote. Any more in the folder are the user's."""
 
@@ -38,23 +40,16 @@ class BuiltRecord:
     def read(cls, folder: Path) -> "BuiltRecord":
         path = folder / RECORD_FILE
         fields = read_json(path)
-        version = fields.get("version")
-        if type(version) is int and version > FORMAT_VERSION:
+        version = checked(fields.get("version"), int, f"The version in {path}", _CURE)
+        if version != FORMAT_VERSION:
             raise ModelError(
                 f"{path} has format version {version}, and this kvdecode reads up to version "
                 f"{FORMAT_VERSION}. Upgrade kvdecode, or build a new folder from the checkpoint."
             )
-        fingerprint, files = fields.get("fingerprint"), fields.get("files")
-        valid = {
-            "version": type(version) is int and version == FORMAT_VERSION,
-            "precision": fields.get("precision") in PRECISIONS,
-            "fingerprint": isinstance(fingerprint, str) and _SHA256.fullmatch(fingerprint),
-            "files": isinstance(files, list) and all(isinstance(name, str) for name in files),
-        }
-        for key, ok in valid.items():
-            if not ok:
-                raise ModelError(f"{path} has no valid {key}. Build a new folder.")
-        return cls(fields["precision"], fields["fingerprint"], fields["files"])
+        record = checked(fields, cls, path, _CURE)
+        if record.precision not in PRECISIONS:
+            raise ModelError(f"{path} has no valid precision. {_CURE}")
+        return record
 
     def check_precision(self, wanted: str, model: str) -> None:
         if wanted not in ("auto", self.precision):

@@ -71,11 +71,16 @@ def test_a_built_folders_record(built, llm, data):
         assert "kvdecode.json" in str(error)
 
 
-@pytest.mark.parametrize("change", [{"version": True}, {"fingerprint": "0" * 64 + "\n"}], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [{"version": True}, {"fingerprint": "0" * 64 + "\n"}, {"files": [1]}, {"precision": "fp8"}],
+    ids=str,
+)
 def test_a_record_that_is_nearly_right(built, tmp_path, change):
     (tmp_path / "kvdecode.json").write_text(json.dumps(built[1] | change))
-    with pytest.raises(ModelError, match=f"no valid {next(iter(change))}"):
+    with pytest.raises(ModelError, match=r"kvdecode\.json.*Build a new folder") as caught:
         BuiltRecord.read(tmp_path)
+    assert next(iter(change)) in str(caught.value).replace(str(tmp_path), "")
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ def test_every_eos_counts(tmp_path):
 
 
 def test_every_key_of_transformers_is_known():
-    known = {*generation_keys._READERS, *generation_keys._NEUTRAL, *generation_keys._HARMLESS}
+    known = {*generation_keys._FOLLOWED, *generation_keys._NEUTRAL, *generation_keys._HARMLESS}
     known |= {*generation_keys._NEUTRAL_FOR_BEAMS, "cache_implementation"}
     assert {key for key in vars(transformers.GenerationConfig()) if key[0] != "_"} <= known
 

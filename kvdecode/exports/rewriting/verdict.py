@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kvdecode.files import read_json
+from kvdecode.files import checked, read_json
 
 _FILE_NAME = "verdict.json"
 
@@ -24,4 +24,4 @@ class Verdict:
 
     @classmethod
     def read(cls, folder: Path) -> "Verdict":
-        return cls(**read_json(folder / _FILE_NAME))
+        return checked(read_json(path := folder / _FILE_NAME), cls, path)
