@@ -58,7 +58,7 @@ def _edit(xp: Any, logits: Array, samplers: Sequence[Sampler]) -> Array:
     places = xp.asarray(table[:, 0], dtype=xp.int64)
     amounts = xp.asarray(table[:, 1:], dtype=xp.float32)
     bias, repetition, penalty = (amounts[:, column] for column in range(3))
-    flat = xp.reshape(logits, (-1,)) * 1  # a copy, in the one spelling that CuPy 13 shares
+    flat = xp.asarray(xp.reshape(logits, (-1,)), copy=True)
     values = flat[places] + bias
     flat[places] = xp.where(values > 0, values / repetition, values * repetition) - penalty
     return xp.reshape(flat, logits.shape)
@@ -98,14 +98,15 @@ def _sample(xp: Any, logits: Array, most: Array, best: Array, samplers: Sequence
         width = int(settings[:, 1].max())
         ranked = xp.sort(logits, axis=1)[:, ::-1][:, :width]
         top_k = xp.asarray(top_k, dtype=xp.int64)
-        mass = _running(xp, xp.where(xp.arange(width) < top_k, weigh(ranked), 0), xp.float64)
+        kept = xp.where(xp.arange(width) < top_k, weigh(ranked), 0)
+        mass = xp.cumulative_sum(kept, axis=1, dtype=xp.float64)
         # A parallel sum need not stay level over zeros, so the mass alone could pass top-k.
         last = xp.minimum(_count(xp, mass < top_p * mass[:, -1:]), top_k - 1)
         weights = xp.where(_ranks_up_to(xp, logits, ranked, last), weights, 0)
     if any(sampler.min_p for sampler in sampling):
         weights = xp.where(weights < min_p, 0, weights)
 
-    mass = _running(xp, weights, xp.float64)
+    mass = xp.cumulative_sum(weights, axis=1, dtype=xp.float64)
     drawn = _count(xp, mass <= uniform * mass[:, -1:])[:, 0]
     return xp.where((factor[:, 0] > 0) & (most < math.inf), drawn, best)
 
@@ -124,18 +125,12 @@ def _ranks_up_to(xp: Any, logits: Array, ranked: Array, last: Array) -> Array:
     cut = xp.take_along_axis(ranked, last, axis=1)
     tied = logits == cut
     room = last - _count(xp, ranked > cut) + 1
-    turn = _running(xp, xp.asarray(tied, dtype=xp.int32), xp.int32)
+    turn = xp.cumulative_sum(xp.asarray(tied, dtype=xp.int32), axis=1, dtype=xp.int32)
     return (logits > cut) | (tied & (turn <= room))
 
 
 def _count(xp: Any, mask: Array) -> Array:
     return xp.count_nonzero(mask, axis=1)[:, None]
-
-
-def _running(xp: Any, values: Array, dtype: Any) -> Array:
-    # CuPy 13 has only the older name.
-    cumulative_sum = getattr(xp, "cumulative_sum", None) or xp.cumsum
-    return cumulative_sum(values, axis=1, dtype=dtype)
 
 
 def cupy_sampler(device: int, stream: int) -> DeviceSampler | None:
@@ -146,7 +141,8 @@ def cupy_sampler(device: int, stream: int) -> DeviceSampler | None:
     try:
         cupy = importlib.import_module("cupy")
         with cupy.cuda.Device(device):
-            queue = _borrow(cupy, device, stream)
+            borrowed = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+            queue = cupy.cuda.Stream.from_external(borrowed)
             with queue:
                 _try_out(cupy)
     except Exception as error:  # a broken CuPy fails in its loader, its compiler or the driver
@@ -172,12 +168,6 @@ def cupy_sampler(device: int, stream: int) -> DeviceSampler | None:
             raise DeviceError(f"Sampling failed on cuda:{device}: {error}") from error
 
     return sample
-
-
-def _borrow(cupy: Any, device: int, stream: int) -> Any:
-    if hasattr(cupy.cuda.Stream, "from_external"):  # from CuPy 14, which deprecates the other way
-        return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
-    return cupy.cuda.ExternalStream(stream, device)
 
 
 def _try_out(cupy: Any) -> None:

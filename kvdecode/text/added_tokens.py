@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from kvdecode.errors import ModelError
-from kvdecode.text.backend import ADDED_TOKEN_FLAGS, Backend
 from kvdecode.text.tokenizer_config import named_tokens, read_optional, token_text
+from kvdecode.text.tokenizer_json import ADDED_TOKEN_FLAGS, TokenizerJson
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 """The order in which transformers numbers the named tokens that no file gives an id."""
@@ -27,12 +27,12 @@ class _Listed:
 
 
 def with_added_tokens(
-    backend: Backend,
+    backend: TokenizerJson,
     folder: Path,
     settings: dict[str, Any],
     on_conflict: Callable[[str], None],
     model_size: int | None,
-) -> Backend:
+) -> TokenizerJson:
     """Most models have none, and are not loaded twice. `on_conflict` hears of those left out.
 
     An id of `model_size` or more in `added_tokens.json` is a leftover, which no model has read.
@@ -66,8 +66,8 @@ def with_added_tokens(
 
 
 def _rebuilt(
-    backend: Backend, ids: dict[str, int], flags: dict[str, dict[str, bool]], folder: Path
-) -> Backend:
+    backend: TokenizerJson, ids: dict[str, int], flags: dict[str, dict[str, bool]], folder: Path
+) -> TokenizerJson:
     definition = backend.definition()
     order = sorted(ids, key=ids.__getitem__)
     definition["added_tokens"] = [{"id": ids[t], "content": t, **flags[t]} for t in order]
@@ -75,7 +75,7 @@ def _rebuilt(
     vocab = definition["model"]["vocab"]
     if isinstance(vocab, dict) and ids[order[-1]] >= len(vocab | ids):
         vocab |= ids
-    rebuilt = Backend(json.dumps(definition))
+    rebuilt = TokenizerJson(json.dumps(definition))
     for text in order:
         if rebuilt.token_to_id(text) != ids[text]:
             raise ModelError(
@@ -85,7 +85,7 @@ def _rebuilt(
     return rebuilt
 
 
-def _special_tokens(backend: Backend, settings: dict[str, Any]) -> dict[str, dict[str, bool]]:
+def _special_tokens(backend: TokenizerJson, settings: dict[str, Any]) -> dict[str, dict[str, bool]]:
     """Those that the settings name, with the flags that they take if they are new."""
     named = named_tokens(settings)
     # Trainers often pad with an ordinary token, such as "!". In a text it is still that.

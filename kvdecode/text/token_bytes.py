@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from kvdecode.errors import ModelError
-from kvdecode.text.backend import Backend
+from kvdecode.text.tokenizer_json import TokenizerJson
 
 # Bytes to append; or one fallback byte, which is judged with its neighbours; or a skipped token.
 Piece = bytes | int | None
@@ -26,7 +26,7 @@ class Spelling:
     Up to `strip_count` of `strip_byte` are dropped from the start of the text.
     """
 
-    def __init__(self, backend: Backend, shown: frozenset[int] = frozenset()) -> None:
+    def __init__(self, backend: TokenizerJson, shown: frozenset[int] = frozenset()) -> None:
         self._backend, self._shown = backend, shown
         self._steps = _flatten(backend.decoder)
         self.table: dict[int, Piece] = {}
@@ -56,9 +56,6 @@ class Spelling:
         return None if token is None else self._spell(token_id, token, first)
 
     def _byte_level(self, token_id: int, token: str, first: bool) -> Piece:
-        # Whether an added token's letters stand for bytes depends on the library's version.
-        if token in self._backend.added and self._backend.decode([token_id], True) == token:
-            return token.encode()
         try:
             return bytes(_BYTE_OF[character] for character in token)
         except KeyError:  # Not in the byte alphabet, so it stands for itself.

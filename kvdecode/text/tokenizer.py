@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from kvdecode.errors import RequestError
 from kvdecode.text._stream import TextStream
-from kvdecode.text.backend import Backend
 from kvdecode.text.token_bytes import Spelling
 from kvdecode.text.tokenizer_config import named_tokens, read_templates
 from kvdecode.text.tokenizer_files import find_tokenizer, read_tokenizer
+from kvdecode.text.tokenizer_json import TokenizerJson
 
 if TYPE_CHECKING:
     from kvdecode.text.chat.encoder import ChatEncoder
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 class Tokenizer:
     """Turns text and conversations into ids, and ids into text. Threads can share one."""
 
-    def __init__(self, backend: Backend, named: dict[str, str], templates: dict[str, str]) -> None:
+    def __init__(
+        self, backend: TokenizerJson, named: dict[str, str], templates: dict[str, str]
+    ) -> None:
         self.backend = backend
         self.named = named
         self.templates = templates

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from kvdecode.errors import ModelError
 from kvdecode.files import read_text
 from kvdecode.text.added_tokens import with_added_tokens
-from kvdecode.text.backend import Backend
 from kvdecode.text.tokenizer_config import read_optional, read_settings
+from kvdecode.text.tokenizer_json import TokenizerJson
 from kvdecode.text.vocab_and_merges import FILES, post_processor, read_vocab_and_merges
 
 
@@ -24,14 +24,14 @@ def find_tokenizer(folders: Sequence[Path]) -> Path | None:
     return None
 
 
-def read_tokenizer(folder: Path) -> tuple[Backend, dict[str, Any]]:
+def read_tokenizer(folder: Path) -> tuple[TokenizerJson, dict[str, Any]]:
     """The tokenizer and its settings. Where files disagree, `tokenizer.json` is right."""
     settings, config = read_settings(folder), read_optional(folder / "config.json")
     if (path := folder / "tokenizer.json").is_file():
         size = config.get("vocab_size")
         conflicts: list[str] = []
         with _blaming(str(path)):
-            backend = Backend(read_text(path))
+            backend = TokenizerJson(read_text(path))
             backend = with_added_tokens(
                 backend, folder, settings, conflicts.append, size if type(size) is int else None
             )
@@ -42,10 +42,11 @@ def read_tokenizer(folder: Path) -> tuple[Backend, dict[str, Any]]:
 
     definition, settings = read_vocab_and_merges(folder, settings, config)
     with _blaming(f"{folder / 'vocab.json'} with merges.txt"):
-        backend = Backend(json.dumps(definition))
+        backend = TokenizerJson(json.dumps(definition))
         backend = with_added_tokens(backend, folder, settings, _refuse, None)
         if processor := post_processor(backend, settings):
-            backend = Backend(json.dumps(backend.definition() | {"post_processor": processor}))
+            definition = backend.definition() | {"post_processor": processor}
+            backend = TokenizerJson(json.dumps(definition))
     return backend, settings
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from kvdecode.errors import ModelError
 from kvdecode.files import read_json, read_text
-from kvdecode.text.backend import Backend
 from kvdecode.text.tokenizer_config import named_tokens
+from kvdecode.text.tokenizer_json import TokenizerJson
 
 FILES = ("vocab.json", "merges.txt")
 
@@ -86,7 +86,7 @@ def read_vocab_and_merges(
     return definition, kind.named | settings
 
 
-def post_processor(backend: Backend, settings: dict[str, Any]) -> dict[str, Any] | None:
+def post_processor(backend: TokenizerJson, settings: dict[str, Any]) -> dict[str, Any] | None:
     """What puts BOS before a text and EOS after it, if the settings ask for either."""
     named = named_tokens(settings)
     before, after = (

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from kvdecode import LLM, ContextOverflowError
-from kvdecode.text.backend import Backend
+from kvdecode.text.tokenizer_json import TokenizerJson
 
 HUGE = "the cat sat on the mat " * 450_000
 
@@ -14,7 +14,7 @@ HUGE = "the cat sat on the mat " * 450_000
 @pytest.mark.parametrize("call", ["generate", "score", "append"])
 @pytest.mark.parametrize("chat", [False, True])
 def test_only_the_beginning_of_ten_megabytes_is_tokenized(talker, monkeypatch, call, chat):
-    encoded, encode = [], Backend.encode
+    encoded, encode = [], TokenizerJson.encode
 
     def counting(self, text, *arguments, **keywords):
         ids = encode(self, text, *arguments, **keywords)
@@ -22,7 +22,7 @@ def test_only_the_beginning_of_ten_megabytes_is_tokenized(talker, monkeypatch, c
         return ids
 
     llm = LLM(talker)
-    monkeypatch.setattr(Backend, "encode", counting)
+    monkeypatch.setattr(TokenizerJson, "encode", counting)
     with pytest.raises(ContextOverflowError, match="exceeds the capacity of 512"):
         getattr(llm.context() if call == "append" else llm, call)(
             [{"role": "user", "content": HUGE}] if chat else HUGE

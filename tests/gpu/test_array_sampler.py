@@ -174,18 +174,14 @@ def test_a_greedy_batch_takes_only_reductions():
 class StandIn:
     """CuPy's names over numpy and host memory. It works only on device 1 and stream 77."""
 
-    def __init__(self, version):
-        self.version, self.current, self.views, self.failure = version, [], [], None
+    def __init__(self):
+        self.current, self.views, self.failure = [], [], None
         self.cuda = SimpleNamespace(
             Device=lambda device: Scope(self.current, ("device", device)),
             UnownedMemory=lambda ptr, size, owner, device_id: (ptr, size, device_id),
             MemoryPointer=lambda memory, offset: (*memory, offset),
-            Stream=SimpleNamespace(),
+            Stream=SimpleNamespace(from_external=lambda it: self.stream(it.__cuda_stream__(), 1)),
         )
-        if version == 13:
-            self.cuda.ExternalStream = lambda ptr, device: self.stream((0, ptr), device)
-        else:
-            self.cuda.Stream.from_external = lambda other: self.stream(other.__cuda_stream__(), 1)
 
     def stream(self, handle, device):
         assert self.current == [("device", device)]
@@ -199,9 +195,7 @@ class StandIn:
         return self.views[-1]
 
     def __getattr__(self, name):
-        if name.startswith("_") or (
-            self.version == 13 and name in ("astype", "concat", "cumulative_sum")
-        ):
+        if name.startswith("_"):
             raise AttributeError(name)
         assert self.current == [("device", 1), ("stream", (0, 77))]
         if self.failure:
@@ -220,9 +214,9 @@ class Scope(contextlib.AbstractContextManager):
         self.stack.pop()
 
 
-@pytest.fixture(params=[13, 14])
-def stand_in(request, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", StandIn(request.param))
+@pytest.fixture
+def stand_in(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", StandIn())
     return sys.modules["cupy"]
 
 

@@ -13,8 +13,8 @@ from kvdecode.server import create_app
 from kvdecode.server.replies import Pace
 from kvdecode.server.service import Service
 from kvdecode.text import Tokenizer
-from kvdecode.text.backend import Backend
 from kvdecode.text.grammar.compiler import Compiler
+from kvdecode.text.tokenizer_json import TokenizerJson
 
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
 SHORT = LONG | {"max_tokens": 5}
@@ -147,7 +147,7 @@ def test_a_client_that_does_not_read_stalls_nobody_and_loses_nothing(llm, server
 
 @pytest.mark.parametrize(
     ("owner", "method", "body"),
-    [(Backend, "encode", {"prompt": "a" * 300_000}), (Compiler, "compile", {"regex": "("})],
+    [(TokenizerJson, "encode", {"prompt": "a" * 300_000}), (Compiler, "compile", {"regex": "("})],
     ids=["prompt", "grammar"],
 )
 def test_slow_preparation_blocks_no_other_request(server, monkeypatch, owner, method, body):

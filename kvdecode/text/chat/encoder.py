@@ -6,18 +6,20 @@ from functools import partial
 from typing import Any
 
 from kvdecode.errors import RequestError
-from kvdecode.text.backend import Backend
 from kvdecode.text.chat.escaping import Escaper
 from kvdecode.text.chat.messages import Message, check_messages, has_parts, join_parts, plain
 from kvdecode.text.chat.template import render
 from kvdecode.text.chat.template_budget import RunawayError
 from kvdecode.text.chat.tool_prompt import spell_out
+from kvdecode.text.tokenizer_json import TokenizerJson
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
 class ChatEncoder:
-    def __init__(self, backend: Backend, named: dict[str, str], templates: dict[str, str]) -> None:
+    def __init__(
+        self, backend: TokenizerJson, named: dict[str, str], templates: dict[str, str]
+    ) -> None:
         self._escaper = Escaper(backend)
         self._named = named
         self._templates = templates

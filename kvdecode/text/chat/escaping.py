@@ -15,15 +15,15 @@ import secrets
 from collections.abc import Callable
 from unicodedata import category
 
-from kvdecode.text.backend import Backend
+from kvdecode.text.tokenizer_json import TokenizerJson
 
 _BRACKETS = ("Ps", "Pe", "Sm")  # Unicode counts < and > among the mathematical signs.
 
 
 class Escaper:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: TokenizerJson) -> None:
         self._backend = backend
-        self._twin: Backend | None = None
+        self._twin: TokenizerJson | None = None
         texts = sorted(backend.specials.values(), key=len, reverse=True)
         self._longest = len(texts[0]) if texts else 0
         self._special = re.compile("|".join(map(re.escape, texts)) or "(?!)")
@@ -83,7 +83,7 @@ class Escaper:
         self._twin = self._twin or self._make_twin()
         return self._twin.encode(self.reveal(aliased), add_special_tokens=False, capacity=capacity)
 
-    def _make_twin(self) -> Backend:
+    def _make_twin(self) -> TokenizerJson:
         """The same tokenizer with the same ids, where each special token has only its alias."""
         aliases, definition = self._aliases, self._backend.definition()
         definition["post_processor"] = None
@@ -101,4 +101,4 @@ class Escaper:
         if "merges" in model:
             pairs = (m.split(" ") if isinstance(m, str) else m for m in model["merges"])
             model["merges"] = [p for p in pairs if aliases.keys().isdisjoint((*p, "".join(p)))]
-        return Backend(json.dumps(definition))
+        return TokenizerJson(json.dumps(definition))

@@ -13,7 +13,8 @@ from kvdecode.text.chat import encoder, escaping
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(
-    ("owner", "name"), [(prompts, "open_compiler"), (encoder, "Escaper"), (escaping, "Backend")]
+    ("owner", "name"),
+    [(prompts, "open_compiler"), (encoder, "Escaper"), (escaping, "TokenizerJson")],
 )
 def test_a_fork_during_first_use(tmp_path, monkeypatch, owner, name):
     tiny_llama(tmp_path)

@@ -1,4 +1,4 @@
-"""One face for the `tokenizers` library, whose interface changed at 1.0."""
+"""A `tokenizer.json`, run by the `tokenizers` library, with guards on what it is given."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from kvdecode.errors import ContextOverflowError, RequestError
 
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
-# Before 1.0 only the batch call releases the GIL, and it starts a thread pool to do so.
+# Only the batch call releases the GIL, and it starts a thread pool to do so.
 _LONG_TEXT = 4096
 
 
@@ -26,8 +26,8 @@ def _panics_as_errors() -> Iterator[None]:
         raise
 
 
-class Backend:
-    """A `tokenizer.json`, ready to run. It never changes, so threads can share it."""
+class TokenizerJson:
+    """It never changes, so threads can share it."""
 
     @_panics_as_errors()
     def __init__(self, source: str) -> None:
@@ -36,15 +36,9 @@ class Backend:
         self.decoder: dict[str, Any] | None = inner.decoder and json.loads(
             inner.decoder.__getstate__()
         )
-        self._compiled = hasattr(inner, "compile")
-        if self._compiled:
-            inner.padding = inner.truncation = None
-            inner = inner.compile()
-            added = inner.added_tokens
-        else:
-            inner.no_padding()
-            inner.no_truncation()
-            added = inner.get_added_tokens_decoder()
+        inner.no_padding()
+        inner.no_truncation()
+        added = inner.get_added_tokens_decoder()
         self._inner = inner
         self.added: dict[str, dict[str, bool]] = {
             token.content: {flag: getattr(token, flag) for flag in ADDED_TOKEN_FLAGS}
@@ -73,7 +67,7 @@ class Backend:
                 f"{text[max(0, error.start - 20) : error.start]!r}. That is not valid Unicode: "
                 "check how the text was decoded or cut."
             ) from None
-        if self._compiled or len(text) < _LONG_TEXT:
+        if len(text) < _LONG_TEXT:
             found = self._inner.encode(text, add_special_tokens=add_special_tokens)
         else:
             (found,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -81,7 +75,7 @@ class Backend:
         return ids
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
-        if self._compiled or len(ids) < _LONG_TEXT:
+        if len(ids) < _LONG_TEXT:
             text = self._inner.decode(ids, skip_special_tokens=skip_special)
         else:
             (text,) = self._inner.decode_batch([ids], skip_special_tokens=skip_special)
