@@ -14,7 +14,6 @@ from google.protobuf.message import DecodeError, Message  # type: ignore[import-
 
 from kvdecode import runtime
 from kvdecode.errors import ModelError
-from kvdecode.exports.files.opsets import refuse_too_new
 from kvdecode.exports.files.protobuf import without_weights
 from kvdecode.files import refuse_lfs_pointer
 
@@ -37,7 +36,6 @@ def read_graph(path: Path) -> tuple[onnx.ModelProto, Path]:
     ORT follows no links out of that folder, so the locations are rewritten to name real files.
     """
     model = _parse(path)
-    refuse_too_new(model, path)
     tensors = list(_external_tensors(model))
     locations = {_entries(tensor).get("location", "") for tensor in tensors}
     files = {location: _real_file(path, location) for location in sorted(locations)}

@@ -7,13 +7,13 @@ that are big enough to hold a big tensor are opened; all the rest is copied as i
 from collections.abc import Iterator
 from mmap import mmap
 
+from onnx import StringStringEntryProto, TensorProto
+
 BIG_TENSOR = 1 << 18
 """In bytes. Shape inference reads tensors of a few numbers only, which must stay inline."""
 
 _VARINT, _BYTES = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 9, 13, 14
-_EXTERNAL = 1
 # The fields of onnx.proto that lead to tensors, by number.
 _CHILDREN = {
     "model": {7: "graph"},
@@ -36,7 +36,7 @@ def without_weights(file: mmap, name: str) -> bytes:
             big = last - value >= BIG_TENSOR
             if big and number in _CHILDREN[kind]:
                 parts.append(_field(number, message(_CHILDREN[kind][number], value, last)))
-            elif big and (kind, number) == ("tensor", _RAW_DATA):
+            elif big and (kind, number) == ("tensor", TensorProto.RAW_DATA_FIELD_NUMBER):
                 reference = _reference(location=name, offset=value, length=last - value)
             else:
                 parts.append(file[first:last])
@@ -89,7 +89,6 @@ def _field(number: int, value: bytes) -> bytes:
 
 
 def _reference(**entries: str | int) -> bytes:
-    return bytes([_DATA_LOCATION << 3 | _VARINT, _EXTERNAL]) + b"".join(
-        _field(_EXTERNAL_DATA, _field(1, key.encode()) + _field(2, str(value).encode()))
-        for key, value in entries.items()
-    )
+    pairs = [StringStringEntryProto(key=key, value=str(value)) for key, value in entries.items()]
+    tensor = TensorProto(data_location=TensorProto.EXTERNAL, external_data=pairs)
+    return bytes(tensor.SerializeToString())

@@ -1,6 +1,7 @@
 """One graph of an export while it is probed: its repaired copy, and a session of that."""
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from kvdecode.exports.probing.numpy_runner import Array, distance
 from kvdecode.graphs.signature import Call
 
 _SHAPE_FAULTS = ("ShapeInferenceError", "Can't merge shape info")
+_TOO_NEW = re.compile(r"(?i)(opset|IR version):? (\d+).*(?:till opset|max supported.*:) (\d+)")
 
 
 def load_session(
@@ -30,6 +32,13 @@ def load_session(
     try:
         return runtime.Session(graph, threads, data_folder, device, spins=spins)
     except ModelError as error:
+        if found := _TOO_NEW.search(str(error)):
+            what, version, newest = found[1].replace("Opset", "opset"), found[2], found[3]
+            raise ModelError(
+                f"{path} has ONNX {what} {version}, but this ONNX Runtime supports up to {newest}. "
+                "Upgrade the package that `kvdecode doctor` names, or export the model again with "
+                f"{what} {newest} or lower."
+            ) from error
         raise ModelError(
             f"ONNX Runtime cannot load {path}: {str(error).strip()} "
             "The file may be damaged: download or export the model again."
