@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvdecode.errors import ModelError
 from kvdecode.files.cache import Origin
-from kvdecode.files.reading import read_json, refuse_lfs_pointer
+from kvdecode.files.reading import read_json
 from kvdecode.files.text_files import text_files_among
 
 _WEIGHTS = "model.safetensors"
@@ -73,10 +73,7 @@ class Source(ABC):
         for name in text:
             if name.endswith(".json"):
                 read_json(folder / name)  # later, the error would name a copy in the model cache
-        self.fetch(weights)
-        for name in weights:
-            refuse_lfs_pointer(folder / name)
-        return folder
+        return self.fetch(weights)
 
     def _checkpoint_files(self, files: list[str]) -> list[str]:
         if _WEIGHTS in files:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kvdecode.errors import DeviceError
 from kvdecode.runtime.library import find_library
+from kvdecode.runtime.machine import system_text
 
 _PROVIDER = "libonnxruntime_providers_cuda.so"
 _PCI_DEVICES = Path("/proc/bus/pci/devices")
@@ -56,7 +57,7 @@ def has_gpu() -> bool:
             return bool(gpus)
     except DeviceError:
         pass
-    return re.search(r"^\w+\t10de", _text(_PCI_DEVICES), re.MULTILINE) is not None
+    return re.search(r"^\w+\t10de", system_text(_PCI_DEVICES), re.MULTILINE) is not None
 
 
 def prepare(index: int) -> Cuda:
@@ -133,7 +134,7 @@ def driver() -> Driver:
 
 def wheel_major(folder: Path) -> int | None:
     """The CUDA version of the ORT build in this folder, if it has CUDA. The file is never run."""
-    facts = _text(folder / "build_and_package_info.py")
+    facts = system_text(folder / "build_and_package_info.py")
     found = re.search(r"^cuda_version\s*=\s*['\"](\d+)", facts, re.MULTILINE)
     return int(found[1]) if found else None
 
@@ -237,10 +238,3 @@ def _install(major: int) -> str:
 def _reinstall(found: Driver) -> str:
     major = min(max(found.cuda_version[0], min(_LEAST_DRIVER)), max(_LEAST_DRIVER))
     return f"Run: pip uninstall -y onnxruntime onnxruntime-gpu && {_install(major)}"
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

@@ -18,12 +18,12 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         siblings = "cpu{}/topology/thread_siblings_list"
         cpus = os.sched_getaffinity(0)
-        cores = len({_read(_CPUS / siblings.format(cpu)) or cpu for cpu in cpus})
+        cores = len({system_text(_CPUS / siblings.format(cpu)) or cpu for cpu in cpus})
     else:
         cores = os.cpu_count() or 1
     for group in _groups("cpu"):
-        quota = _read(group / "cpu.max") or " ".join(
-            _read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        quota = system_text(group / "cpu.max") or " ".join(
+            system_text(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
         )
         match quota.split():
             case [allowed, period] if allowed.isdigit():
@@ -36,10 +36,10 @@ def usable_memory() -> int:
     total = 8 << 30
     with contextlib.suppress(AttributeError, ValueError):
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if found := re.search(r"^Max address space +(\d+)", _read(_LIMITS), re.MULTILINE):
+    if found := re.search(r"^Max address space +(\d+)", system_text(_LIMITS), re.MULTILINE):
         total = min(total, int(found[1]))
     for group in _groups("memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = system_text(group / "memory.max") or system_text(group / "memory.limit_in_bytes")
         if limit.isdigit():
             total = min(total, int(limit))
     return total
@@ -47,7 +47,7 @@ def usable_memory() -> int:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and its ancestors, in version 2 or 1."""
-    for line in _read(_MEMBERSHIP).splitlines():
+    for line in system_text(_MEMBERSHIP).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             root = _CGROUPS / controller if controllers else _CGROUPS
@@ -55,8 +55,9 @@ def _groups(controller: str) -> Iterator[Path]:
             yield from (root / folder for folder in (group, *group.parents))
 
 
-def _read(path: Path) -> str:
+def system_text(path: Path) -> str:
+    """Nothing, where this system has no such file."""
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""

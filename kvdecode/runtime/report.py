@@ -133,7 +133,7 @@ def _cpu(problems: list[Problem]) -> Cpu:
             _core.choose_instruction_set(name)
         except DeviceError as error:
             problems.append(Problem(str(error), ["unset KVDECODE_ISA"]))
-    facts = dict(re.findall(r"^(.*?)\s*: (.*)$", _text(_CPU_INFO), re.MULTILINE))
+    facts = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", machine.system_text(_CPU_INFO)))
     flags = (facts.get("flags") or facts.get("Features", "")).split()
     return Cpu(
         name=facts.get("model name") or platform.processor() or platform.machine(),
@@ -173,14 +173,13 @@ def _opened(device: DeviceReport) -> DeviceReport:
 
 
 def _try(call: str, argument: str) -> tuple[str, str | None]:
-    """In another process, because a damaged library or driver can kill the one that loads it."""
+    """In another process, because a damaged library or driver can kill the one that loads it.
+
+    Returns what the call gave and None, or nothing and the reason that it failed.
+    """
     environment = {"ORT_DISABLE_TELEMETRY": "1"} | dict(os.environ)
     environment.pop("KVDECODE_ISA", None)  # a bad one is reported on its own
-    return _run([sys.executable, "-c", _TRY.format(call=call), argument, *sys.path], environment)
-
-
-def _run(command: list[str], environment: dict[str, str]) -> tuple[str, str | None]:
-    """The command's output and None, or nothing and the reason that it failed."""
+    command = [sys.executable, "-c", _TRY.format(call=call), argument, *sys.path]
     try:
         done = subprocess.run(
             command, capture_output=True, errors="replace", env=environment, timeout=_TIMEOUT
@@ -195,10 +194,3 @@ def _run(command: list[str], environment: dict[str, str]) -> tuple[str, str | No
         return "", f"it crashed with signal {-done.returncode}"
     said = (done.stderr.strip() or done.stdout.strip()).splitlines()
     return "", said[-1] if said else f"exit status {done.returncode}"
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

@@ -22,7 +22,7 @@ def bench(*arguments):
 @pytest.mark.parametrize("batch", [1, 3])
 def test_figures_when_each_step_takes_a_second(llama, monkeypatch, batch):
     options = ModelOptions(device="cpu", prefix_cache=False)
-    footprint = measure.Footprint.of(str(llama[0]), options)
+    footprint = measure.ModelSizes.of(str(llama[0]), options)
     with options.load(str(llama[0])) as llm:
         monkeypatch.setattr(measure, "perf_counter", lambda: llm.stats().steps)
         figures = measure.measure(llm, footprint, batch, context=10, tokens=4)
@@ -36,7 +36,7 @@ def test_figures_when_each_step_takes_a_second(llama, monkeypatch, batch):
 
 def test_prompts_that_take_several_steps_stay_out_of_decoding(llama, monkeypatch):
     options = ModelOptions(device="cpu", prefix_cache=False)
-    footprint = measure.Footprint.of(str(llama[0]), options)
+    footprint = measure.ModelSizes.of(str(llama[0]), options)
     with options.load(str(llama[0])) as llm:
         footprint.limits.step_tokens = llm._loop.runner.limits.step_tokens = 4
         monkeypatch.setattr(measure, "perf_counter", lambda: llm.stats().steps)
