@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,6 @@ from kvdecode.context import Context, Conversation, restore
 from kvdecode.engine import calls
 from kvdecode.engine.draft_sources import open_speculator
 from kvdecode.engine.engine import Engine
-from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
@@ -140,21 +139,18 @@ class LLM:
         if len(each) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts but {len(each)} params.")
 
-        outbox: deque[Delta] = deque()
-        tasks: list[Generation] = []
-        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                task = calls.request(self._prompts, prompt, own, settings, outbox, streaming=False)
-            except RequestError as error:
-                raise type(error)(f"Prompt {index}: {error}") from None
-            tasks.append(task)
+        requests = ((prompt, own, settings) for prompt, own in zip(prompts, each, strict=True))
+        completions = {}
         with (
-            closing(calls.deltas(self._loop, tasks, outbox, raises=False)) as finished,
-            progress("Generating", len(tasks)) as advance,
+            closing(self.engine.complete(requests)) as results,
+            progress("Generating", len(prompts)) as advance,
         ):
-            for _ in finished:
+            for index, result in results:
+                if isinstance(result, Exception):
+                    raise type(result)(f"Prompt {index}: {result}") from None
+                completions[index] = result
                 advance(1)
-        return [cast(Completion, task.completion) for task in tasks]
+        return [completions[index] for index in range(len(prompts))]
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits after each of the prompt's tokens, as [tokens, vocabulary]."""
@@ -218,3 +214,10 @@ class LLM:
         ids = self._prompts.started(self._prompts.encode(prompt))
         self._prompts.check_length(len(ids))
         return ids
+
+
+def engine_of(llm: LLM) -> Engine:
+    """For the calls that wrap an `LLM`, which are easily given a model's name."""
+    if not isinstance(llm, LLM):
+        raise RequestError(f"llm must be an LLM, not {type(llm).__name__}. Pass LLM(model).")
+    return llm.engine

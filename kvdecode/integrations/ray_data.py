@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvdecode.errors import RequestError
-from kvdecode.integrations import batches
 from kvdecode.integrations.extras import needs
 from kvdecode.params import Prompt, SamplingParams, combine
 from kvdecode.results import Completion
@@ -17,7 +16,7 @@ with needs("ray"):
     import pyarrow as pa
     from ray.data import ActorPoolStrategy, Dataset
 
-    from kvdecode.integrations import placement
+    from kvdecode.integrations import ray_actors
 
 __all__ = ["generate"]
 
@@ -52,12 +51,11 @@ def generate(
 
     `loading` are arguments of `LLM`. docs/scaling.md describes the others.
     """
-    placement.check(num_cpus, num_gpus, loading)
-    least, most = placement.bounds(concurrency)
-    job = _Job(combine(params, {}), prompt_column, params_column, prefix)
+    least, most = ray_actors.check(concurrency, num_cpus, num_gpus, loading)
+    params = combine(params, {})
     return dataset.map_batches(
         Generate,
-        fn_constructor_args=(model, loading, job),
+        fn_constructor_args=(model, loading, params, prompt_column, params_column, prefix),
         compute=ActorPoolStrategy(min_size=least, max_size=most),
         batch_size=batch_size,
         batch_format="pyarrow",
@@ -68,22 +66,41 @@ def generate(
     )
 
 
-@dataclass(frozen=True)
-class _Job:
+@dataclass(eq=False)
+class Generate:
+    """The actor. Ray shows this name in its plans and progress bars."""
+
+    model: str | os.PathLike[str]
+    loading: Mapping[str, Any]
     params: SamplingParams
     prompt_column: str
     params_column: str | None
     prefix: str
 
-    @property
-    def fields(self) -> dict[str, pa.DataType]:
-        """Their types are stated, so that a batch in which all rows failed has them too."""
+    def __post_init__(self) -> None:
+        self._engine = ray_actors.load(self.model, self.loading).engine
+        # Their types are stated, so that a batch in which all rows failed has them too.
         asked = [name for name in _OPTIONAL if getattr(self.params, name) is not None]
-        return _FIELDS | dict.fromkeys(asked, _LOGPROBS)
+        self._fields = _FIELDS | dict.fromkeys(asked, _LOGPROBS)
 
-    def rows(self, batch: pa.Table) -> Iterator[tuple[Any, Any]]:
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        cells, requests = {}, {}
+        for index, row in enumerate(self._rows(batch)):
+            try:
+                requests[index] = self._request(*row)
+            except RequestError as error:
+                cells[index] = _cells(error)
+        indices = list(requests)
+        for number, result in self._engine.complete(requests.values()):
+            cells[indices[number]] = _cells(result)
+        for name, kind in self._fields.items():
+            column = pa.array([cells[index].get(name) for index in range(len(batch))], kind)
+            batch = batch.append_column(self.prefix + name, column)
+        return batch
+
+    def _rows(self, batch: pa.Table) -> Iterator[tuple[Any, Any]]:
         """Each row's prompt and settings, unchecked."""
-        for name in self.fields:
+        for name in self._fields:
             if self.prefix + name in batch.column_names:
                 raise RequestError(
                     f"The data already has a column {self.prefix + name!r}. Set another prefix."
@@ -93,7 +110,7 @@ class _Job:
             return ((prompt, None) for prompt in prompts)
         return zip(prompts, _column(batch, self.params_column, "params_column"), strict=True)
 
-    def request(self, prompt: Any, settings: Any) -> tuple[Prompt, Mapping[str, Any]]:
+    def _request(self, prompt: Any, settings: Any) -> tuple[Prompt, SamplingParams, Any]:
         if prompt is None:
             raise RequestError(f"The row's {self.prompt_column!r} is null.")
         if not isinstance(settings, dict | None):
@@ -103,35 +120,9 @@ class _Job:
             )
         settings = _without_nulls(settings or {})
         for name in _OPTIONAL:
-            if name in settings and name not in self.fields:
+            if name in settings and name not in self._fields:
                 raise RequestError(f"There is no column for {name}. Set it in params as well.")
-        return _without_nulls(prompt), settings
-
-
-class Generate:
-    """The actor. Ray shows this name in its plans and progress bars."""
-
-    def __init__(
-        self, model: str | os.PathLike[str], loading: Mapping[str, Any], job: _Job
-    ) -> None:
-        self._llm = placement.load(model, loading)
-        self._job = job
-
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        job = self._job
-        results: dict[int, Completion | Exception] = {}
-        requests = []
-        for index, row in enumerate(job.rows(batch)):
-            try:
-                requests.append((index, *job.request(*row)))
-            except RequestError as error:
-                results[index] = error
-        results.update(batches.complete(self._llm, job.params, requests))
-        rows = [_cells(results[index]) for index in range(len(batch))]
-        for name, kind in job.fields.items():
-            cells = pa.array([row.get(name) for row in rows], kind)
-            batch = batch.append_column(job.prefix + name, cells)
-        return batch
+        return _without_nulls(prompt), self.params, settings
 
 
 def _column(batch: pa.Table, name: str, argument: str) -> list[Any]:
@@ -151,6 +142,8 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _cells(result: Completion | Exception) -> dict[str, Any]:
+    if isinstance(result, Completion):
+        result = result.error or result
     if isinstance(result, Exception):
         message = f"{type(result).__name__}: {result}".encode(errors="backslashreplace").decode()
         return {"finish_reason": "error", "error": message}

@@ -14,7 +14,7 @@ with needs("ray"):
     from fastapi import FastAPI
     from ray import serve
 
-    from kvdecode.integrations import placement
+    from kvdecode.integrations import ray_actors
 
 from kvdecode.server import create_app
 
@@ -43,11 +43,10 @@ def application(
     serving = {name: value for name, value in options.items() if name in _SERVING}
     serving.setdefault("name", os.fspath(model))
     serving.setdefault("api_key", os.environ.get("KVDECODE_API_KEY") or None)
-    placement.check(num_cpus, num_gpus, loading)
-    least, most = placement.bounds(concurrency)
+    least, most = ray_actors.check(concurrency, num_cpus, num_gpus, loading)
 
     def start() -> FastAPI:
-        return create_app(placement.load(model, loading), **serving)
+        return create_app(ray_actors.load(model, loading), **serving)
 
     # Ray's own limit is 5 requests, which would starve the batch. The app bounds its queue itself.
     settings = {"name": "kvdecode", "max_ongoing_requests": _ANY_NUMBER, **(ray_options or {})}

@@ -9,31 +9,56 @@ from prometheus_client.exposition import choose_encoder
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvdecode.errors import RequestError
 from kvdecode.llm import LLM
 from kvdecode.params import is_whole
-from kvdecode.server import chat, completions, tokens
 from kvdecode.server.access import Access
+from kvdecode.server.api import chat, completions, schemas, tokenize
 from kvdecode.server.errors import as_api_error
-from kvdecode.server.guard import Guard
 from kvdecode.server.json_output import json_response
-from kvdecode.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from kvdecode.server.service import Service
+from kvdecode.server.service import Prepare, Service
 
-_BODIES = (ChatBody, CompletionBody, TokenizeBody, DetokenizeBody)
+_POSTS: dict[str, tuple[type[schemas.Body], Prepare[Any]]] = {
+    "/v1/chat/completions": (schemas.ChatBody, chat.create_chat_completion),
+    "/v1/completions": (schemas.CompletionBody, completions.create_completion),
+    "/tokenize": (schemas.TokenizeBody, tokenize.tokenize),
+    "/detokenize": (schemas.DetokenizeBody, tokenize.detokenize),
+}
 _REFERENCE = "#/components/schemas/{model}"
 
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """The routes read their own bodies, so FastAPI has to be told of their schemas."""
-        _, schemas = models_json_schema(
-            [(body, "validation") for body in _BODIES], ref_template=_REFERENCE
+        _, found = models_json_schema(
+            [(body, "validation") for body, _ in _POSTS.values()], ref_template=_REFERENCE
         )
         document = super().openapi()
-        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        document.setdefault("components", {}).setdefault("schemas", {}).update(found["$defs"])
         return document
+
+
+class _Guard:
+    """Checks each request's access, and lets no exception out to a log that would print its text.
+
+    It is plain ASGI, so that it adds nothing to the way of a token.
+    """
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        try:
+            self._access.check(scope)
+            await self._app(scope, receive, send)
+        except Exception as error:
+            await as_api_error(error).response()(scope, receive, send)
 
 
 def create_app(
@@ -60,7 +85,7 @@ def create_app(
     # FastAPI's pages of documentation would load scripts from another site.
     app = _App(title="kvdecode", version="1", docs_url=None, redoc_url=None)
     app.add_exception_handler(HTTPException, _refuse)
-    app.add_middleware(Guard, Access(api_key, cors_origins, allowed_hosts))
+    app.add_middleware(_Guard, Access(api_key, cors_origins, allowed_hosts))
     if cors_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -77,21 +102,9 @@ def create_app(
         "max_model_len": llm.stats().max_length,
     }
 
-    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
-    async def create_chat_completion() -> Response:
-        return service.generate(ChatBody, chat.prepare)
-
-    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
-    async def create_completion() -> Response:
-        return service.generate(CompletionBody, completions.prepare)
-
-    @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
-    async def tokenize() -> Response:
-        return service.compute(TokenizeBody, tokens.tokenize)
-
-    @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
-    async def detokenize() -> Response:
-        return service.compute(DetokenizeBody, tokens.detokenize)
+    for path, (body, prepare) in _POSTS.items():
+        route = app.post(path, name=prepare.__name__, openapi_extra=_takes(body))
+        route(service.endpoint(body, prepare))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -120,6 +133,6 @@ async def _refuse(_request: Request, error: Exception) -> Response:
     return as_api_error(error).response()
 
 
-def _takes(body: type[Body]) -> dict[str, Any]:
+def _takes(body: type[schemas.Body]) -> dict[str, Any]:
     schema = {"$ref": _REFERENCE.format(model=body.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -20,12 +20,12 @@ class Connection(H11Protocol):
 
     limit = _USUAL_LIMIT
 
-    _active = 0.0
+    active_at = 0.0
     _alarm: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._active = time.monotonic()
+        self.active_at = time.monotonic()
         self._alarm = self.loop.call_later(exchange.SENDER_PATIENCE, self._time_out)
         if len(self.connections) > self.limit:
             self._make_room()
@@ -33,25 +33,25 @@ class Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         before = self.cycle
         super().data_received(data)
-        self._active = time.monotonic()
+        self.active_at = time.monotonic()
         if self.cycle is not before:
             self._disarm()
-        elif self._alarm is None and not self._has_request():  # uvicorn's own timer has stopped.
+        elif self._alarm is None and not self.has_request():  # uvicorn's own timer has stopped.
             self._alarm = self.loop.call_later(exchange.SENDER_PATIENCE, self._time_out)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._active = time.monotonic()
+        self.active_at = time.monotonic()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._active = time.monotonic()
+        self.active_at = time.monotonic()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._disarm()
         super().connection_lost(exc)
 
-    def _has_request(self) -> bool:
+    def has_request(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
     def _make_room(self) -> None:
@@ -62,25 +62,25 @@ class Connection(H11Protocol):
         """
         idle, stalled = [], []
         for other in cast(set[Connection], self.connections):
-            if other.flow.write_paused or (other._has_request() and other.cycle.more_body):
+            if other.flow.write_paused or (other.has_request() and other.cycle.more_body):
                 stalled.append(other)
-            elif not other._has_request():
+            elif not other.has_request():
                 idle.append(other)
         crowd = stalled if len(stalled) > len(idle) else idle
         message = f"The server has its limit of {self.limit} connections. Try again shortly."
-        for closing in heapq.nsmallest(1 + len(crowd) // 32, crowd, lambda other: other._active):
-            closing._refuse(ApiError(503, message, code="too_many_connections"))
+        for closing in heapq.nsmallest(1 + len(crowd) // 32, crowd, lambda each: each.active_at):
+            closing.refuse(ApiError(503, message, code="too_many_connections"))
             closing.transport.abort()
             self.connections.discard(closing)
 
     def _time_out(self) -> None:
         message = f"The headers took over {exchange.SENDER_PATIENCE:g} s. Send them faster."
-        self._refuse(ApiError(408, message, code="request_timeout"))
+        self.refuse(ApiError(408, message, code="request_timeout"))
         self.transport.close()
 
-    def _refuse(self, error: ApiError) -> None:
+    def refuse(self, error: ApiError) -> None:
         """Say why it is closed, except amid an answer or where the client expects none."""
-        if self._has_request():
+        if self.has_request():
             is_owed = not self.cycle.response_started
         else:
             is_owed = self.cycle is None or bool(self.conn.trailing_data[0])

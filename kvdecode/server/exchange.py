@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from kvdecode.server.errors import ApiError, as_api_error
 from kvdecode.server.json_output import DONE, event
-from kvdecode.server.memory import Claim, Memory
+from kvdecode.server.limits.memory import Claim, Memory
 
 _log = logging.getLogger("kvdecode.server")
 
@@ -40,8 +40,6 @@ class Client:
         self.request = request
         self.claim = claim
         self.has_body = asyncio.Event()
-        self.measure: Callable[[], int] | None = None
-        """The size of a request that grows."""
         self._send = send
         self._patience = SENDER_PATIENCE
         self._started = False
@@ -90,8 +88,8 @@ class Client:
         since = self.claim.waiting_since
         if since is not None and time.monotonic() - since > self._patience:
             raise self._timeout()
-        if self.measure is not None:
-            self.claim.hold(self.measure())
+        if self.claim.measure is not None:
+            self.claim.hold(self.claim.measure())
 
     async def fail(self, error: ApiError) -> None:
         """Amid a JSON value nothing can be said, and the connection breaks."""
@@ -144,7 +142,6 @@ class Exchange(Response):
         try:
             failure = await self._supervise(client)
         finally:
-            client.measure = None
             client.claim.release()
         if failure is not None:
             with suppress(ClientDisconnect, TimeoutError):

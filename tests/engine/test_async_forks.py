@@ -25,7 +25,7 @@ def pause(owner, name):
 
 from kvdecode.engine import calls
 places = {
-    "between steps": (llm, "_send"),
+    "between steps": (llm._driver, "_send"),
     "holding the lock": (calls, "drain"),
     "in a step": (llm.llm._loop, "_run"),
 }

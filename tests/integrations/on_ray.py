@@ -22,7 +22,7 @@ import ray
 from ray import serve
 
 from kvdecode import LLM, DeviceError, SamplingParams
-from kvdecode.integrations import placement, ray_data, ray_serve
+from kvdecode.integrations import ray_actors, ray_data, ray_serve
 
 MODEL = os.environ["KVDECODE_TEST_MODEL"]
 URL = "http://127.0.0.1:8000/llm"
@@ -77,7 +77,7 @@ def wait_for(condition):
 def test_an_engine_takes_what_ray_gave_it():
     @ray.remote
     def load(**loading):
-        with placement.load(MODEL, loading) as llm:
+        with ray_actors.load(MODEL, loading) as llm:
             return llm.stats().device, llm.stats().threads
 
     assert ray.get(load.options(num_cpus=3).remote()) == ("cpu", 3)

@@ -18,7 +18,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from kvdecode import LLM, ContextOverflowError, RequestError
-from kvdecode.integrations.lm_eval import KVDecodeLM, scoring
+from kvdecode.integrations.lm_eval import KVDecodeLM
 
 LENGTH = 160
 WITHOUT_TORCH_OR_NETWORK = """
@@ -201,7 +201,7 @@ _IDS = st.integers(1, 47).flatmap(lambda n: st.lists(st.integers(3, 4), min_size
 @given(st.lists(_IDS, min_size=1, max_size=4), st.lists(_IDS, min_size=1, max_size=5))
 def test_scores_equal_those_alone_however_little_fits(llm, cramped, contexts, continuations):
     pairs = [(context, tokens) for tokens in continuations for context in contexts]
-    found = sorted(scoring.score(cramped._loop, pairs))
+    found = sorted(cramped.engine.score(pairs))
     for (_, logprob, _), (context, tokens) in zip(found, pairs, strict=True):
         alone = llm.score(context + tokens)[-len(tokens) :]
         assert logprob == pytest.approx(alone.sum(dtype=float), rel=1e-6)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from kvdecode import RequestError, SamplingParams
-from kvdecode.integrations import ray_data, ray_serve
+from kvdecode.integrations import ray_actors, ray_data, ray_serve
 
 # Ray looks for outside addresses when it starts, so it gets a network with only loopback. With
 # process ids of its own too, nothing that it starts can outlive the test.
@@ -56,10 +56,11 @@ def test_mistakes_are_refused_before_any_actor_starts(arguments, message):
         (["prompt", "own", "completion_text"], "Set another prefix"),
     ],
 )
-def test_wrong_columns_fail_the_job_rather_than_each_row(columns, message):
-    job = ray_data._Job(SamplingParams(), "prompt", "own", "completion_")
+def test_wrong_columns_fail_the_job_rather_than_each_row(llm, monkeypatch, columns, message):
+    monkeypatch.setattr(ray_actors, "load", lambda *_: llm)
+    actor = ray_data.Generate("model", {}, SamplingParams(), "prompt", "own", "completion_")
     with pytest.raises(RequestError, match=message):
-        job.rows(pa.table({name: ["Once"] for name in columns}))
+        actor(pa.table({name: ["Once"] for name in columns}))
 
 
 def test_a_range_of_replicas_scales_with_the_batch():

@@ -24,6 +24,8 @@ MODULES = [
     "kvdecode.integrations.ray_serve",
 ]
 MADE_BY_THE_LIBRARY = {"Completion", "Context", "Delta", "Engine", "Stats", "TokenLogprob"}
+# Members of `llm.engine` that only kvdecode's own ways in use, and that no page describes.
+INTERNAL = {"async_driver", "closed", "complete", "identity", "prompts", "score"}
 
 
 def arguments(name, function):
@@ -36,6 +38,12 @@ def arguments(name, function):
         yield f"{name}({where}{plain})"
 
 
+def is_public(kind, attribute):
+    if kind is Engine and attribute in INTERNAL:
+        return False
+    return attribute == "__enter__" or not attribute.startswith("_")
+
+
 def members(name, kind):
     if issubclass(kind, Exception):
         yield from (f"{name} is a {base.__name__}" for base in kind.__mro__[1:-2])
@@ -45,7 +53,7 @@ def members(name, kind):
     if dataclasses.is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
     for attribute, member in vars(kind).items():
-        if attribute.startswith("_") and attribute != "__enter__":
+        if not is_public(kind, attribute):
             continue
         if isinstance(member, property):
             yield f"{name}.{attribute}"
@@ -79,8 +87,8 @@ def interface():
     lines = [*members("kvdecode.LLM.engine", Engine)]
     with LLM(PINNED.with_name("stored") / "0.1/bf16", device="cpu", threads=1) as llm:
         lines += routes(create_app(llm))
-        for made in (llm, llm.context(), AsyncLLM(llm)):
-            public = (name for name in vars(made) if not name.startswith("_"))
+        for made in (llm, llm.context(), AsyncLLM(llm), llm.engine):
+            public = (name for name in vars(made) if is_public(type(made), name))
             lines += (f"kvdecode.{type(made).__name__}.{name}" for name in public)
         lines += (f"GET /metrics {m.name} {m.type}" for m in Metrics(llm).registry.collect())
     lines += options("$ kvdecode", typer.main.get_command(cli._app))

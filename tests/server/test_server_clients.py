@@ -9,9 +9,10 @@ from fastapi import FastAPI
 from servers import CHAT, COMPLETIONS, Gate, answer, events, threaded, until, user
 
 from kvdecode import LLM, AsyncLLM, RequestError
+from kvdecode.engine.async_driver import AsyncDriver
 from kvdecode.server import create_app
-from kvdecode.server.replies import Pace
-from kvdecode.server.service import Service
+from kvdecode.server.limits.thread_pool import FairThreadPool
+from kvdecode.server.sending import Pace
 from kvdecode.text import Tokenizer
 from kvdecode.text.backend import Backend
 from kvdecode.text.grammar.compiler import Compiler
@@ -163,8 +164,8 @@ def test_slow_preparation_blocks_no_other_request(server, monkeypatch, owner, me
 
 
 def test_huge_prompts_take_turns_and_count_towards_the_queue(llm, server, monkeypatch):
-    admitted, prepare = [], Service._prepare
-    monkeypatch.setattr(Service, "_prepare", lambda *given: admitted.append(1) or prepare(*given))
+    admitted, run = [], FairThreadPool.run
+    monkeypatch.setattr(FairThreadPool, "run", lambda *given: admitted.append(1) or run(*given))
     llm._prompts.encode = gate = Gate(lambda *_, **__: [5])
     huge = {"prompt": "a" * 300_000}
     held = [server.begin("/tokenize", huge) for _ in range(3)]
@@ -224,14 +225,14 @@ def test_an_app_without_a_name_answers_to_any_until_its_model_is_closed(llm, ser
 
 
 def test_a_model_that_closes_just_after_it_admitted_a_request(llm, server, monkeypatch):
-    outboxes, submitted = [], AsyncLLM._submitted
+    outboxes, running = [], AsyncDriver.running
 
-    def too_late(engine, *arguments):
-        outboxes.append(engine._outbox)
+    def too_late(driver, *arguments):
+        outboxes.append(driver._outbox)
         llm.close()
-        return submitted(engine, *arguments)
+        return running(driver, *arguments)
 
-    monkeypatch.setattr(AsyncLLM, "_submitted", too_late)
+    monkeypatch.setattr(AsyncDriver, "running", too_late)
     assert server.refusal(503, COMPLETIONS, SHORT)["code"] == "model_closed"
     assert not outboxes[0]  # A delta of no request would end the thread that answers the others.
 

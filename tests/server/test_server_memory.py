@@ -15,9 +15,10 @@ from servers import CHAT, COMPLETIONS, Gate, answer, events, strict_json, thread
 
 from kvdecode import LLM
 from kvdecode.engine.generation import Generation
-from kvdecode.server import create_app, exchange, footprint, json_output
-from kvdecode.server.memory import Memory
-from kvdecode.server.workers import Workers
+from kvdecode.server import create_app, exchange, json_output
+from kvdecode.server.limits import request_size
+from kvdecode.server.limits.memory import Memory
+from kvdecode.server.limits.thread_pool import FairThreadPool
 
 MIB = 2**20
 SHORT = {"prompt": "a", "max_tokens": 2}
@@ -100,7 +101,7 @@ def test_the_refusal_names_the_most_that_fits(serving):
 
 
 def test_without_max_tokens_a_request_ends_where_its_memory_does(serving, monkeypatch):
-    monkeypatch.setattr(footprint, "_AMPLE", 100)
+    monkeypatch.setattr(request_size, "_AMPLE", 100)
     body = {"messages": user("hi"), "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
     with serving(max_memory=MIB) as server:
         choices = server.json(CHAT, body | {"n": 2})["choices"]
@@ -202,8 +203,8 @@ def test_a_request_that_fails_is_freed(serving, tasks, body):
 
 
 def test_the_body_of_a_client_that_left_does_not_wait_for_a_thread(llm, serving, monkeypatch):
-    queued, run = weakref.WeakSet(), Workers.run
-    monkeypatch.setattr(Workers, "run", lambda *given: queued.add(given[-1]) or run(*given))
+    queued, run = weakref.WeakSet(), FairThreadPool.run
+    monkeypatch.setattr(FairThreadPool, "run", lambda *given: queued.add(given[-1]) or run(*given))
     with serving() as server:
         monkeypatch.setattr(llm._prompts, "encode", gate := Gate(lambda *_, **__: [5]))
         held = [server.begin(COMPLETIONS, {"prompt": "a" * 300_000}) for _ in range(4)]

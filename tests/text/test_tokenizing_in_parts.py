@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 from text_models import EVERY, ours
 
+from kvdecode.server.api.tokenize import in_parts
 from kvdecode.server.errors import ApiError
-from kvdecode.server.tokens import in_parts
 
 FRAGMENTS = ["a", "ab", " ", "  ", " the", "\n", "1", "234", ".", "é", "日本", "😀", "<s>", "</s>"]
 

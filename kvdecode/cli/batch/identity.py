@@ -24,12 +24,7 @@ class Identity:
 
     @classmethod
     def of(cls, llm: "LLM", defaults: Defaults) -> Self:
-        from kvdecode.runtime import ExportRunner
-
-        stats, runner, prompts = llm.stats(), llm._loop.runner, llm._prompts
-        model: list[object] = [runner.fingerprint, stats.runner, stats.precision, stats.kv_dtype]
-        if isinstance(runner, ExportRunner):  # These come from the config, not from the graph.
-            model += runner.sliding_windows
+        stats, model, prompts = llm.stats(), llm.engine.identity(), llm.engine.prompts
         text = None
         if prompts.has_text:
             tokenizer = prompts.tokenizer

@@ -18,9 +18,11 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 
+from kvdecode.engine.calls import CANCELLED
+from kvdecode.engine.likelihoods import Pair
 from kvdecode.errors import ContextOverflowError, ModelError, RequestError
-from kvdecode.integrations import batches, options
-from kvdecode.integrations.lm_eval import chat, scoring
+from kvdecode.integrations import llm_options
+from kvdecode.integrations.lm_eval import chat
 from kvdecode.llm import LLM
 from kvdecode.progress import progress
 
@@ -41,12 +43,12 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
         **loading: Any,
     ) -> None:
         super().__init__()
-        options.check_names(loading)
+        llm_options.check_names(loading)
         if isinstance(pretrained, LLM) and loading:
             raise RequestError(f"This LLM is already loaded. Give {', '.join(loading)} to LLM().")
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **loading)
         self.max_length = self.llm.stats().max_length
-        self._tokenizer = self.llm._prompts.tokenizer
+        self._tokenizer = self.llm.engine.prompts.tokenizer
         self._add_bos_token = add_bos_token
         self._template_args = dict(template_args or {})
         self._think_end_token = think_end_token
@@ -76,7 +78,8 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
     @property
     def prefix_token_id(self) -> int:
         """What a text without a context is conditioned on."""
-        for token in (self._tokenizer.bos_id, self.eot_token_id, self.llm._prompts.config.bos_id):
+        config = self.llm.engine.prompts.config
+        for token in (self._tokenizer.bos_id, self.eot_token_id, config.bos_id):
             if token is not None:
                 return token
         raise ModelError(
@@ -154,15 +157,17 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        prepared = ((i, *self._generation(*request.args)) for i, request in enumerate(requests))
+        prepared = (self._generation(*request.args) for request in requests)
         texts = [""] * len(requests)
         with (
-            closing(batches.complete(self.llm, None, prepared)) as results,
+            closing(self.llm.engine.complete(prepared)) as results,
             progress("Generating", len(requests)) as advance,
         ):
             for index, result in results:
                 if isinstance(result, Exception):
                     raise result
+                if result.finish_reason in ("error", "cancelled"):
+                    raise result.error or RequestError(CANCELLED)
                 args = requests[index].args
                 # Decoded without its prompt, as the harness's answer filters expect.
                 text = self._tokenizer.decode(result.token_ids)
@@ -172,14 +177,14 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
                 advance(1)
         return texts
 
-    def _score(self, pairs: list[scoring.Pair]) -> Iterator[tuple[int, float, bool]]:
+    def _score(self, pairs: list[Pair]) -> Iterator[tuple[int, float, bool]]:
         with progress("Scoring", len(pairs)) as advance:
-            for result in scoring.score(self.llm._loop, pairs):
+            for result in self.llm.engine.score(pairs):
                 yield result
                 advance(1)
 
-    def _generation(self, context: str, given: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
-        """A prompt and our settings, from the harness's."""
+    def _generation(self, context: str, given: Any) -> tuple[list[int], None, dict[str, Any]]:
+        """A request for the engine, from the harness's context and settings."""
         settings = {"temperature": 0.0, **normalize_gen_kwargs(given)}
         del settings["do_sample"]  # The temperature now says as much.
         if settings.pop("num_beams", 1) != 1:
@@ -199,7 +204,7 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
         settings.setdefault("stop_token_ids", [i for i, text in specials.items() if text in until])
         # The harness seeds `random`, so a run repeats, while the samples within it differ.
         settings.setdefault("seed", random.getrandbits(64))
-        return ids, settings
+        return ids, None, settings
 
     def _cut(self, context: list[int], room: int) -> list[int]:
         if len(context) > room:

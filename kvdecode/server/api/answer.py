@@ -2,14 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from kvdecode.engine.generation import Generation
 from kvdecode.results import Completion, Delta
+from kvdecode.server.api.schemas import Sampled
 from kvdecode.server.errors import closed
 from kvdecode.server.json_output import BATCH, encode, event, pieces
-from kvdecode.server.protocol import Sampled
 
 
 class Choice(Protocol):
@@ -29,16 +29,7 @@ class Kind(NamedTuple):
 
 
 class Answer:
-    def __init__(
-        self,
-        kind: Kind,
-        body: Sampled,
-        model: str,
-        choices: Sequence[Choice],
-        measure: Callable[[], int],
-    ) -> None:
-        self.measure = measure
-        """The memory that it has taken so far."""
+    def __init__(self, kind: Kind, body: Sampled, model: str, choices: Sequence[Choice]) -> None:
         self.streams = bool(body.stream)
         self.tasks = [choice.task for choice in choices]
         self._choices = {choice.task.id: choice for choice in choices}

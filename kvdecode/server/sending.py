@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvdecode.async_llm import Feed
+from kvdecode.engine.async_driver import Feed
 from kvdecode.results import Delta
-from kvdecode.server.answer import Answer, failure_of, scored_prompt
+from kvdecode.server.api.answer import Answer, failure_of, scored_prompt
 from kvdecode.server.exchange import Client
 from kvdecode.server.json_output import BATCH, DONE
 

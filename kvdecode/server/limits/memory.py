@@ -23,6 +23,8 @@ class Claim:
         """When it began to wait for its client, if it does."""
         self.waited = 0.0
         """Seconds that it has waited before."""
+        self.measure: Callable[[], int] | None = None
+        """The size of a request that grows."""
         self.revoked: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._memory = memory
         memory.open(self)
@@ -33,6 +35,7 @@ class Claim:
             raise self.refusal()
 
     def release(self) -> None:
+        self.measure = None
         self._memory.close(self)
 
     def refusal(self) -> ApiError:

@@ -1,42 +1,29 @@
 """From a body's fields to its `SamplingParams`."""
 
+import dataclasses
 from typing import Any
 
 from kvdecode.params import CONSTRAINTS, SamplingParams
-from kvdecode.server.bodies import check_size
+from kvdecode.server.api.parsing import check_size
+from kvdecode.server.api.schemas import Sampled
 from kvdecode.server.credentials import cache_scope
 from kvdecode.server.errors import ApiError
-from kvdecode.server.protocol import Sampled
 from kvdecode.text import GenerationConfig
 
-_ALIKE = (
-    "temperature",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "min_tokens",
-    "seed",
-    "stop",
-    "stop_token_ids",
-    "bad_words",
-    "no_repeat_ngram_size",
-)
+_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} & set(Sampled.model_fields)
+"""The fields that a body shares with the library."""
 
 
 def params_of(
     body: Sampled, config: GenerationConfig, caller: bytes, **more: Any
 ) -> SamplingParams:
     check_size("bad_words", body.bad_words)
-    fields = {name: getattr(body, name) for name in _ALIKE} | _constraint(body)
+    fields = {name: value for name in _NAMES if (value := getattr(body, name)) is not None}
+    fields |= _constraint(body)
     fields["max_tokens"] = _max_tokens(body)
     fields["top_p"] = 1e-9 if body.top_p == 0 else body.top_p
-    fields["ignore_eos"] = bool(body.ignore_eos)
-    fields["skip_special_tokens"] = body.skip_special_tokens is not False
     fields["cache_salt"] = cache_scope(caller, body.cache_salt)
-    if body.logit_bias:
-        fields["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
+    fields["logit_bias"] = {int(id_): bias for id_, bias in (body.logit_bias or {}).items()} or None
     if (body.n or 1) > 1 and body.temperature is None:  # Greedy choices would all be the same.
         fields["temperature"] = config.sampling.get("temperature", 1.0)
     return SamplingParams(**fields, **more)

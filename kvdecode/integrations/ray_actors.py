@@ -8,23 +8,15 @@ from typing import Any
 import ray
 
 from kvdecode.errors import RequestError
-from kvdecode.integrations.options import check_names
+from kvdecode.integrations.llm_options import check_names
 from kvdecode.llm import LLM
 from kvdecode.params import is_whole
 
 
-def bounds(concurrency: Any) -> tuple[int, int]:
-    """The least and the most engines."""
-    match (concurrency, concurrency) if is_whole(concurrency) else concurrency:
-        case (least, most) if is_whole(least) and is_whole(most) and 1 <= least <= most:
-            return int(least), int(most)
-    raise RequestError(
-        f"concurrency must be a number of engines, or (least, most), not {concurrency!r}."
-    )
-
-
-def check(num_cpus: float, num_gpus: float, loading: Mapping[str, Any]) -> None:
-    """Refuse on the driver what would otherwise fail in every actor."""
+def check(
+    concurrency: Any, num_cpus: float, num_gpus: float, loading: Mapping[str, Any]
+) -> tuple[int, int]:
+    """Refuse on the driver what would fail in every actor. Returns the least and most engines."""
     check_names(loading)
     if not (isinstance(num_cpus, int | float) and num_cpus >= 0):
         raise RequestError(f"num_cpus must be 0 or more, not {num_cpus!r}.")
@@ -37,6 +29,12 @@ def check(num_cpus: float, num_gpus: float, loading: Mapping[str, Any]) -> None:
         raise RequestError(
             "Engines that share a GPU need kv_memory, or the first takes all of its memory."
         )
+    match (concurrency, concurrency) if is_whole(concurrency) else concurrency:
+        case (least, most) if is_whole(least) and is_whole(most) and 1 <= least <= most:
+            return int(least), int(most)
+    raise RequestError(
+        f"concurrency must be a number of engines, or (least, most), not {concurrency!r}."
+    )
 
 
 def load(model: str | os.PathLike[str], loading: Mapping[str, Any]) -> LLM:

@@ -16,7 +16,7 @@ Pair: TypeAlias = tuple[list[int], list[int]]
 
 
 @dataclass
-class _Choice:
+class _Continuation:
     index: int
     start: int
     """The position whose logits predict the first of `tokens`."""
@@ -32,7 +32,7 @@ class _Choice:
 @dataclass
 class _Question:
     context: TokenSequence
-    choices: list[_Choice]
+    choices: list[_Continuation]
 
     def take(self, position: int, logits: Logits) -> None:
         for choice in self.choices:
@@ -47,10 +47,10 @@ class _Question:
 
 def score(loop: Loop, pairs: Sequence[Pair]) -> Iterator[tuple[int, float, bool]]:
     """Yield each pair's index, its log-probability, and whether greedy decoding would give it."""
-    choices: defaultdict[tuple[int, ...], list[_Choice]] = defaultdict(list)
+    choices: defaultdict[tuple[int, ...], list[_Continuation]] = defaultdict(list)
     for index, (context, tokens) in enumerate(pairs):
         if tokens:
-            choices[tuple(context)].append(_Choice(index, len(context) - 1, tokens))
+            choices[tuple(context)].append(_Continuation(index, len(context) - 1, tokens))
         else:
             yield index, 0.0, True
     # In this order, contexts that start alike find each other in the prefix cache.
@@ -89,7 +89,7 @@ def _answer(loop: Loop, wave: list[_Question]) -> None:
         end = len(question.context.tokens)
         return Forward(keep(question.context), end - 1, end, question.take)
 
-    def read_choice(question: _Question, choice: _Choice) -> Forward:
+    def read_choice(question: _Question, choice: _Continuation) -> Forward:
         fork = keep(loop.pool.fork(question.context))
         fork.tokens += choice.tokens[:-1]
         return Forward(fork, choice.start + 1, len(fork.tokens), choice.take)

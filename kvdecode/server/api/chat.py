@@ -5,13 +5,13 @@ from typing import Any
 
 from kvdecode.engine.generation import Generation
 from kvdecode.results import Delta
-from kvdecode.server import logprobs
-from kvdecode.server.answer import Answer, Kind
-from kvdecode.server.conversation import plain_arguments, plain_messages, plain_tools
+from kvdecode.server.api import logprobs
+from kvdecode.server.api.answer import Answer, Kind
+from kvdecode.server.api.messages import plain_arguments, plain_messages, plain_tools
+from kvdecode.server.api.sampling_params import params_of
+from kvdecode.server.api.schemas import ChatBody
+from kvdecode.server.api.tasks import Order
 from kvdecode.server.errors import ApiError
-from kvdecode.server.protocol import ChatBody
-from kvdecode.server.sampling import params_of
-from kvdecode.server.tasks import Order, make_tasks
 from kvdecode.text import Tokenizer
 from kvdecode.text.tool_calls import CallDelta
 
@@ -86,17 +86,16 @@ class _ChatChoice:
         return "tool_calls" if called and delta.finish_reason == "stop" else delta.finish_reason
 
 
-def prepare(order: Order, body: ChatBody) -> Answer:
+def create_chat_completion(order: Order, body: ChatBody) -> Answer:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-    prompts, messages = order.engine.llm._prompts, plain_messages(body.messages)
+    prompts, messages = order.llm.engine.prompts, plain_messages(body.messages)
     settings = _calling(body) | {"template_args": plain_arguments(body.template_args)}
     top = (body.top_logprobs or 0) if body.logprobs else None
-    params, streams = params_of(body, prompts.config, order.caller, logprobs=top), bool(body.stream)
-    first = order.engine._request(messages, params, settings, streams)
-    tasks, measure = make_tasks([first], params, body.n or 1, streams, order.claim)
+    params = params_of(body, prompts.config, order.caller, logprobs=top)
+    tasks = order.tasks([messages], params, settings, body.n or 1, bool(body.stream))
     choices = [_ChatChoice(index, task, prompts.tokenizer) for index, task in enumerate(tasks)]
-    return Answer(_KIND, body, order.model, choices, measure)
+    return Answer(_KIND, body, order.model, choices)
 
 
 def _calling(body: ChatBody) -> dict[str, Any]:

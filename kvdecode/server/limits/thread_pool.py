@@ -12,7 +12,7 @@ from kvdecode.forks import on_fork
 T = TypeVar("T")
 
 
-class Workers:
+class FairThreadPool:
     """Owners take turns, and none has more than half of the threads.
 
     Work waits here and not in the executor, which would keep it even after it was cancelled.
@@ -22,7 +22,7 @@ class Workers:
         self._threads = threads
         self._name = name
         self._reset()
-        on_fork(self, Workers._reset)
+        on_fork(self, FairThreadPool._reset)
 
     async def run(self, owner: Hashable, work: Callable[[], T]) -> T:
         outcome: Future[T] = Future()

@@ -1,18 +1,16 @@
 """/v1/completions."""
 
-from collections.abc import Iterator
 from typing import Any, cast
 
 from kvdecode.engine.generation import Generation
-from kvdecode.errors import RequestError
 from kvdecode.params import Prompt
 from kvdecode.results import Completion, Delta
-from kvdecode.server.answer import Answer, Kind
+from kvdecode.server.api.answer import Answer, Kind
+from kvdecode.server.api.logprobs import Columns
+from kvdecode.server.api.sampling_params import params_of
+from kvdecode.server.api.schemas import MAX_CHOICES, CompletionBody
+from kvdecode.server.api.tasks import Order
 from kvdecode.server.errors import ApiError
-from kvdecode.server.logprobs import Columns
-from kvdecode.server.protocol import MAX_CHOICES, CompletionBody
-from kvdecode.server.sampling import params_of
-from kvdecode.server.tasks import Order, make_tasks
 
 _KIND = Kind("cmpl", "text_completion", "text_completion")
 
@@ -56,34 +54,25 @@ class _TextChoice:
         return choice if self._has_text else choice | {"token_ids": delta.token_ids}
 
 
-def prepare(order: Order, body: CompletionBody) -> Answer:
-    engine, given, n = order.engine, _prompts_of(body), body.n or 1
-    prompts, scores = engine.llm._prompts, body.logprobs if body.echo else None
+def create_completion(order: Order, body: CompletionBody) -> Answer:
+    given, n = _prompts_of(body), body.n or 1
+    prompts, scores = order.llm.engine.prompts, body.logprobs if body.echo else None
     params = params_of(
         body, prompts.config, order.caller, logprobs=body.logprobs, prompt_logprobs=scores
     )
     # The prompt's logprobs come first in the answer, but last from the engine.
     streams = bool(body.stream) and scores is None
-
-    def firsts() -> Iterator[Generation]:
-        for number, prompt in enumerate(given):
-            try:
-                yield engine._request(prompt, params, {}, streams)
-            except RequestError as error:
-                place = f"Prompt {number}: " if given[1:] else ""
-                raise type(error)(f"{place}{error}") from None
-
-    tasks, measure = make_tasks(firsts(), params, n, streams, order.claim)
+    tasks = order.tasks(given, params, {}, n, streams)
     choices: list[_TextChoice] = []
     for number, prompt in enumerate(given):
         own, echo = tasks[number * n : (number + 1) * n], None
         if body.echo:
             ids = own[0].sequence.tokens
-            echo = prompt if isinstance(prompt, str) else engine.llm.detokenize(ids)
+            echo = prompt if isinstance(prompt, str) else order.llm.detokenize(ids)
         for task in own:
             columns = None if body.logprobs is None else Columns(prompts.tokenizer)
             choices.append(_TextChoice(len(choices), task, echo, columns, prompts.has_text))
-    return Answer(_KIND, body, order.model, choices, measure)
+    return Answer(_KIND, body, order.model, choices)
 
 
 def _prompts_of(body: CompletionBody) -> list[Prompt]:

@@ -20,7 +20,7 @@ _AMPLE = 4096
 """A request without `max_tokens` is taken if each of its choices can have this many tokens."""
 
 
-class Footprint:
+class RequestSize:
     def __init__(self, params: SamplingParams, n: int, streams: bool, most: int) -> None:
         self._params = params
         self._n = n

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from kvdecode.server.bodies import check_size
+from kvdecode.server.api.parsing import check_size
+from kvdecode.server.api.schemas import Message, Object, Tool
 from kvdecode.server.errors import ApiError
-from kvdecode.server.protocol import Message, Object, Tool
 
 
 def plain_messages(messages: Sequence[Message]) -> list[Object]:

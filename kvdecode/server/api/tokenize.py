@@ -5,12 +5,11 @@ from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from kvdecode.llm import LLM
-from kvdecode.server.conversation import plain_arguments, plain_messages, plain_tools
+from kvdecode.server.api.messages import plain_arguments, plain_messages, plain_tools
+from kvdecode.server.api.schemas import DetokenizeBody, TokenizeBody
+from kvdecode.server.api.tasks import Order
 from kvdecode.server.errors import ApiError
 from kvdecode.server.json_output import pieces
-from kvdecode.server.memory import Claim
-from kvdecode.server.protocol import DetokenizeBody, TokenizeBody
 
 _PART = 256 * 1024
 """Characters that are tokenized at once, which takes over 100 bytes for each."""
@@ -18,13 +17,13 @@ _OVERLAPS = range(2048, 2048 + 128)
 """A run of one character splits by where it begins, so several beginnings are tried."""
 
 
-def tokenize(llm: LLM, body: TokenizeBody, claim: Claim) -> Iterator[str]:
-    prompts = llm._prompts
+def tokenize(order: Order, body: TokenizeBody) -> Iterator[str]:
+    prompts = order.llm.engine.prompts
     if body.messages is not None and body.prompt is None and not body.add_special_tokens:
         _check_conversation(body, max(2**20, 16 * prompts.max_length))
         messages, tools = plain_messages(body.messages), plain_tools(body.tools)
         arguments = plain_arguments(body.template_args)
-        ids = array("i", llm.tokenize(messages, tools=tools, template_args=arguments))
+        ids = array("i", order.llm.tokenize(messages, tools=tools, template_args=arguments))
     elif body.prompt is not None and not (body.messages or body.tools or body.template_args):
         continues = body.add_special_tokens is False
         ids = in_parts(partial(prompts.encode, continues=continues, any_length=True), body.prompt)
@@ -34,13 +33,13 @@ def tokenize(llm: LLM, body: TokenizeBody, claim: Claim) -> Iterator[str]:
             "Give either prompt, which may have add_special_tokens, or messages, which may have "
             "tools and template_args.",
         )
-    claim.hold(sys.getsizeof(ids))
+    order.claim.hold(sys.getsizeof(ids))
     return pieces({"tokens": iter(ids), "count": len(ids), "max_model_len": prompts.max_length})
 
 
-def detokenize(llm: LLM, body: DetokenizeBody, claim: Claim) -> Iterator[str]:
-    text = llm.detokenize(body.tokens, skip_special_tokens=bool(body.skip_special_tokens))
-    claim.hold(sys.getsizeof(text))
+def detokenize(order: Order, body: DetokenizeBody) -> Iterator[str]:
+    text = order.llm.detokenize(body.tokens, skip_special_tokens=bool(body.skip_special_tokens))
+    order.claim.hold(sys.getsizeof(text))
     return pieces({"prompt": text})
 
 
