@@ -1,24 +1,18 @@
-"""Exports by common exporters, against the results recorded beside each.
+"""Common exports as they are, against the results of the models that they came from."""
 
-data/ has one for each layout. A larger set is used too if it lies beside the checkout.
-"""
-
-import json
-from pathlib import Path
+import warnings
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
+import transformers
+from checkpoints import save
+from common_exports import NAMES, cases_in
 
 from kvdecode import LLM, ModelError, SamplingParams, runtime
 from kvdecode.loading import load
 
-_PLACES = [Path(__file__).parents[3] / "shared" / "exports", Path(__file__).parents[1] / "data"]
-FOLDERS = {file.parent.name: file.parent for p in _PLACES for file in p.glob("*/expected.json")}
-EXPECTED = {name: json.loads((f / "expected.json").read_text()) for name, f in FOLDERS.items()}
-REFUSED = sorted(name for name in FOLDERS if EXPECTED[name].get("refuse"))
-HIDDEN = sorted(n for n in FOLDERS if n not in REFUSED and "input" in EXPECTED[n]["cases"][0])
-DECODERS = sorted(set(FOLDERS) - {*REFUSED, *HIDDEN})
 GREEDY = {"ignore_eos": True, "temperature": 0}
 
 # The runner, whether several tokens can follow a past, and whether it batches.
@@ -33,22 +27,27 @@ FASTEST = {
 }
 
 
-@pytest.fixture(params=DECODERS)
+@pytest.fixture(params=NAMES)
 def name(request):
     return request.param
 
 
 @pytest.fixture
-def llm(name):
-    with LLM(FOLDERS[name], rewrite=False) as loaded:
+def folder(name, folder_of):
+    return folder_of(name)
+
+
+@pytest.fixture
+def llm(folder):
+    with LLM(folder, rewrite=False) as loaded:
         allocations = loaded.stats().kv_allocations
         yield loaded
         assert loaded.stats().kv_allocations == allocations
 
 
 @pytest.fixture
-def cases(name):
-    return EXPECTED[name]["cases"]
+def cases(folder):
+    return cases_in(folder)
 
 
 def assert_logits(name, got, case):
@@ -91,7 +90,7 @@ def test_streaming_stops_and_sampling(llm, cases):
     assert sample(1) == sample(1) != sample(2)
 
 
-def test_context(name, llm, cases, tmp_path):
+def test_context(name, folder, llm, cases, tmp_path):
     case = cases[-1]
     prompt, greedy = case["prompt"], case["greedy"]
     with llm.context() as context:
@@ -106,30 +105,33 @@ def test_context(name, llm, cases, tmp_path):
             assert_logits(name, context.logits(), case)
             assert fork.generate(max_tokens=16, **GREEDY).token_ids == greedy[8:]
         assert context.generate(max_tokens=4, **GREEDY).token_ids == greedy[:4]
-    with LLM(FOLDERS[name], rewrite=False) as other, other.restore(tmp_path / "saved") as restored:
+    with LLM(folder, rewrite=False) as other, other.restore(tmp_path / "saved") as restored:
         assert restored.generate(max_tokens=16, **GREEDY).token_ids == greedy[8:]
 
 
 @pytest.mark.parametrize("name", FASTEST)
-def test_the_fastest_right_way_is_found(name):
-    found = load(FOLDERS[name], runtime.Options(), rewrite=False).signature
+def test_the_fastest_right_way_is_found(name, folder):
+    found = load(folder, runtime.Options(), rewrite=False).signature
     assert (found.runner, found.continues_with_many, found.batches) == FASTEST[name]
 
 
-def test_others_of_the_larger_set():
-    if not HIDDEN + REFUSED:
-        pytest.skip("the larger set of exports is not here")
-    for name in REFUSED:
-        with pytest.raises(ModelError, match="classifier"):
-            LLM(FOLDERS[name], rewrite=False)
-    for name in HIDDEN:
-        with LLM(FOLDERS[name], rewrite=False) as llm:
-            for case in EXPECTED[name]["cases"]:
-                rows = np.array(case["input"], np.float32)
-                parts = np.split(rows, range(case["prompt_length"], len(rows)))
-                with llm.context() as context:
-                    got = np.concatenate([context.append_embeddings(part) for part in parts])
-                np.testing.assert_allclose(got, case["output"], atol=1e-4, rtol=0)
+def test_a_classifier_is_refused(tmp_path):
+    sizes = {"vocab_size": 200, "hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1}
+    config = transformers.BertConfig(num_labels=3, **sizes)
+    model = save(transformers.BertForSequenceClassification(config), tmp_path / "checkpoint")
+    names = ["input_ids", "attention_mask", "token_type_ids"]
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            tuple(torch.ones(2, 4, dtype=torch.long) for _ in names),
+            tmp_path / "model.onnx",
+            input_names=names,
+            output_names=["logits"],
+            dynamic_axes={name: {0: "batch", 1: "sequence"} for name in names},
+            dynamo=False,
+        )
+    with pytest.raises(ModelError, match="classifier"):
+        LLM(tmp_path / "model.onnx")
 
 
 def plain_loop(folder, turns):
@@ -162,11 +164,11 @@ def plain_loop(folder, turns):
         ("genai03-phi3-mha", "Expand"),
     ],
 )
-def test_what_breaks_a_plain_loop(name, failure, llm, cases):
+def test_what_breaks_a_plain_loop(name, failure, folder, llm, cases):
     prompt = cases[-1]["prompt"]
     turns = [prompt[:30], prompt[30:31], prompt[31:]]
     with pytest.raises(Exception, match=failure):
-        plain_loop(FOLDERS[name], turns)
+        plain_loop(folder, turns)
     with llm.context() as context:
         for turn in turns:
             context.append(turn)

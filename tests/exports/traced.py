@@ -7,9 +7,9 @@ import transformers
 
 
 class _Flat(torch.nn.Module):
-    def __init__(self, model):
+    def __init__(self, model, positions, presents):
         super().__init__()
-        self.model = model
+        self.model, self.positions, self.presents = model, positions, presents
 
     def forward(self, ids, mask, positions, *past):
         cache = transformers.DynamicCache()
@@ -17,22 +17,35 @@ class _Flat(torch.nn.Module):
             cache.layers.append(layer := transformers.cache_utils.DynamicLayer())
             layer.lazy_initialization(past[2 * index], past[2 * index + 1])
             layer.keys, layer.values = past[2 * index : 2 * index + 2]
-        logits = self.model(
-            ids, attention_mask=mask, position_ids=positions, past_key_values=cache
-        ).logits
-        return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
+        given = {"position_ids": positions} if self.positions else {}
+        logits = self.model(ids, attention_mask=mask, past_key_values=cache, **given).logits
+        layers = cache.layers * self.presents
+        return logits, *(each for layer in layers for each in (layer.keys, layer.values))
 
 
-def export(model, folder, *, opset=18, attention="sdpa", name="model.onnx", starts=False):
-    """Write a graph and config.json to a folder, and return that. If it `starts`, with no past."""
+def export(
+    model,
+    folder,
+    *,
+    opset=18,
+    attention="sdpa",
+    name="model.onnx",
+    starts=False,
+    positions=True,
+    presents=True,
+):
+    """Write a graph and config.json to a folder, and return that.
+
+    A graph that `starts` has no past. The flags after it say what else the graph takes and gives.
+    """
+    flat = _Flat(model, positions, presents).eval()
     model.set_attn_implementation(attention)
     model.config.save_pretrained(folder)
     layers = model(torch.zeros(2, 3, dtype=torch.long)).past_key_values.layers
     past = [each for layer in layers for each in (layer.keys, layer.values)]
     names = [f"{index}.{kind}" for index in range(len(layers)) for kind in ("key", "value")]
-    pasts, presents = (
-        [f"{way}.{each}" for each in names] for way in ("past_key_values", "present")
-    )
+    pasts = [f"past_key_values.{each}" for each in names]
+    presents = [f"present.{each}" for each in names] * presents
     steps = {"input_ids": "new", "attention_mask": "total", "position_ids": "new"}
     axes = {name: {0: "batch", 1: length} for name, length in (steps | {"logits": "new"}).items()}
     axes |= {name: {0: "batch", 2: "past"} for name in pasts}
@@ -43,7 +56,7 @@ def export(model, folder, *, opset=18, attention="sdpa", name="model.onnx", star
         mask, positions, past, pasts = mask[:, 3:], positions - 3, [], []
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            _Flat(model).eval(),
+            flat,
             (ids, mask, positions, *past),
             folder / name,
             input_names=[*steps, *pasts],
