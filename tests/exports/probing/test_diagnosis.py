@@ -174,7 +174,7 @@ def test_unsound_logits_fail_only_their_request(tmp_path, value):
 
 
 def test_the_first_bad_cache_is_named(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "data/optimum1-bloom", tmp_path / "model")
+    folder = shutil.copytree(Path(__file__).parents[1] / "data/optimum1-bloom", tmp_path / "model")
     model = onnx.load(folder / "model.onnx")
     table = next(t for t in model.graph.initializer if t.name.endswith("word_embeddings.weight"))
     rows = onnx.numpy_helper.to_array(table).copy()
