@@ -217,7 +217,7 @@ PIECE_BY_PIECE = (
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma3", "mistral", "llama3", None])
 def test_the_largest_request_that_the_server_takes(name):
-    path = Path(__file__).with_name("templates") / f"{name}.jinja"
+    path = Path(__file__).parents[1] / "templates" / f"{name}.jinja"
     source = path.read_text() if name else PIECE_BY_PIECE
     messages = [{"role": role, "content": "word " * 200} for role in ["user", "assistant"] * 2048]
     variables = {"messages": messages, "tools": None, "bos_token": "<s>", "eos_token": "</s>"}
