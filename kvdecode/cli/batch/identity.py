@@ -24,10 +24,7 @@ class Identity:
 
     @classmethod
     def of(cls, llm: "LLM", defaults: Defaults) -> Self:
-        stats, runner, prompts = llm.stats(), llm._loop.runner, llm._prompts
-        model: list[object] = [runner.fingerprint, stats.runner, stats.precision, stats.kv_dtype]
-        # These come from an export's config, not from its graph.
-        model += filter(None, (each.sliding_window for each in runner.signature.call.inputs))
+        stats, model, prompts = llm.stats(), llm.engine.identity(), llm.engine.prompts
         text = None
         if prompts.has_text:
             tokenizer = prompts.tokenizer
