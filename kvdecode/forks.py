@@ -1,6 +1,7 @@
 """Mend objects in a forked child, which inherits the locks of other threads but not the threads."""
 
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -9,6 +10,8 @@ from kvdecode.errors import RequestError
 
 T = TypeVar("T")
 
+no_fork = threading.RLock()
+"""A fork waits for it. Hold it for a late import: a child would wait for ever for half of one."""
 _menders: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
@@ -25,9 +28,12 @@ def refuse_forked(what: str) -> NoReturn:
 
 
 def _mend_all() -> None:
+    no_fork.release()
     for owner, mend in list(_menders.items()):
         mend(owner)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_mend_all)
+    os.register_at_fork(
+        before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_mend_all
+    )

@@ -11,7 +11,7 @@ from kvdecode.errors import ModelError, RequestError
 from kvdecode.exports import rewriting
 from kvdecode.exports.files.choice import exports_beside, find_export
 from kvdecode.exports.files.identity import stored_precision, weight_files
-from kvdecode.files import Source, Watch, locate, refuse_adapter
+from kvdecode.files import Source, Watch, digest, locate, refuse_adapter
 from kvdecode.graphs import prepare, stored_dtype
 from kvdecode.graphs.signature import Signature
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
@@ -93,7 +93,7 @@ def _load_export(
     graphs = [path for path in (export.graph, export.start_graph) if path is not None]
     files = weight_files(export)
     _check_export_fits(export, files)
-    watch, mapped = Watch(files), runtime.MappedFiles(files)
+    watch, mapped = Watch(files), runtime.MappedFiles(files, digest(files))
     with mapped:
         rewritten, notes = _rewrite(export, precision, options, device) if rewrite else (None, [])
         if rewritten is None:
@@ -168,7 +168,7 @@ def _text(
     other: str | os.PathLike[str] | None,
 ) -> tuple[Tokenizer | None, GenerationConfig]:
     places = folders if other is None else [locate(other).text_folder()]
-    tokenizer = Tokenizer.load(places)
+    tokenizer = Tokenizer.load(places, model=folders)
     if tokenizer is None and other is not None:
         raise ModelError(
             f"{other} has no tokenizer.json or vocab.json. Name a source that has one."

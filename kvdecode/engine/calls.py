@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
+from itertools import repeat
 from typing import Any, cast
 
 from kvdecode.engine.generation import Generation
@@ -96,5 +97,5 @@ def drain(outbox: deque[Delta], into: list[Delta] | None = None) -> list[Delta]:
     """Empty an outbox that other threads may be filling, or emptying too."""
     taken = [] if into is None else into
     with suppress(IndexError):  # In one native call, so that no Ctrl-C finds a delta in neither.
-        taken.extend(iter(outbox.popleft, None))
+        taken.extend(map(deque.popleft, repeat(outbox)))
     return taken

@@ -8,6 +8,9 @@ from kvdecode.engine.task import Task, shifted_out
 from kvdecode.engine.waiting import Waiting
 from kvdecode.runtime import Limits, Row
 
+_MOST_PASSED = 64
+"""A step looks past so many calls whose prompts must wait, for one whose prompt need not."""
+
 
 class Scheduler:
     """Calls are served in order. Decoding always runs, and prompts share a budget of tokens.
@@ -144,14 +147,15 @@ class Scheduler:
 
     def _admit(self) -> None:
         pool, limits = self.pool, self.limits
-        backlog = [0, *(_unread(task) - 1 for task in self.running)]
+        backlog = [count for task in self.running if (count := _unread(task) - 1)]
         shares = self._shares()
-        while self.waiting:
-            task = self.waiting.next(shares)
-            longest = max(backlog)
-            overtaken = longest if 2 * _unread(task) <= longest else 0
-            if sum(backlog) - overtaken >= limits.step_tokens:
-                return
+        passed: set[object] = set()
+        while len(passed) < _MOST_PASSED and (task := self.waiting.next(shares, passed)):
+            ahead = (count for count in backlog if count < 2 * _unread(task))
+            # Prompts that are being read hold back a new one, unless it is far shorter.
+            if sum(ahead) >= limits.step_tokens:
+                passed.add(task.call)
+                continue
             if len(self.running) >= limits.max_batch and not self._make_way(task, shares):
                 return
             sequence = task.sequence
@@ -165,11 +169,17 @@ class Scheduler:
             awaits_prefix = any(
                 pool.will_provide(other.sequence, sequence, reusable) for other in self.running
             )
-            while awaits_prefix or not self.reserve(sequence, task.end):
-                if awaits_prefix or not self._make_way(task, shares):
-                    if sequence not in self.kept:
-                        pool.uncache(sequence)
+            fits = False
+            while not awaits_prefix and not (fits := self.reserve(sequence, task.end)):
+                if not self._make_way(task, shares):
+                    break
+            if not fits:
+                if sequence not in self.kept:
+                    pool.uncache(sequence)
+                if not awaits_prefix:
                     return
+                passed.add(task.call)
+                continue
             self.running.append(task)
             self.waiting.remove(task)
             shares[task.call] += 1

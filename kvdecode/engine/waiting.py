@@ -1,7 +1,7 @@
 """The tasks that wait for a place in the batch."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Container, Iterator
 
 from kvdecode.engine.task import Task
 
@@ -37,7 +37,12 @@ class Waiting:
         if not line:
             del self._lines[task.call]
 
-    def next(self, running: Mapping[object, int]) -> Task:
+    def next(self, running: Counter[object], passed: Container[object]) -> Task | None:
         """The first task of the call that has the fewest `running`, and of those the oldest."""
-        idle = next((call for call in self._lines if not running.get(call)), None)
-        return next(iter(self._lines[idle or min(self._lines, key=running.__getitem__)]))
+        best = None
+        for call in self._lines:
+            if call not in passed and (best is None or running[call] < running[best]):
+                best = call
+                if not running[call]:
+                    break
+        return None if best is None else next(iter(self._lines[best]))

@@ -7,7 +7,7 @@ from kvdecode.files.notes import recall, remember
 from kvdecode.files.reading import checked, open_text, read_json, read_text, refuse_lfs_pointer
 from kvdecode.files.source import Source
 from kvdecode.files.text_files import TEMPLATE_FOLDER, text_files_among, text_files_in
-from kvdecode.files.versions import Stamp, Watch, digest
+from kvdecode.files.versions import Stamp, Watch, digest, read_digest
 
 __all__ = [
     "TEMPLATE_FOLDER",
@@ -20,6 +20,7 @@ __all__ = [
     "digest",
     "locate",
     "open_text",
+    "read_digest",
     "read_json",
     "read_text",
     "recall",

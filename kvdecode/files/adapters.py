@@ -8,10 +8,14 @@ from kvdecode.errors import ModelError
 from kvdecode.files.source import Source
 
 _FILE = re.compile(
-    r"(^|/)(adapter_config\.json|adapter_model\.(safetensors|bin)|adapters\.safetensors"
-    r"|[^/]*\.onnx_adapter)$"
+    r"(^|/)(adapter_config\.json|[^/]*\.onnx_adapter|(?![^/]*merged)([^/]*[-_.])?(adapters?|lora)"
+    r"([-_.][^/]*)?\.(safetensors|bin|pt|pth|ckpt|npz))$",
+    re.IGNORECASE,
 )
-_TENSOR = re.compile(r"\.(lora_\w+|base_layer|modules_to_save|ia3_l)(\.|$)")
+_TENSOR = re.compile(
+    r"(^|[._])(loras?|adapters?|lokr|hada|ia3|[bh]?oft|vera|(prompt|prefix)_(encoder|embeddings)"
+    r"|base_layer|modules_to_save)([._]|$)"
+)
 _CURE = (
     "kvdecode cannot run adapters. Merge it into its base with peft's merge_and_unload(), and "
     "give the folder that save_pretrained then writes."
@@ -23,7 +27,8 @@ def refuse_adapter(source: Source) -> None:
     if source.folder is not None and source.graph is not None:
         names = [path.name for path in source.folder.glob("*")]
     else:
-        names = source.files()
+        linked = source.folder.glob("*/adapter_*") if source.folder else ()
+        names = [*source.files(), *(f"{path.parent.name}/{path.name}" for path in linked)]
     found = sorted(filter(_FILE.search, names), key=lambda name: "/" in name)
     if found and "/" not in found[0] and source.graph is None:
         raise ModelError(

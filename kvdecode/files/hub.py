@@ -172,11 +172,17 @@ class Repository(Source):
         try:
             return Path(hub_errors.retried(download, 0 if offline else _PATIENT[1]))
         except Exception as error:
-            raise (
+            failure = (
                 self._not_cached(name)
                 or hub_errors.refusal(error, self.name, revision, self._endpoint)
                 or hub_errors.failed_download(error, f"{name} of {self.name}", self._endpoint)
-            ) from error
+            )
+            if (noted := self._noted()) and noted.commit != self._listing().commit:
+                failure = ModelError(
+                    f"{failure} {self._revision} has moved since it last loaded. To run that "
+                    f"version from the cache, give revision {noted.commit} or set HF_HUB_OFFLINE=1."
+                )
+            raise failure from error
 
     def _text_files(self) -> list[str]:
         # A half-filled cache must not pass for a model that has no tokenizer.

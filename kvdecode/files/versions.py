@@ -49,33 +49,12 @@ class Watch:
         self._stamps = {file: stamp for file in files if (stamp := Stamp.of(file))}
 
     def check(self) -> None:
-        """For files that are read by name."""
         for file, before in self._stamps.items():
             if (now := Stamp.of(file)) is None or now[:-1] != before[:-1]:
                 raise ModelError(
                     f"{file} changed while it was being read. Load the model again once its "
                     "files are complete."
                 )
-
-    def overwritten(self) -> Path | None:
-        """For files that are mapped, which a deletion or a rename over them does not disturb."""
-        for file, before in self._stamps.items():
-            try:
-                status = file.stat()
-            except OSError:
-                continue
-            seen = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            if status.st_ino != before.inode or seen == (
-                before.size,
-                before.modified,
-                before.changed,
-            ):
-                continue
-            if (now := Stamp.of(file)) is not None and now.inode == before.inode:
-                if now[:-1] != before[:-1]:
-                    return file
-                self._stamps[file] = now
-        return None
 
 
 def digest(files: Sequence[Path]) -> str:
@@ -86,20 +65,20 @@ def digest(files: Sequence[Path]) -> str:
     stamps = [Stamp.of(file) for file in files]
     size = sum(stamp.size for stamp in stamps if stamp)
     if size <= _CHUNK:
-        return _read(files)
+        return read_digest(files)
     key = {"digest of": [str(file.absolute()) for file in files]}
     match recall(key):
         case {"stamps": known, "digest": str(found)} if known == [s and [*s] for s in stamps]:
             return found
     settled = all(s and abs(time.time() - s.changed / 1e9) > _CLOCK_TICK for s in stamps)
     with progress("Reading weights", None):
-        found = _read(files)
+        found = read_digest(files)
     if settled:
         remember(key, {"stamps": stamps, "digest": found}, str(files[0].absolute()))
     return found
 
 
-def _read(files: Sequence[Path]) -> str:
+def read_digest(files: Sequence[Path]) -> str:
     total = hashlib.sha256()
     for file in files:
         try:

@@ -25,6 +25,8 @@ class Manifest:
     precision: str
     fingerprint: str
     """Identifies the source checkpoint's values and config, wherever and however it is stored."""
+    digest: str
+    """Of the file of weights."""
     parameters: Annotated[int, msgspec.Meta(gt=0)]
     weight_bytes: int
     """The bytes of weights that one decoding step reads."""

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from kvdecode.files import read_digest
 from kvdecode.graphs.manifest import WEIGHTS_FILE, KvDtype, Manifest, graph_file
 from kvdecode.graphs.signature import Cache, Call, Input, Layout, Signature
 from kvdecode.models.modules import Linear
@@ -107,6 +108,7 @@ class GraphWriter:
             graphs=dict(graphs),
             precision=precision,
             fingerprint=self.weights.fingerprint(),
+            digest=read_digest([folder / WEIGHTS_FILE]),
             parameters=sum(sizes.values()) - (sizes[HEAD] if spec.tied else 0),
             weight_bytes=self.step_bytes,
             capturable=capturable,

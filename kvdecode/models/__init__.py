@@ -1,5 +1,6 @@
 """From `config.json` to a spec, and a table of where each tensor is stored."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,13 @@ from kvdecode.models.families.family import Location
 from kvdecode.models.spec import Spec
 
 _WRAPPERS = (
+    "CheckpointWrapper",
     "DataParallel",
     "DeepSpeedEngine",
     "DistributedDataParallel",
     "FullyShardedDataParallel",
     "OptimizedModule",
+    "PeftModel",
     "PeftModelForCausalLM",
 )
 """Classes that trainers put around a model, and then save as its own."""
@@ -32,7 +35,7 @@ def describe(values: Mapping[str, Any], where: str) -> Architecture:
     family = config.choice("model_type", FAMILIES)
     classes = config.get("architectures") or list(family.classes)
     if not isinstance(classes, list) or not any(
-        name in _WRAPPERS or str(name).removeprefix("FSDP") in family.classes for name in classes
+        re.sub("^(FSDP|DDP)+", "", str(name)) in (*_WRAPPERS, *family.classes) for name in classes
     ):
         config.unsupported(
             "architectures", f"Use a model that generates text: a {family.classes[0]}."

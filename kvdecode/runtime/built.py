@@ -24,5 +24,5 @@ def open_built(folder: Path, options: Options, device: Device | None = None) -> 
         return DenseRunner(signature, [session], options, identity)
     runner = PagedRunner(signature, session, options, identity, manifest.parameters)
     if device.gpu is None:
-        runner.mapped = MappedFiles([folder / WEIGHTS_FILE])
+        runner.mapped = MappedFiles([folder / WEIGHTS_FILE], manifest.digest)
     return runner

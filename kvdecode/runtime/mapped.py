@@ -1,33 +1,68 @@
 """Weights are mapped, not copied, so writing to their file changes a model that is loaded."""
 
-from collections.abc import Iterable
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from kvdecode import _core
 from kvdecode.errors import ModelError
-from kvdecode.files import Watch
+from kvdecode.files import read_digest
+
+_MOST_OPEN = 32
+"""An export can have a file for each tensor. Those beyond the largest are watched by name."""
 
 
 class MappedFiles:
-    """A `with` block that reads them raises a `ModelError` if one has been overwritten."""
+    """A `with` block that reads them raises a `ModelError` if they have lost their `digest`."""
 
-    def __init__(self, files: Iterable[Path] = ()) -> None:
-        self._files = [file.absolute() for file in files]
-        self._watch = Watch(self._files)
+    def __init__(self, files: Sequence[Path] = (), digest: str = "") -> None:
+        self._names, self._digest = [file.absolute() for file in files], digest
+        self._files = self._names.copy()
+        sizes = {place: file.stat().st_size for place, file in enumerate(files) if file.is_file()}
+        for place in sorted(sizes, key=sizes.__getitem__)[-_MOST_OPEN:]:
+            descriptor = os.open(files[place], os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            if (held := Path(f"/dev/fd/{descriptor}")).exists():  # It follows a file that is moved.
+                self._files[place] = held
+        self._seen = self._look()
         self._trap = _core.TruncationTrap(self._files)
         self._overwritten: Path | None = None
 
     def __enter__(self) -> None:
+        self._overwritten = self._overwritten or self._first_written()
         if self._overwritten is not None:
+            self._trap = _core.TruncationTrap([])  # Nothing reads the files any more.
             raise ModelError(
                 f"{self._overwritten} was overwritten while the model was using it. Load the "
                 "model again. To update one that is in use, write a new file and rename it."
             )
 
     def __exit__(self, *_exception: object) -> None:
-        self._overwritten = self._watch.overwritten() or (
-            self._files[0] if self._trap.fired else None
-        )
-        if self._overwritten is not None:
-            self._trap = _core.TruncationTrap([])  # Nothing reads the files any more.
         self.__enter__()
+
+    def _first_written(self) -> Path | None:
+        before, now = self._seen, self._look()
+        if now == before and not self._trap.fired:
+            return None
+        moved = [key[0] for key in now if key in before and _is_suspect(before[key], now[key])]
+        if self._trap.fired or (moved and read_digest(self._files) != self._digest):
+            return self._names[min(moved, default=0)]
+        self._seen = now
+        return None
+
+    def _look(self) -> dict[tuple[int, int], tuple[int, ...]]:
+        """By place and inode: when it was written, when it last changed at all, and its links."""
+        seen: dict[tuple[int, int], tuple[int, ...]] = {}
+        for place, file in enumerate(self._files):
+            with suppress(OSError):
+                status = file.stat()
+                seen[place, status.st_ino] = status.st_mtime_ns, status.st_ctime_ns, status.st_nlink
+        return seen
+
+
+def _is_suspect(before: tuple[int, ...], now: tuple[int, ...]) -> bool:
+    """A writer can set the first time back. A new link, or a deletion, explains the second."""
+    written, changed, links = (one != other for one, other in zip(before, now, strict=True))
+    return written or (changed and not links)

@@ -6,12 +6,15 @@ import secrets
 
 from starlette.requests import Request
 
-# Words in the names of headers and query parameters that say who calls, such as X-Api-Key and
-# X-Forwarded-User. One too many only costs hits in the cache, and one too few shows a prompt.
-_IDENTIFYING = re.compile(
-    r"(?!user-agent$|idempotency-key$)(.*[-_])?"
-    r"(auth\w*|(api)?key|token|jwt|secret|cert|user(name|id)?|email|identity|principal|tenant"
-    r"|org(anization)?|project|consumer|client[-_]id)([-_].*)?",
+# Any header or query parameter may say who calls, so all count but these, which are about the
+# message, its way or its trace. One too few here only costs hits in the cache.
+_IMPERSONAL = re.compile(
+    r"accept(-.*)?|content-.*|connection|keep-alive|te|transfer-encoding|expect|cache-control"
+    r"|pragma|priority|date|user-agent|referer|via|cdn-loop|sec-(fetch|ch)-.*|x-stainless-.*"
+    r"|(x-)?forwarded(-for|-port|-proto)?|x-real-(ip|port)|cf-(ray|connecting-ip|visitor)"
+    r"|(x-)?b3(-.*)?|baggage|x-datadog-.*|x-amz-cf-id|x-azure-ref|x-envoy-(attempt|expected)-.*"
+    r"|(.*-)?(trace(parent|state|-?id|-context)?|(request|correlation|call)-(id|start|timeout))"
+    r"|(x-)?idempotency-key",
     re.IGNORECASE,
 )
 # Cookies of load balancers and analytics, which change from one request to the next.
@@ -28,8 +31,9 @@ class Credentials:
         """The same for all requests that carry the same credentials, or none."""
         cookies = map(str.strip, ";".join(request.headers.getlist("cookie")).split(";"))
         found = [
+            request.scope.get("root_path"),
             sorted(cookie for cookie in cookies if cookie and not _PASSING.match(cookie)),
-            _identifying(request.headers.items()),
+            _identifying([field for field in request.headers.items() if field[0] != "cookie"]),
             _identifying(request.query_params.multi_items()),
         ]
         return hmac.digest(self._secret, ascii(found).encode(), "sha256")
@@ -42,5 +46,5 @@ def cache_scope(caller: bytes, salt: str | None) -> str:
 
 def _identifying(fields: list[tuple[str, str]]) -> list[tuple[str, str]]:
     """Repeats of a name keep their order, because a proxy may check only the first or the last."""
-    found = [field for field in fields if _IDENTIFYING.fullmatch(field[0][:100])]
+    found = [field for field in fields if not _IMPERSONAL.fullmatch(field[0][:100])]
     return sorted(found, key=lambda field: field[0])

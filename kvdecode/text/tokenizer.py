@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvdecode.errors import RequestError
+from kvdecode.forks import no_fork
 from kvdecode.text._stream import TextStream
 from kvdecode.text.token_bytes import Spelling
 from kvdecode.text.tokenizer_config import named_tokens, read_templates
@@ -32,12 +33,12 @@ class Tokenizer:
         self.eos_id = backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
 
     @classmethod
-    def load(cls, folders: Path | Sequence[Path]) -> "Tokenizer | None":
-        """The tokenizer that these folders have, nearest first, or None."""
+    def load(cls, folders: Path | Sequence[Path], model: Sequence[Path] = ()) -> "Tokenizer | None":
+        """The tokenizer that these folders have, nearest first. `model`'s have its config."""
         folder = find_tokenizer([folders] if isinstance(folders, Path) else folders)
         if folder is None:
             return None
-        backend, settings = read_tokenizer(folder)
+        backend, settings = read_tokenizer(folder, model)
         return cls(backend, named_tokens(settings), read_templates(folder, settings))
 
     def fits(self, vocab_size: int) -> bool:
@@ -79,7 +80,8 @@ class Tokenizer:
                 "as a string, or use an instruction-tuned model."
             )
         if self._chat is None:
-            from kvdecode.text.chat.encoder import ChatEncoder  # Importing jinja2 takes tens of ms.
+            with no_fork:  # Importing jinja2 takes tens of ms.
+                from kvdecode.text.chat.encoder import ChatEncoder
 
             self._chat = ChatEncoder(self.backend, self.named, self.templates)
         return self._chat.encode(messages, add_generation_prompt, tools, template_args, capacity)

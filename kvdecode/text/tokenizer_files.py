@@ -24,7 +24,7 @@ def find_tokenizer(folders: Sequence[Path]) -> Path | None:
     return None
 
 
-def read_tokenizer(folder: Path) -> tuple[TokenizerJson, dict[str, Any]]:
+def read_tokenizer(folder: Path, model: Sequence[Path]) -> tuple[TokenizerJson, dict[str, Any]]:
     """The tokenizer and its settings. Where files disagree, `tokenizer.json` is right."""
     settings, config = read_settings(folder), read_optional(folder / "config.json")
     if (path := folder / "tokenizer.json").is_file():
@@ -40,7 +40,8 @@ def read_tokenizer(folder: Path) -> tuple[TokenizerJson, dict[str, Any]]:
             warnings.warn(f"{conflicts[0]}{more}. tokenizer.json is followed.", stacklevel=2)
         return backend, settings
 
-    definition, settings = read_vocab_and_merges(folder, settings, config)
+    configs = (read_optional(each / "config.json") for each in (folder, *model))
+    definition, settings = read_vocab_and_merges(folder, settings, next(filter(None, configs), {}))
     with _blaming(f"{folder / 'vocab.json'} with merges.txt"):
         backend = TokenizerJson(json.dumps(definition))
         backend = with_added_tokens(backend, folder, settings, _refuse, None)

@@ -18,7 +18,8 @@ def interrupted(call, point):
     events = itertools.count()
 
     def profile(frame, event, _):
-        ours = frame.f_code.co_filename.startswith(PACKAGE)
+        made = frame.f_code.co_filename == "<string>"  # such as a dataclass's `__eq__`
+        ours = (frame.f_back if made else frame).f_code.co_filename.startswith(PACKAGE)
         if ours and event in ("call", "c_return") and next(events) == point:
             raise KeyboardInterrupt
 

@@ -48,6 +48,16 @@ def test_short_prompts_pass_a_long_one_without_starving_it(folder):
     assert long in ended[5:]
 
 
+@pytest.mark.parametrize("others", [[(480, 1)], [(480, 0)], [(200, 1), (200, 2), (90, 3)]], ids=str)
+def test_a_short_prompt_passes_any_long_ones(folder, others):
+    engine = small(folder, 64, step_tokens=40).engine
+    for length, seed in [(480, 0), *others]:
+        engine.submit(ids(length, seed), max_tokens=1)
+    engine.step()
+    short = engine.submit(ids(3, 9), max_tokens=1)
+    assert [delta.request_id for delta in engine.step()] == [short]
+
+
 @pytest.mark.parametrize(("pages", "max_batch"), [(64, 4), (6, 64)], ids=["places", "pages"])
 def test_a_call_with_many_tasks_makes_way_for_another(folder, pages, max_batch):
     llm = small(folder, pages, max_batch=max_batch)

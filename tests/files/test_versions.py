@@ -60,7 +60,7 @@ def test_a_digest_is_read_again_only_once_its_file_is_written(tmp_path, monkeypa
     monkeypatch.setattr(versions.time, "time", lambda: later)
     first = digest([path])
     with monkeypatch.context() as patch:
-        patch.setattr(versions, "_read", pytest.fail)
+        patch.setattr(versions, "read_digest", pytest.fail)
         assert digest([path]) == first
     before = path.stat().st_ctime_ns
     with path.open("r+b") as file:
@@ -175,8 +175,9 @@ def test_offline_after_another_client_moved_main(commits, saves, monkeypatch, wh
 def test_a_download_that_fails_leaves_the_last_commit_for_offline(commits, saves, monkeypatch):
     logits(REPO)
     commits.main, commits.faults = SECOND, [("model.safetensors", 403)] * 100
-    with pytest.raises(ModelError, match="403"):
+    with pytest.raises(ModelError, match=f"403.*give revision {FIRST}"):
         logits(REPO)
+    assert logits(REPO, revision=FIRST) == logits(saves[0])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert logits(REPO) == logits(saves[0])
 
@@ -210,7 +211,16 @@ def test_a_401_says_what_to_do(commits, monkeypatch, token, cure):
 
 
 @pytest.mark.parametrize(
-    "name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
+    "name",
+    [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "adapter_model.bin",
+        "adapter_0.pt",
+        "adapters.npz",
+        "pytorch_lora_weights.safetensors",
+        "adapter_model-00001-of-00002.safetensors",
+    ],
 )
 def test_an_adapter_is_refused_by_every_road(commits, saves, tmp_path, name):
     folder = shutil.copytree(saves[0], tmp_path / "model")
@@ -227,9 +237,10 @@ def test_an_adapter_is_refused_by_every_road(commits, saves, tmp_path, name):
         build(locate(folder), tmp_path / "out", "auto")
 
 
-def test_an_adapter_in_a_subfolder_is_mentioned(saves, tmp_path):
+@pytest.mark.parametrize("is_link", [False, True])
+def test_an_adapter_in_a_subfolder_is_mentioned(saves, tmp_path, is_link):
     folder = shutil.copytree(saves[0], tmp_path / "model")
-    (folder / "french").mkdir()
+    (folder / "french").symlink_to(tmp_path) if is_link else (folder / "french").mkdir()
     (folder / "french/adapter_config.json").write_text("{}")
     with pytest.warns(UserWarning, match="without the adapter french/"):
         logits(folder)

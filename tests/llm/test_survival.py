@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from checkpoints import add_tokenizer
 from test_process import command, output_of
 
 from kvdecode import LLM, ModelError
@@ -50,8 +51,12 @@ def mapped(request, llama, tmp_path, monkeypatch):
         "write(b'')",
         "write(b''); answer(); write(data)",
         "was = os.stat(path); write(data[::-1], 'r+b'); os.utime(path, ns=(0, was.st_mtime_ns))",
+        "s = os.stat(path); write(data[:5000]+b'?', 'r+b'); os.utime(path, ns=(0, s.st_mtime_ns))",
+        "os.rename(path, path := path + '.moved'); write(b'')",
+        "os.link(path, path + '2'); os.remove(path); path += '2'; write(data[::-1], 'r+b')",
+        "import faulthandler; faulthandler.enable(); write(b'')",
     ],
-    ids=["emptied", "refilled", "in place"],
+    ids=["emptied", "refilled", "in place", "one byte", "moved", "linked", "another handler"],
 )
 def test_overwritten_weights_are_an_error_from_then_on(mapped, change):
     code = f"{OPEN}\n{change}\nprint(answer(), answer())\nllm.close()"
@@ -62,6 +67,8 @@ def test_weights_may_be_linked_renamed_over_and_deleted(mapped):
     changes = """
 for change in [
     lambda: os.chmod(path, 0o600),
+    lambda: os.utime(path),
+    lambda: write(data),
     lambda: os.link(path, path + ".link"),
     lambda: (open(path + ".new", "w").close(), os.rename(path + ".new", path)),
     lambda: os.remove(path),
@@ -69,7 +76,7 @@ for change in [
     change()
     print(answer() == right)
 """
-    assert output_of(OPEN + changes, mapped) == ["True"] * 4
+    assert output_of(OPEN + changes, mapped) == ["True"] * 6
 
 
 def test_weights_emptied_again_and_again_during_loads_kill_nothing(tmp_path):
@@ -175,6 +182,30 @@ for _ in range(20):
     in_child(lambda: answer(llm) == right, lambda: context.token_ids is not None)
 """
     assert set(output_of(FORK + code, llama[0])) <= {"True", "forked"}
+
+
+@pytest.mark.parametrize(
+    ("module", "call"),
+    [
+        ("jinja2", "llm.tokenize([{'role': 'user', 'content': 'a'}])"),
+        ("llguidance", "llm.generate([5], regex='a')"),
+    ],
+)
+def test_a_fork_during_the_first_request_of_a_kind(llama, tmp_path, module, call):
+    add_tokenizer(folder := shutil.copytree(llama[0], tmp_path / "model"))
+    code = f"""
+importing = threading.Event()
+class Slow:
+    def find_spec(name, *_):
+        if name.startswith("{module}.") and not importing.is_set():
+            importing.set()
+            time.sleep(0.2)
+sys.meta_path.insert(0, Slow)
+threading.Thread(target=lambda llm=LLM(folder, threads=1): {call}).start()
+importing.wait()
+in_child(lambda: bool({call}))
+"""
+    assert output_of(FORK + code, folder) == ["True"]
 
 
 def hollow(llama, folder, **sizes):

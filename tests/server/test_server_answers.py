@@ -1,5 +1,7 @@
 """The server's process, through the official client. Transformers and the library are right."""
 
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,6 +12,10 @@ import transformers
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from servers import CHAT, COMPLETIONS, events, user
+from starlette.testclient import TestClient
+
+from kvdecode import LLM
+from kvdecode.server import create_app
 
 # That is what the client says of /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")
@@ -261,3 +267,19 @@ def test_metrics_count_a_request(server, complete):
     }
     assert {name: after[name] - before.get(name, 0) for name in expected} == expected
     assert (after["running"], after["waiting"], after["pages_used"]) == (0, 0, 0)
+
+
+def test_the_models_limit_and_biases_hold_unless_the_body_lifts_them(chatter, tmp_path):
+    folder = shutil.copytree(chatter, tmp_path / "model")
+    config = {"max_new_tokens": 5, "sequence_bias": [[[77], 100.0]]}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    with LLM(folder, threads=1) as llm:
+        client = TestClient(create_app(llm))
+
+        def text(**body):
+            return client.post(COMPLETIONS, json={"prompt": "a"} | body).json()["choices"][0][
+                "text"
+            ]
+
+        assert text() == llm.detokenize([77] * 5) != text(logit_bias={})
+        assert text(max_tokens=7) == llm.detokenize([77] * 7)

@@ -4,7 +4,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from servers import CHAT, COMPLETIONS, events, strict_json, user
+from starlette.applications import Starlette
 from starlette.requests import Request
+from starlette.routing import Mount
 from starlette.testclient import TestClient
 
 from kvdecode import LLM
@@ -31,7 +33,11 @@ CALLERS = [
     {"apikey": "ann"},
     {"X-Auth-Token": "ann"},
     {"X-Forwarded-User": "ann"},
+    {"X-AccessToken": "ann"},
+    {"X-SSL-Client-DN": "ann"},
+    {"X-Never-Heard-Of": "ann"},
     {"query": "?api_key=ann"},
+    {"query": "?sessionid=ann"},
 ]
 
 
@@ -59,7 +65,10 @@ def test_each_caller_hits_only_its_own_prompts(server, path, body):
 
 def test_what_changes_with_each_request_costs_no_hits(server):
     def ask(turn, cookies):
-        passing = dict.fromkeys(["Idempotency-Key", "X-Request-Id", "User-Agent"], str(turn))
+        names = "Idempotency-Key", "X-Request-Id", "User-Agent", "X-Stainless-Retry-Count"
+        passing = dict.fromkeys(
+            [*names, "X-Amzn-Trace-Id", "traceparent", "X-Forwarded-For"], str(turn)
+        )
         return cached(server, COMPLETIONS, {"prompt": f"5{SECRET}"}, Cookie=cookies, **passing)
 
     assert [ask(0, "a=1; b=2"), ask(1, "AWSALB=1; b=2; a=1")] == [0, 96]
@@ -74,6 +83,16 @@ def test_requests_share_nothing_with_the_host_program_or_its_other_apps(chatter)
         one, other = TestClient(create_app(llm)), TestClient(create_app(llm))
         llm.generate(SECRET, max_tokens=1)
         assert [ask(one), ask(other), ask(one)] == [0, 0, 96]
+
+
+def test_tenants_in_the_path_share_nothing(chatter):
+    def ask(tenant):
+        answer = client.post(f"/{tenant}{COMPLETIONS}", json={"prompt": SECRET, "max_tokens": 1})
+        return answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with LLM(chatter, threads=1) as llm:
+        client = TestClient(Starlette(routes=[Mount("/{tenant}", create_app(llm))]))
+        assert [ask("ann"), ask("bob"), ask("ann")] == [0, 0, 96]
 
 
 WORDS = st.text("a'\\, ]", max_size=3)

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import tokenizers
-from checkpoints import tiny_llama
+from checkpoints import tiny, tiny_llama
 from family_tokenizers import folder
 from text_models import folder as real_folder
 from transformers import AutoTokenizer
@@ -124,3 +124,10 @@ def test_a_model_takes_text_or_says_why_not(tmp_path):
         assert len(llm.generate([1], max_tokens=2, ignore_eos=True).token_ids) == 2
         with pytest.raises(RequestError, match=r"SentencePiece tokenizer\.model"):
             llm.generate("The cat")
+
+
+def test_two_files_from_elsewhere_take_their_class_from_the_model(tmp_path):
+    tiny("gpt2", tmp_path / "model", vocab_size=400)
+    write(tmp_path, folder("granite"))
+    with LLM(tmp_path / "model", tokenizer=tmp_path, threads=1) as llm:
+        assert llm.detokenize(llm.tokenize("The cat")) == "The cat"

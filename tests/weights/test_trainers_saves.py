@@ -60,7 +60,7 @@ def test_the_names_that_torch_gives(llama, tmp_path):
     assert np.array_equal(logits(folder), logits(llama[0]))
 
 
-@pytest.mark.parametrize("name", ["FSDPLlamaForCausalLM", "OptimizedModule"])
+@pytest.mark.parametrize("name", ["FSDPLlamaForCausalLM", "OptimizedModule", "FSDPOptimizedModule"])
 def test_a_wrappers_class(llama, tmp_path, name):
     folder = resaved(llama[0], tmp_path / "model", lambda name: [name], architectures=[name])
     assert np.array_equal(logits(folder), logits(llama[0]))
@@ -78,6 +78,8 @@ def test_a_wrapped_classifier_is_still_refused(llama, tmp_path):
         (lambda name: [f"policy.{name}", f"reference.{name}"], r"both policy\..* and reference\."),
         (lambda name: [name, f"module.{name}"], "more than one model"),
         (lambda name: [name, name.replace("q_proj", "q_proj.lora_A.default")], "adapter.*lora_A"),
+        (lambda name: [name, name.replace("q_proj", "q_proj.lokr_w1")], "adapter.*lokr_w1"),
+        (lambda name: [name, f"prompt_encoder.{len(name)}"], "adapter.*prompt_encoder"),
         (lambda name: [name.replace("q_proj", "q_proj.base_layer")], "adapter.*base_layer"),
         (lambda name: [name.replace(".", "/")], "no tensor model.embed_tokens.*first is .*/"),
     ],

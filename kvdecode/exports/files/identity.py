@@ -8,7 +8,7 @@ from kvdecode.exports.files.export import Export
 from kvdecode.files import Origin, Stamp, Watch, digest, recall, refuse_lfs_pointer, remember
 from kvdecode.runtime import library
 
-_FORMAT = 5
+_FORMAT = 6
 """Raise it when the probes or the repairs change. Older findings and rewrites are then not used."""
 
 

@@ -253,7 +253,8 @@ def _add_shift(
         longer = each.node.input[each.operand] = f"kvdecode/longer/{number}"
         owner = next(g for g in graphs_in(model.graph) if any(n is each.node for n in g.node))
         place = next(i for i, node in enumerate(owner.node) if node is each.node)
-        owner.node.insert(place, helper.make_node("Add", operands, [longer]))
+        op = "Sub" if each.node.op_type == "Slice" else "Add"  # A longer run's tail starts sooner.
+        owner.node.insert(place, helper.make_node(op, operands, [longer]))
 
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
     renamed = {i.name: f"kvdecode/{i.name}" for i in call.inputs if i.role == "positions"}

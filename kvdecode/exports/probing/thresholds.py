@@ -146,6 +146,9 @@ def _result(node: onnx.NodeProto, operands: dict[int, _Value]) -> _Value:
         return replace(first, dtype=operands[1].dtype)
     if all(value.kind == "constant" for value in operands.values()):
         return first if op in (*CARRIERS, "ConstantOfShape") else _Value(kind="constant")
+    if op in MEASURES and any(each.node.op_type == "Slice" for each in first.pending):
+        found = frozenset((each, first.numbers) for each in first.pending)
+        return replace(first, whole=True, dtype=TensorProto.INT64, found=found)
     if op in MEASURES:
         hazards: set[Hazard] = {"measures the cache"} if first.kind == "content" else set()
         hazards |= {"sums the batch"} if op == "Size" else set()
@@ -162,16 +165,27 @@ def _result(node: onnx.NodeProto, operands: dict[int, _Value]) -> _Value:
 
 
 def _computed(node: onnx.NodeProto, first: _Value, operands: dict[int, _Value]) -> _Value:
-    op = node.op_type
+    op, is_given = node.op_type, first.kind != "constant"
     varying = {i: v for i, v in operands.items() if v.kind not in ("constant", "filler")}
     if any(value.kind == "content" for value in varying.values()):
         return _Value(kind="content")
     if op in ("Range", "CumSum"):
         return _Value(kind="length", dtype=first.dtype or operands[1].dtype)
-    if op.startswith(("Reduce", "ArgM")) or (first.kind != "constant" and _picks(op, operands)):
+    if op.startswith(("Reduce", "ArgM", "TopK")) or (is_given and _picks(op, operands)):
         return _reduced(node, first, operands)
     if not varying:
         return replace(first, kind="filler", literal=first.literal if len(operands) < 2 else None)
+    second = operands.get(1, first)
+    counts = 0 in varying and first.dtype not in _FLOATS
+    is_tail = op == "Slice" and counts and max(second.literal or [0]) > _FEW
+    if is_tail or (
+        op == "Gather" and not is_given and second.kind == "length" and not second.whole
+    ):
+        # Whether a tail is empty, or a table's greatest entry for the positions, can be a switch.
+        numbers = frozenset(_numbers(second if is_tail else first))
+        hazards: frozenset[Hazard] = frozenset(["sums the batch"])
+        pending = frozenset([Threshold(node, 1, second.dtype, (op, 1, *sorted(numbers)), hazards)])
+        return _Value(kind="other", dtype=first.dtype, pending=pending, numbers=numbers, bent=True)
     if op in CARRIERS and 0 in varying:
         return first
     if op == "Slice" or ("Gather" in op and not all(v.whole for v in varying.values())):

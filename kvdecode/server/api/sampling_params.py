@@ -20,10 +20,11 @@ def params_of(
     check_size("bad_words", body.bad_words)
     fields = {name: value for name in _NAMES if (value := getattr(body, name)) is not None}
     fields |= _constraint(body)
-    fields["max_tokens"] = _max_tokens(body)
+    fields["max_tokens"] = _max_tokens(body, config)
     fields["top_p"] = 1e-9 if body.top_p == 0 else body.top_p
     fields["cache_salt"] = cache_scope(caller, body.cache_salt)
-    fields["logit_bias"] = {int(id_): bias for id_, bias in (body.logit_bias or {}).items()} or None
+    if body.logit_bias is not None:
+        fields["logit_bias"] = {int(id_): bias for id_, bias in body.logit_bias.items()}
     if (body.n or 1) > 1 and body.temperature is None:  # Greedy choices would all be the same.
         fields["temperature"] = config.sampling.get("temperature", 1.0)
     return SamplingParams(**fields, **more)
@@ -55,10 +56,12 @@ def _schema_of_format(body: Sampled) -> dict[str, Any] | None:
     return {"type": "object"} if wanted.type == "json_object" else None
 
 
-def _max_tokens(body: Sampled) -> int | None:
-    if body.max_completion_tokens is None:
-        return body.max_tokens
+def _max_tokens(body: Sampled, config: GenerationConfig) -> int | None:
     older = body.max_tokens if "max_tokens" in body.model_fields_set else None
+    if body.max_completion_tokens is None:
+        if older is None and body.max_tokens and config.max_new_tokens:  # the protocol's default
+            return min(body.max_tokens, config.max_new_tokens)
+        return body.max_tokens
     if older not in (None, body.max_completion_tokens):
         message = "max_tokens and max_completion_tokens differ. Give only one."
         raise ApiError(400, message, param="max_tokens")

@@ -34,7 +34,8 @@ class Budget:
         self._limit, self._next_look = sys.maxsize, float("inf")
         given = self.size_of(variables)
         self._limit = (4 << 20) + 8 * given
-        self._seconds = min(0.5 + 2e-6 * given + 3e-4 * len(variables.get("messages", ())), 20)
+        count = len(variables.get("messages", ()))  # Some scan them all again for each one.
+        self._seconds = min(0.5 + 2e-6 * given + 3e-4 * count + 5e-5 * count**2, 120)
         self._halves = 2
         self._start_half()
 

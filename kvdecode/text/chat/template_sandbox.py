@@ -174,9 +174,9 @@ def _metered(
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         current = budget.get()
-        if not is_shallow:
-            args = (*args[:first], *map(_measured_whole, args[first:]))
-            kwargs = {key: _measured_whole(value) for key, value in kwargs.items()}
+        unread = first + is_shallow
+        args = (*args[:unread], *map(_measured_whole, args[unread:]))
+        kwargs = {key: _measured_whole(value) for key, value in kwargs.items()}
         if cost is not None:
             current.allow(cost(*args[first:], **kwargs))
         result = function(*args, **kwargs)

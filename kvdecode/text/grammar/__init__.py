@@ -6,6 +6,7 @@ llguidance does the matching. It is optional, and is imported by the first reque
 from typing import TYPE_CHECKING
 
 from kvdecode.errors import RequestError
+from kvdecode.forks import no_fork
 from kvdecode.text import Tokenizer
 from kvdecode.text.grammar.calling import Calling
 from kvdecode.text.grammar.guide import Guide
@@ -19,7 +20,8 @@ __all__ = ["Calling", "GrammarSource", "Guide", "open_compiler", "source_of"]
 
 def open_compiler(tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> "Compiler":
     try:
-        from kvdecode.text.grammar.compiler import Compiler
+        with no_fork:
+            from kvdecode.text.grammar.compiler import Compiler
     except ModuleNotFoundError as error:
         if error.name != "llguidance":
             raise

@@ -1,6 +1,5 @@
 """From a grammar's source to a guide at its start."""
 
-import os
 import re
 import threading
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from functools import lru_cache, partial
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from kvdecode.errors import RequestError
+from kvdecode.forks import no_fork
 from kvdecode.text import Tokenizer
 from kvdecode.text.grammar.guide import Guide
 from kvdecode.text.grammar.lark import GrammarSource
@@ -19,13 +19,6 @@ from kvdecode.text.grammar.vocabulary import Vocabulary
 # would end the process. Each level takes a colon or a bracket, so those are counted.
 _MOST_MARKS = 20_000
 _STACK_BYTES = 256 << 20
-_stack_size_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):  # A child must inherit neither the lock nor the size.
-    os.register_at_fork(
-        before=_stack_size_lock.acquire,
-        after_in_parent=_stack_size_lock.release,
-        after_in_child=_stack_size_lock.release,
-    )
 
 
 class Compiler:
@@ -83,7 +76,7 @@ def _on_deep_stack(work: Callable[[], Guide]) -> Guide:
         except BaseException as error:
             outcome.set_exception(error)
 
-    with _stack_size_lock:
+    with no_fork:  # The size is the whole process's.
         usual = threading.stack_size(_STACK_BYTES)
         try:
             threading.Thread(target=run, name="kvdecode-grammar", daemon=True).start()

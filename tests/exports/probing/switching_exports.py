@@ -17,6 +17,8 @@ LENGTHS = {
     "last position": "last = ReduceMax<keepdims=0>(position_ids) n = Add(last, one)",
     "final position": """final = Slice(position_ids, minus1, far, a1)
         last = ReduceMax<keepdims=0>(final) n = Add(last, one)""",
+    "top position": """top, which = TopK(position_ids, a1)
+        last = ReduceMax<keepdims=0>(top) n = Add(last, one)""",
     "mask width": "size = Shape(attention_mask) n = Gather(size, one)",
     "mask sum": "sums = ReduceSum(attention_mask, a1) n = ReduceMax<keepdims=0>(sums)",
     "whole mask's sum": "n = ReduceSum<keepdims=0>(attention_mask)",
@@ -48,6 +50,12 @@ SWITCHES = {
     "any position": """far_on = GreaterOrEqual(position_ids, bound) flags = Cast<to=1>(far_on)
         share = ReduceMax<keepdims=0>(flags) """
     + _MIX,
+    "table of positions": """flags = Gather(sides, position_ids)
+        side = ReduceMax<keepdims=0>(flags) freq = Gather(both, side)""",
+    "tail's size": """tail = Slice(attention_mask, bounds, far, a1) count = Size(tail)
+        is_long = GreaterOrEqual(count, one) freq = Where(is_long, long, short)""",
+    "tail's sum": """tail = Slice(attention_mask, bounds, far, a1) count = ReduceSum(tail)
+        is_long = GreaterOrEqual(count, one) freq = Where(is_long, long, short)""",
     "scale alone": """is_long = Greater(n, bound) scale = Where(is_long, three_f, one_f)
         freq = Identity(short)""",
     "dynamic": f"most = Max(n, bound) wide = Cast<to=1>(most) {_NTK} freq = Identity(ntk)",
@@ -154,6 +162,7 @@ def _values(bound):
     floats |= {"zero_f": 0, "one_f": 1, "three_f": 3, "four_f": 4}
     whole = {"one": 1, "two": 2, "three": 3, "bound": bound, "later": bound + 60}
     whole |= {"a1": [1], "a12": [1, 2], "a13": [1, 3], "minus1": [-1], "far": [2**62]}
+    whole |= {"bounds": [bound], "sides": (np.arange(4 * bound) >= bound).astype(np.int64)}
     return whole | {name: np.array(values, np.float32) for name, values in floats.items()}
 
 

@@ -59,7 +59,19 @@ def assert_held(folder, whole, length=SHORT):
 
 @pytest.mark.parametrize(
     "switch",
-    ["reversed", "if", "clip", "scaled", "computed bound", "table", "any position", "scale alone"],
+    [
+        "reversed",
+        "if",
+        "clip",
+        "scaled",
+        "computed bound",
+        "table",
+        "any position",
+        "scale alone",
+        "table of positions",
+        "tail's size",
+        "tail's sum",
+    ],
 )
 def test_a_switch_in_any_form(tmp_path, switch):
     assert_followed(tmp_path, write(tmp_path, switch))
@@ -69,6 +81,7 @@ def test_a_switch_in_any_form(tmp_path, switch):
     "length",
     [
         "final position",
+        "top position",
         "mask width",
         "mask sum",
         "whole mask's sum",

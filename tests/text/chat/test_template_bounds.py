@@ -58,6 +58,10 @@ LARGE = [
     *(TREES + f"{{{{ {use} }}}}" for use in ("{x: 1}", "{}[x]", "x | tojson", "[x].index(y)")),
     *(TREES + f"{{{{ {use} }}}}" for use in ("raise_exception(x)", "{}.keys() - [x]", "'%s' % ns")),
     *(
+        TREES + f"{{{{ [1] | {use} | list }}}}"
+        for use in ("map(x)", "select(x)", "map(attribute=x)")
+    ),
+    *(
         BIG + f"{{% set s = {expression} %}}"
         for expression in [
             *("'a' * 10**12", "10**12 * [1]", "9 ** 9999999999", "('f' * 99999) | int(0, 16)"),
@@ -153,6 +157,14 @@ def test_a_runaway_is_run_once(tmp_path, clock):
     with pytest.raises(RequestError, match="was stopped"):
         tokenizer.encode_chat([{"role": "user", "content": [{"type": "text", "text": "a"}]}])
     assert 500 < next(clock) < 600
+
+
+def test_a_template_may_scan_all_messages_for_each(monkeypatch):
+    readings = count()  # Each takes 5 microseconds, as a turn of a loop does on a slow machine.
+    for name in ("monotonic", "thread_time"):
+        monkeypatch.setattr(template_budget, name, lambda: next(readings) * 5e-6)
+    source = "{% for m in messages %}{% for other in messages %}{% endfor %}.{% endfor %}"
+    assert render(source, {"messages": USER * 600}) == "." * 600
 
 
 def test_one_long_pause_is_not_a_runaway(monkeypatch):
