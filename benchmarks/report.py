@@ -1,5 +1,6 @@
-"""The saved results of `compare`, as a Markdown table and as a plot."""
+"""The saved results of `compare`, as Markdown tables and as a plot."""
 
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,20 +19,29 @@ def ratio(ours: list[float], theirs: list[float]) -> str:
 
 
 def table(results: dict[str, Any]) -> str:
+    """One table for each question."""
     rows = _rows(results)
     versions = {e: got["version"] for row in rows.values() for e, got in row["engines"].items()}
     engines = [engine for engine in _LABELS if engine in versions]
-    lines = [["Work", "Share of bandwidth", *map(_LABELS.get, engines)]]
-    lines.append(["---"] * len(lines[0]))
-    for title, row in rows.items():
-        lines.append([title, _share(row), *(_cell(row["engines"], engine) for engine in engines)])
-    return "\n".join(
+    peers, labels = engines[1:], [_LABELS[engine] for engine in engines]
+    speeds, worst = [["Work", "Tokens/s", "Bandwidth", *labels[1:]]], [["Work", *labels[1:]]]
+    divergences = {"": ["Precision", *labels]}
+    for name, work in WORK.items():
+        if row := results["rows"].get(name):
+            got = row["engines"]
+            rate = f"{median(got['ours']['rates']):,.0f}"
+            speeds.append([work.title, rate, _share(row), *(_lead(got, p, median) for p in peers)])
+            worst.append([work.title, *(_lead(got, peer, min) for peer in peers)])
+            cells = (_divergence(got[engine]) if engine in got else "-" for engine in engines)
+            divergences.setdefault(work.precision, [f"`{work.precision}`", *cells])
+    return "\n\n".join(
         [
-            f"{_setup(results)}. Each cell has the median tokens/s, the KL divergence from fp32,",
-            "and kvdecode's speed over that peer's: the median and the range of the rounds.",
-            "",
-            *(f"| {' | '.join(line)} |" for line in lines),
-            "",
+            f"{_setup(results)}. kvdecode's speed over each peer's, in the median round:",
+            _markdown(speeds),
+            "In the worst round:",
+            _markdown(worst),
+            "The KL divergence from fp32:",
+            _markdown([*divergences.values()]),
             f"Versions: ONNX Runtime {results['onnxruntime']}, "
             + ", ".join(f"{_LABELS[engine]} {versions[engine]}" for engine in engines)
             + ".\n",
@@ -74,19 +84,24 @@ def _share(row: dict[str, Any]) -> str:
         return "-"
     pairs = zip(row["engines"]["ours"]["rates"], bandwidths, strict=True)
     share = median(rate * row["token_bytes"] / most for rate, most in pairs)
-    return f"{share:.0%} of {median(bandwidths) / 1e9:.0f} GB/s"
+    return f"{share:.0%}"
+
+
+def _divergence(got: dict[str, Any]) -> str:
+    return "< 1e-5" if got["kl"] < 1e-5 else f"{got['kl']:.2g}"
 
 
 def _speed(got: dict[str, Any]) -> str:
-    divergence = "< 1e-5" if got["kl"] < 1e-5 else f"{got['kl']:.2g}"
-    return f"{median(got['rates']):.0f}, KL {divergence}"
+    return f"{median(got['rates']):.0f}, KL {_divergence(got)}"
 
 
-def _cell(engines: dict[str, Any], engine: str) -> str:
-    if engine not in engines:
+def _lead(engines: dict[str, Any], peer: str, choose: Callable[[list[float]], float]) -> str:
+    if peer not in engines:
         return "-"
-    if engine == "ours":
-        return _speed(engines[engine])
-    return (
-        f"{_speed(engines[engine])}<br>{ratio(engines['ours']['rates'], engines[engine]['rates'])}"
-    )
+    pairs = zip(engines["ours"]["rates"], engines[peer]["rates"], strict=True)
+    return f"{choose([ours / theirs for ours, theirs in pairs]):.2f}x"
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    lines = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
