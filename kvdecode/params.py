@@ -19,23 +19,6 @@ LogitsProcessor: TypeAlias = Callable[[list[int], "NDArray[np.float32]"], object
 
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
-_COUNTS = (
-    "max_tokens",
-    "min_tokens",
-    "top_k",
-    "no_repeat_ngram_size",
-    "logprobs",
-    "prompt_logprobs",
-)
-_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "temperature": ("a finite number of 0 or more", lambda x: 0 <= x < 1e30),
-    "top_p": ("above 0 and at most 1", lambda x: 0 < x <= 1),
-    "min_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
-    "repetition_penalty": ("a finite number above 0", lambda x: 1e-30 < x < 1e30),
-    "presence_penalty": ("a finite number", lambda x: abs(x) < 1e30),
-    "frequency_penalty": ("a finite number", lambda x: abs(x) < 1e30),
-}
-
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
@@ -84,35 +67,15 @@ class SamplingParams:
         if self.json_schema is not None:
             object.__setattr__(self, "json_schema", read_schema(self.json_schema, "json_schema"))
 
-        for name in _COUNTS:
-            self._check(name, "a whole number of 0 or more", lambda x: is_whole(x) and x >= 0)
-        for name, (meaning, holds) in _RANGES.items():
-            self._check(name, meaning, _is_real)
-            self._check(name, meaning, holds)
-        self._check("seed", "a whole number", is_whole)
-        self._check("logit_bias", "a mapping from token ids to numbers or -inf", _is_bias)
-        for name in ("bad_words", "stop"):
-            self._check(name, "a string or a list of them, none empty", _is_texts)
-        self._check("stop_token_ids", "a list of token ids", _is_ids)
-        for name in ("ignore_eos", "skip_special_tokens"):
-            self._check(name, "True or False", lambda x: isinstance(x, bool))
-        self._check("logits_processor", "callable", callable)
-        self._check("overflow", "'stop' or 'shift'", lambda x: x in ("stop", "shift"))
-        self._check("regex", "a string", lambda x: isinstance(x, str))
-        self._check("choices", "a list of one or more strings", _is_choices)
-        self._check("grammar", "a string", lambda x: isinstance(x, str))
-        self._check("cache_salt", "a string that is not empty", _is_salt)
+        for name, (meaning, holds) in _VALID.items():
+            if (value := getattr(self, name)) is not None and not holds(value):
+                raise RequestError(f"{name} must be {meaning}, not {value!r:.80}.")
         if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise RequestError(f"{' and '.join(given)} cannot be combined. Give only one.")
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})."
             )
-
-    def _check(self, name: str, meaning: str, holds: Callable[[Any], bool]) -> None:
-        value = getattr(self, name)
-        if value is not None and not holds(value):
-            raise RequestError(f"{name} must be {meaning}, not {value!r:.80}.")
 
 
 def combine(params: SamplingParams | None, keywords: Mapping[str, Any]) -> SamplingParams:
@@ -136,11 +99,6 @@ def is_whole(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _is_salt(value: object) -> bool:
-    """An empty one is more likely a name that went missing than a wish to share."""
-    return isinstance(value, str) and bool(value)
-
-
 def _is_real(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
@@ -157,12 +115,34 @@ def _is_texts(texts: object) -> bool:
     return all(isinstance(string, str) and string for string in strings)
 
 
-def _is_ids(ids: object) -> bool:
-    return isinstance(ids, tuple) and all(map(is_whole, ids))
-
-
 def _is_choices(choices: object) -> bool:
     return isinstance(choices, tuple) and bool(choices) and all(isinstance(x, str) for x in choices)
+
+
+_COUNT = "a whole number of 0 or more", lambda x: is_whole(x) and x >= 0
+_FINITE = "a finite number", lambda x: _is_real(x) and abs(x) < 1e30
+_FLAG = "True or False", lambda x: isinstance(x, bool)
+_VALID: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "no_repeat_ngram_size"), _COUNT),
+    **dict.fromkeys(("logprobs", "prompt_logprobs"), _COUNT),
+    "temperature": ("a finite number of 0 or more", lambda x: _is_real(x) and 0 <= x < 1e30),
+    "top_p": ("above 0 and at most 1", lambda x: _is_real(x) and 0 < x <= 1),
+    "min_p": ("from 0 to 1", lambda x: _is_real(x) and 0 <= x <= 1),
+    "repetition_penalty": ("a finite number above 0", lambda x: _is_real(x) and 1e-30 < x < 1e30),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), _FINITE),
+    "seed": ("a whole number", is_whole),
+    "logit_bias": ("a mapping from token ids to numbers or -inf", _is_bias),
+    **dict.fromkeys(("bad_words", "stop"), ("a string or a list of them, none empty", _is_texts)),
+    "stop_token_ids": ("a list of token ids", lambda x: type(x) is tuple and all(map(is_whole, x))),
+    **dict.fromkeys(("ignore_eos", "skip_special_tokens"), _FLAG),
+    "logits_processor": ("callable", callable),
+    "overflow": ("'stop' or 'shift'", lambda x: x in ("stop", "shift")),
+    **dict.fromkeys(("regex", "grammar"), ("a string", lambda x: isinstance(x, str))),
+    "choices": ("a list of one or more strings", _is_choices),
+    # An empty one is more likely a name that went missing than a wish to share.
+    "cache_salt": ("a string that is not empty", lambda x: isinstance(x, str) and x != ""),
+}
+"""What each field must be, unless it is None."""
 
 
 def read_schema(schema: object, name: str) -> dict[str, Any]:
