@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 from kvdecode import runtime
 from kvdecode.engine.pages import PagePool, TokenSequence
 from kvdecode.engine.scheduler import Scheduler
-from kvdecode.engine.speculation import Speculator
+from kvdecode.engine.speculation import Draft, Speculator
 from kvdecode.engine.step_lock import StepLock
 from kvdecode.engine.task import Task
 from kvdecode.engine.waiting import Waiting
@@ -126,7 +126,7 @@ class Loop:
             pages_used=self.pool.used,
             pages_cached=self.pool.idle,
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(self._arrivals),
+            waiting=scheduler.waiting.count + len(self._arrivals),
             steps=self._steps,
             computed_tokens=self._computed,
             cached_tokens=scheduler.cached_tokens,
@@ -166,17 +166,8 @@ class Loop:
             else:  # One request's error is never another's: find out whose it is.
                 for task, row in zip(tasks, rows, strict=True):
                     self._run([task], [row])
-            return
-        self._steps += 1
-
-        first = 0
-        try:
-            for task, row, token in zip(tasks, rows, tokens, strict=True):
-                self._record(task, row, token, first)
-                first += row.results
-        except BaseException:
-            self._recover()
-            raise
+        else:
+            self._record_step(tasks, rows, tokens, {})
 
     def _speculate(self, speculator: Speculator, tasks: list[Task], rows: list[Row]) -> bool:
         """Run the rows with drafts. False if they have yet to run, without."""
@@ -199,20 +190,24 @@ class Loop:
         if runtime.UNSOUND in tokens:  # Perhaps at a position that is never reached.
             speculator.rest()
             return False
-        self._steps += 1
+        self._record_step(tasks, rows, tokens, drafts)
+        return True
 
+    def _record_step(
+        self, tasks: list[Task], rows: list[Row], tokens: list[int], drafts: dict[Task, Draft]
+    ) -> None:
+        self._steps += 1
         first = 0
         try:
             for task, row, token in zip(tasks, rows, tokens, strict=True):
-                if (draft := drafts.get(task)) and draft.tokens:
-                    speculator.review(draft, self._check(task, row, first))
+                if self.speculator and (draft := drafts.get(task)) and draft.tokens:
+                    self.speculator.review(draft, self._check(task, row, first))
                 else:
                     self._record(task, row, token, first)
                 first += row.results
         except BaseException:
             self._recover()
             raise
-        return True
 
     def _check(self, task: Task, row: Row, first: int) -> int:
         """Record each result as a step of its own, while its draw is the token fed after it.

@@ -48,7 +48,7 @@ class Scheduler:
 
     def schedule(self) -> tuple[list[Task], list[Row]]:
         self._grow_running()
-        if self.waiting:
+        if self.waiting.count:
             self._admit()
 
         tasks: list[Task] = []

@@ -11,10 +11,7 @@ class Waiting:
 
     def __init__(self) -> None:
         self._lines: OrderedDict[object, OrderedDict[Task, None]] = OrderedDict()
-        self._count = 0
-
-    def __len__(self) -> int:
-        return self._count
+        self.count = 0
 
     def __iter__(self) -> Iterator[Task]:
         return (task for line in self._lines.values() for task in line)
@@ -24,7 +21,7 @@ class Waiting:
 
     def add(self, task: Task, *, first: bool = False) -> None:
         line = self._lines.setdefault(task.call, OrderedDict())
-        self._count += task not in line
+        self.count += task not in line
         line[task] = None
         if first:
             line.move_to_end(task, last=False)
@@ -33,7 +30,7 @@ class Waiting:
     def remove(self, task: Task) -> None:
         line = self._lines[task.call]
         del line[task]
-        self._count -= 1
+        self.count -= 1
         if not line:
             del self._lines[task.call]
 
