@@ -65,20 +65,10 @@ class StepLock:
             raise
 
     def take_if_free(self, work: Callable[[], object]) -> None:
-        me = threading.get_ident()
+        """Do `work` alone, unless a turn is under way or is about to begin. It never waits."""
         # At exit, a daemon thread may have been stopped while it held the lock.
-        if self._holder is not None or self.is_lost or sys.is_finalizing():
-            return
-        try:
-            with self._lock:
-                if self._holder is not None:
-                    return
-                self._holder = me
-            work()
-            self._leave(me)
-        except BaseException:
-            self._leave(me)
-            raise
+        if self._holder is None and not (self.is_lost or sys.is_finalizing()):
+            self.take_unless(lambda: self._holder is not None or self._queue, work)
 
     def identify(self) -> int:
         """The calling thread, which must not be inside a turn: it would wait for itself."""
