@@ -60,9 +60,6 @@ class DraftModel:
         """A new request starts from the record of those before it."""
         return Shadow(_Tally(3 * self._tally.chance, 3), TokenSequence([], task.sequence.namespace))
 
-    def earn(self) -> None:
-        self._credit += _ALLOWANCE
-
     def offer(self, task: Generation, shadow: Shadow, most: int, share: float) -> Offer:
         """`share` is what a token costs in this batch, if it costs 1 alone."""
         if shadow.failed:
@@ -75,6 +72,7 @@ class DraftModel:
 
     def draft(self, orders: list[tuple[Generation, Shadow, int]]) -> list[list[int]]:
         """Up to so many tokens for each request. One with much to read first takes some steps."""
+        self._credit += _ALLOWANCE
         lengths: dict[Shadow, int] = {}
         samplers: dict[Shadow, Sampler] = {}
         for task, shadow, count in orders:
@@ -120,25 +118,24 @@ class DraftModel:
             draws = end == length
             rows[shadow] = sequence.row(end, int(draws), sampler if draws else None)
 
+        try:
+            tokens = self.runner.step([*rows.values()]) if rows else []
+        except (KVDecodeError, MemoryError, IndexError):  # the last: a bias beyond its vocabulary
+            for shadow in rows:
+                self._give_up(shadow)
+            return {}
         drew = {}
-        for (shadow, row), token in zip(rows.items(), self._run([*rows.values()]), strict=True):
-            fed, results = row.tokens, row.results
-            if token is None or (results and not 0 <= token < self._vocab_size):
+        for (shadow, row), token in zip(rows.items(), tokens, strict=True):
+            if row.results and not 0 <= token < self._vocab_size:
                 self._give_up(shadow)
                 continue
-            self.pool.advance(shadow.sequence, len(fed))
-            shadow.spent += self.price * (1 + (len(fed) - 1) * FULL_ROW)
-            if results:
+            self.pool.advance(shadow.sequence, len(row.tokens))
+            shadow.spent += self.price * (1 + (len(row.tokens) - 1) * FULL_ROW)
+            if row.results:
                 shadow.sequence.tokens.append(token)
                 drew[shadow] = samplers[shadow]
                 drew[shadow].accept(token)
         return drew
-
-    def _run(self, rows: list[Row]) -> list[int] | list[None]:
-        try:
-            return self.runner.step(rows) if rows else []
-        except (KVDecodeError, MemoryError, IndexError):  # the last: a bias beyond its vocabulary
-            return [None] * len(rows)
 
     def _give_up(self, shadow: Shadow) -> None:
         shadow.failed = True

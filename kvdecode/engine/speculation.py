@@ -5,7 +5,6 @@ equal the draw has only saved it a step.
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from kvdecode.engine.draft_lengths import Offer, draft_lengths, step_cost
 from kvdecode.engine.draft_model import DraftModel, Shadow
@@ -32,9 +31,6 @@ class Draft:
     """If it came from the draft model."""
 
 
-_Key: TypeAlias = tuple[int, int]
-
-
 class Speculator:
     """Lookup costs nothing, so it also stands in for a draft model wherever it is as good."""
 
@@ -45,7 +41,7 @@ class Speculator:
         self._limits = target.limits
         self._mixes_rows = target.name == "paged"
         """Other runners take a row of several tokens out of the batch, and run it alone."""
-        self._requests: dict[_Key, _Request] = {}
+        self._requests: dict[tuple[int, int], _Request] = {}
         self._resting = 0
         self._torn = False
         """An interrupt may have left the books half written."""
@@ -127,7 +123,6 @@ class Speculator:
             elif count and isinstance(source, Shadow):
                 orders.append((task, source, count))
         if model is not None:
-            model.earn()
             for (task, shadow, _), tokens in zip(orders, model.draft(orders), strict=True):
                 if tokens:
                     drafts[task] = Draft(tokens, shadow)
