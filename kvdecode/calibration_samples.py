@@ -3,12 +3,12 @@
 import hashlib
 import json
 import os
-from collections import deque
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from kvdecode import runtime
-from kvdecode.engine import calls
+from kvdecode.engine.engine import Engine
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.prompts import Prompts
 from kvdecode.errors import RequestError
@@ -16,7 +16,6 @@ from kvdecode.files import locate, open_text
 from kvdecode.loading import load
 from kvdecode.params import SamplingParams
 from kvdecode.progress import progress
-from kvdecode.results import Delta
 from kvdecode.text import GenerationConfig
 from kvdecode.weights import Calibration
 
@@ -48,7 +47,7 @@ def calibration_for(
         with closing(Loop(runner, prefix_cache=False, speculator=None)) as loop:
             length = min(TOKENS, runner.limits.max_length)
             bare = GenerationConfig(loaded.config.bos_id, loaded.config.eos_ids)
-            prompts = Prompts(loaded.tokenizer, bare, runner.vocab_size, length)
+            prompts = Prompts(replace(loaded, config=bare), length)
             given = _windows(prompts, text) if text else []
             return given + _sampled(loop, prompts, SEQUENCES - sum(map(len, given)) // length)
 
@@ -94,17 +93,13 @@ def _sampled(loop: Loop, prompts: Prompts, count: int) -> list[list[int]]:
     if prompts.max_length == 1:
         return [[first] for first in firsts]
     params = SamplingParams(max_tokens=prompts.max_length - 1, temperature=1, ignore_eos=True)
-    outbox: deque[Delta] = deque()
-    tasks = [
-        calls.request(prompts, [first], params, {"seed": seed}, outbox, streaming=True)
-        for seed, first in enumerate(firsts)
-    ]
-    with (
-        closing(calls.deltas(loop, tasks, outbox)) as deltas,
-        progress("Sampling text", count * (prompts.max_length - 1)) as advance,
-    ):
-        sequences = {task.id: [first] for task, first in zip(tasks, firsts, strict=True)}
-        for delta in deltas:
-            sequences[delta.request_id] += delta.token_ids
-            advance(len(delta.token_ids))
+    engine = Engine(loop, prompts)
+    sequences = {engine.submit([first], params, seed=i): [first] for i, first in enumerate(firsts)}
+    with progress("Sampling text", count * (prompts.max_length - 1)) as advance:
+        while engine.pending:
+            for delta in engine.step():
+                if delta.completion is not None and delta.completion.error is not None:
+                    raise delta.completion.error
+                sequences[delta.request_id] += delta.token_ids
+                advance(len(delta.token_ids))
     return list(sequences.values())

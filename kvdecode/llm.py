@@ -22,7 +22,7 @@ from kvdecode.engine.engine import Engine
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import Namespace, TokenSequence
 from kvdecode.engine.prompts import Prompts
-from kvdecode.engine.task import Logits
+from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
 from kvdecode.loading import load
 from kvdecode.params import Message, Prompt, SamplingParams
@@ -88,14 +88,7 @@ class LLM:
                 "slow. Export it with its past (optimum's task text-generation-with-past).",
                 stacklevel=2,
             )
-        self._prompts = Prompts(
-            loaded.tokenizer,
-            loaded.config,
-            runner.vocab_size,
-            runner.limits.max_length,
-            takes_ids=runner.hidden_size is None,
-            why_limited=loaded.why_limited,
-        )
+        self._prompts = Prompts(loaded, runner.limits.max_length)
         speculator = None
         if speculate is not None:
             beside = replace(options, device=runner.device, max_length=None, kv_dtype="auto")
@@ -154,10 +147,7 @@ class LLM:
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits after each of the prompt's tokens, as [tokens, vocabulary]."""
-        ids = self._whole(prompt)
-        rows = np.empty((len(ids), self._prompts.vocab_size), np.float32)
-        calls.read(self._loop, TokenSequence(ids), 0, len(ids), rows.__setitem__)
-        return rows
+        return calls.logits(self._loop, TokenSequence(self._whole(prompt)), 0)
 
     def score(self, prompt: Prompt) -> NDArray[np.float32]:
         """The log-probability of each of the prompt's tokens after the first."""
@@ -168,7 +158,7 @@ class LLM:
             scores[position], _ = runtime.logprobs(logits, ids[position + 1], 0)
 
         if len(scores):
-            calls.read(self._loop, TokenSequence(ids), 0, len(scores), take)
+            calls.read(self._loop, [Forward(TokenSequence(ids), 0, len(scores), take)])
         return scores
 
     def context(self, *, cache_salt: str | None = None) -> Context:

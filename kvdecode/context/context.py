@@ -22,6 +22,7 @@ from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import Namespace, TokenSequence
 from kvdecode.engine.prompts import Prompts, is_chat
+from kvdecode.engine.task import Forward
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.forks import on_fork, refuse_forked
 from kvdecode.params import Message, Prompt, SamplingParams, combine, is_whole
@@ -131,19 +132,11 @@ class Context:
 
         Each row counts as one token, whose id is -1.
         """
-        runner, tokens = self._loop.runner, self._sequence.tokens
-        start = len(tokens)
-        rows = as_embeddings(array, runner.hidden_size)
+        start = len(self._sequence.tokens)
+        rows = as_embeddings(array, self._loop.runner.hidden_size)
         self._prompts.check_length(start + len(rows))
-        self._become(tokens + rows)
-        output = np.empty((len(rows), runner.vocab_size), np.float32)
-
-        def take(position: int, row: NDArray[np.float32]) -> None:
-            output[position - start] = row
-
-        if rows:
-            calls.read(self._loop, self._sequence, start, len(tokens), take)
-        return output
+        self._become(self._sequence.tokens + rows)
+        return calls.logits(self._loop, self._sequence, start)
 
     @_all_or_nothing
     def logits(self) -> NDArray[np.float32]:
@@ -151,10 +144,7 @@ class Context:
         sequence = self._sequence
         if not sequence.tokens:
             sequence = TokenSequence(self._prompts.started([]))
-        end = len(sequence.tokens)
-        rows: list[NDArray[np.float32]] = []
-        calls.read(self._loop, sequence, end - 1, end, lambda _, row: rows.append(row.copy()))
-        return rows[0]
+        return calls.logits(self._loop, sequence, len(sequence.tokens) - 1).ravel()
 
     @_all_or_nothing
     def generate(self, /, params: SamplingParams | None = None, **settings: Any) -> Completion:
@@ -247,7 +237,7 @@ class Context:
         """Compute all but the last token, which goes with the next call that wants its logits."""
         end = len(self._sequence.tokens) - 1
         if self._sequence.cached < end:
-            calls.read(self._loop, self._sequence, end, end)
+            calls.read(self._loop, [Forward(self._sequence, end, end)])
 
     def _begin_reply(self, params: SamplingParams, streaming: bool) -> _Reply:
         self._prompts.check_takes_ids()

@@ -1,10 +1,12 @@
 """The blocking calls that `LLM` and `Context` share, as tasks for the loop."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import suppress
 from itertools import repeat
 from typing import Any, cast
+
+import numpy as np
 
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
@@ -41,20 +43,23 @@ def request(
     return Generation(prompts, sequence, params, outbox, streaming=streaming, calling=calling)
 
 
-def read(
-    loop: Loop,
-    sequence: TokenSequence,
-    wanted: int,
-    end: int,
-    take: Callable[[int, Logits], None] | None = None,
-) -> None:
-    read_all(loop, [Forward(sequence, wanted, end, take)])
-
-
-def read_all(loop: Loop, tasks: list[Forward]) -> None:
+def read(loop: Loop, tasks: list[Forward]) -> None:
     loop.complete(tasks)
     if any(task.finish_reason == "cancelled" for task in tasks):
         raise RequestError(CANCELLED)
+
+
+def logits(loop: Loop, sequence: TokenSequence, start: int) -> Logits:
+    """Those after each of the sequence's tokens from `start` on, as [tokens, vocabulary]."""
+    end = len(sequence.tokens)
+    rows = np.empty((end - start, loop.runner.vocab_size), np.float32)
+
+    def take(position: int, row: Logits) -> None:
+        rows[position - start] = row
+
+    if start < end:
+        read(loop, [Forward(sequence, start, end, take)])
+    return rows
 
 
 def generate(loop: Loop, task: Generation) -> Completion:

@@ -14,6 +14,7 @@ from kvdecode.engine.task import Logits, Task, shifted_out
 from kvdecode.errors import NumericsError, RequestError
 from kvdecode.params import SamplingParams
 from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
+from kvdecode.text import TextStream
 from kvdecode.text.grammar import Calling, Guide, source_of
 
 _ids = itertools.count(1)
@@ -79,6 +80,7 @@ class Generation(Task):
         self._counted = 0
         """How many of the new tokens are from steps that count."""
         self._guide: Guide | None = None
+        self._text: TextStream | None = None
         self._start()
         self._submitted = time.perf_counter()
         self._first_token: float | None = None
@@ -207,7 +209,8 @@ class Generation(Task):
         self._guide = self._grammar and self._grammar.copy(self._ending.stop_ids)
         # The text must be what the grammar matched, whatever state the prompt leaves a decoder in.
         before = self._prompt if self._guide is None else prompts.tokenizer.encode("a")
-        self._text = prompts.text_stream(before, self._ending.stop, self._shown)
+        if prompts.has_text or self._ending.stop:
+            self._text = prompts.tokenizer.stream(before, self._ending.stop, self._shown)
         self._sampler = self._new_sampler(self._guide)
         self.sampler = self._sampler if params.logits_processor is None else None
 

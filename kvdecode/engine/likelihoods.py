@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from kvdecode import runtime
-from kvdecode.engine.calls import read_all
+from kvdecode.engine.calls import read
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.task import Forward, Logits
@@ -96,8 +96,8 @@ def _answer(loop: Loop, wave: list[_Question]) -> None:
 
     longer = [(q, choice) for q in wave for choice in q.choices if len(choice.tokens) > 1]
     try:
-        read_all(loop, loop.edit(lambda: [read_context(question) for question in wave]))
-        read_all(loop, loop.edit(lambda: [read_choice(*pair) for pair in longer]))
+        read(loop, loop.edit(lambda: [read_context(question) for question in wave]))
+        read(loop, loop.edit(lambda: [read_choice(*pair) for pair in longer]))
     finally:
         for sequence in kept:
             loop.release(sequence)

@@ -8,8 +8,9 @@ import numpy as np
 
 from kvdecode.engine.bans import Bans
 from kvdecode.errors import ContextOverflowError, RequestError
+from kvdecode.loading import Loaded
 from kvdecode.params import Message, Prompt, is_whole
-from kvdecode.text import GenerationConfig, TextStream, Tokenizer
+from kvdecode.text import Tokenizer
 from kvdecode.text.grammar import open_compiler
 
 if TYPE_CHECKING:
@@ -21,24 +22,15 @@ def is_chat(prompt: object) -> bool:
 
 
 class Prompts:
-    def __init__(
-        self,
-        tokenizer: Tokenizer | None,
-        config: GenerationConfig,
-        vocab_size: int,
-        max_length: int,
-        *,
-        takes_ids: bool = True,
-        why_limited: str = "",
-    ) -> None:
-        self._takes_ids, self._why_limited = takes_ids, why_limited
-        self._tokenizer = tokenizer
-        self.has_text = tokenizer is not None
-        self.config = config = config.within(vocab_size)
-        self.vocab_size = vocab_size
+    def __init__(self, loaded: Loaded, max_length: int) -> None:
+        self._takes_ids, self._why_limited = loaded.runner.hidden_size is None, loaded.why_limited
+        self._tokenizer = loaded.tokenizer
+        self.has_text = loaded.tokenizer is not None
+        self.vocab_size = vocab_size = loaded.runner.vocab_size
+        self.config = config = loaded.config.within(vocab_size)
         self.max_length = max_length
         self.eos_ids = frozenset(token for token in config.eos_ids if 0 <= token < vocab_size)
-        self.bans = Bans(config, tokenizer)
+        self.bans = Bans(config, loaded.tokenizer)
         self._grammars: Compiler | None = None
         if config.unfollowed:
             warnings.warn(
@@ -144,10 +136,3 @@ class Prompts:
                 f"{self.max_length}. Shorten it, or raise max_length or kv_memory if the model "
                 f"allows more. {self._why_limited}".rstrip()
             )
-
-    def text_stream(
-        self, ids: list[int], stop: Sequence[str], shown: frozenset[int]
-    ) -> TextStream | None:
-        if self._tokenizer is None and not stop:
-            return None
-        return self.tokenizer.stream(ids, stop, shown)
