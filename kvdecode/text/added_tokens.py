@@ -5,8 +5,7 @@ but cannot move one, or change the spaces that it takes.
 """
 
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,51 +17,39 @@ _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 """The order in which transformers numbers the named tokens that no file gives an id."""
 
 
-@dataclass(frozen=True)
-class _Listed:
-    path: Path
-    id: int
-    text: str
-    flags: dict[str, bool]
-
-
 def with_added_tokens(
-    backend: TokenizerJson,
-    folder: Path,
-    settings: dict[str, Any],
-    on_conflict: Callable[[str], None],
-    model_size: int | None,
-) -> TokenizerJson:
-    """Most models have none, and are not loaded twice. `on_conflict` hears of those left out.
+    backend: TokenizerJson, folder: Path, settings: dict[str, Any], model_size: int | None
+) -> tuple[TokenizerJson, list[str]]:
+    """The tokenizer, and a note on each token left out. Most add none, and are not loaded twice.
 
     An id of `model_size` or more in `added_tokens.json` is a leftover, which no model has read.
     """
     specials = _special_tokens(backend, settings)
     ids: dict[str, int] = {}
     texts: dict[int, str] = {}
-    flags = dict(backend.added)
-    for token in _listed_tokens(folder, settings, specials, model_size):
-        known_id = ids.get(token.text, backend.token_to_id(token.text))
-        known_text = texts.get(token.id, backend.id_to_token(token.id))
-        if known_id == token.id or (known_id is None and known_text is None):
-            ids[token.text], texts[token.id] = token.id, token.text
-            flags.setdefault(token.text, token.flags)
-            if token.flags["special"]:
-                specials.setdefault(token.text, token.flags)
+    flags, conflicts = dict(backend.added), []
+    for path, listed_id, text, own in _listed_tokens(folder, settings, specials, model_size):
+        known_id = ids.get(text, backend.token_to_id(text))
+        known_text = texts.get(listed_id, backend.id_to_token(listed_id))
+        if known_id == listed_id or (known_id is None and known_text is None):
+            ids[text], texts[listed_id] = listed_id, text
+            flags.setdefault(text, own)
+            if own["special"]:
+                specials.setdefault(text, own)
         else:
             other = f"that is {known_text!r}" if known_id is None else f"it has {known_id}"
-            on_conflict(f"{token.path} gives {token.text!r} the id {token.id}, but {other}")
+            conflicts.append(f"{path} gives {text!r} the id {listed_id}, but {other}")
     for text, own in specials.items():
         flags[text] = flags.get(text, own) | {"special": True}
     if flags == backend.added:
-        return backend
+        return backend, conflicts
 
     next_id = max(backend.vocab_size, max(texts, default=-1) + 1)
     for text in flags:
         if (token_id := ids.get(text, backend.token_to_id(text))) is None:
             token_id, next_id = next_id, next_id + 1
         ids[text] = token_id
-    return _rebuilt(backend, ids, flags, folder)
+    return _rebuilt(backend, ids, flags, folder), conflicts
 
 
 def _rebuilt(
@@ -105,7 +92,8 @@ def _listed_tokens(
     settings: dict[str, Any],
     specials: dict[str, dict[str, bool]],
     model_size: int | None,
-) -> Iterator[_Listed]:
+) -> Iterator[tuple[Path, int, str, dict[str, bool]]]:
+    """The file, id, text and flags of each."""
     path = folder / "tokenizer_config.json"
     if not isinstance(decoder := settings.get("added_tokens_decoder") or {}, dict):
         raise _malformed(path, decoder)
@@ -113,14 +101,14 @@ def _listed_tokens(
         token_id = int(key) if key.isdecimal() and len(key) < 10 else None
         if token_id is None or not (isinstance(token, dict) and (text := token_text(token))):
             raise _malformed(path, {key: token})
-        yield _Listed(path, token_id, text, _flags(token, bool(token.get("special"))))
+        yield path, token_id, text, _flags(token, bool(token.get("special")))
 
     path = folder / "added_tokens.json"
     for text, token_id in read_optional(path).items():
         if not (text and type(token_id) is int and 0 <= token_id < 10**9):
             raise _malformed(path, {text: token_id})
         if model_size is None or token_id < model_size:
-            yield _Listed(path, token_id, text, specials.get(text) or _flags(text, False))
+            yield path, token_id, text, specials.get(text) or _flags(text, False)
 
 
 def _flags(token: object, special: bool) -> dict[str, bool]:

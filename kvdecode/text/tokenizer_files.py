@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from kvdecode.errors import ModelError
 from kvdecode.files import read_text
@@ -28,13 +28,10 @@ def read_tokenizer(folder: Path, model: Sequence[Path]) -> tuple[TokenizerJson, 
     """The tokenizer and its settings. Where files disagree, `tokenizer.json` is right."""
     settings, config = read_settings(folder), read_optional(folder / "config.json")
     if (path := folder / "tokenizer.json").is_file():
-        size = config.get("vocab_size")
-        conflicts: list[str] = []
+        size = config["vocab_size"] if type(config.get("vocab_size")) is int else None
         with _blaming(str(path)):
             backend = TokenizerJson(read_text(path))
-            backend = with_added_tokens(
-                backend, folder, settings, conflicts.append, size if type(size) is int else None
-            )
+            backend, conflicts = with_added_tokens(backend, folder, settings, size)
         if conflicts:
             more = f" ({len(conflicts) - 1} more differ)" if conflicts[1:] else ""
             warnings.warn(f"{conflicts[0]}{more}. tokenizer.json is followed.", stacklevel=2)
@@ -44,24 +41,24 @@ def read_tokenizer(folder: Path, model: Sequence[Path]) -> tuple[TokenizerJson, 
     definition, settings = read_vocab_and_merges(folder, settings, next(filter(None, configs), {}))
     with _blaming(f"{folder / 'vocab.json'} with merges.txt"):
         backend = TokenizerJson(json.dumps(definition))
-        backend = with_added_tokens(backend, folder, settings, _refuse, None)
+        backend, conflicts = with_added_tokens(backend, folder, settings, None)
+        if conflicts:
+            raise ModelError(f"{conflicts[0]}. Correct it, or download the model again.")
         if processor := post_processor(backend, settings):
             definition = backend.definition() | {"post_processor": processor}
             backend = TokenizerJson(json.dumps(definition))
     return backend, settings
 
 
-def _refuse(conflict: str) -> NoReturn:
-    raise ModelError(f"{conflict}. Correct it, or download the model again.")
-
-
 @contextmanager
 def _blaming(files: str) -> Iterator[None]:
+    """The library raises plain `Exception`, and some damaged files make its Rust code panic."""
     try:
         yield
-    except ModelError:
-        raise
-    except Exception as error:  # The library raises plain `Exception`.
+    except BaseException as error:
+        is_fault = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+        if isinstance(error, ModelError) or not is_fault:
+            raise
         raise ModelError(
             f"{files} is not a usable tokenizer: {error}. Download the model again, "
             "or name another source with tokenizer=."

@@ -1,8 +1,7 @@
 """A `tokenizer.json`, run by the `tokenizers` library, with guards on what it is given."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import tokenizers
@@ -15,21 +14,9 @@ ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LONG_TEXT = 4096
 
 
-@contextmanager
-def _panics_as_errors() -> Iterator[None]:
-    """Some damaged files make the Rust code panic, which `except Exception` would miss."""
-    try:
-        yield
-    except BaseException as error:
-        if type(error).__name__ == "PanicException":
-            raise ValueError(str(error)) from None
-        raise
-
-
 class TokenizerJson:
     """It never changes, so threads can share it."""
 
-    @_panics_as_errors()
     def __init__(self, source: str) -> None:
         self._source = source.encode()
         inner: Any = tokenizers.Tokenizer.from_str(source)
