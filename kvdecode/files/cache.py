@@ -58,16 +58,9 @@ def cached(
     root = entry.parent
     if _is_whole(entry):
         return entry
-
-    def fill(folder: Path) -> None:
-        try:
-            make(folder)
-        finally:  # A file that is being saved explains any other error, too.
-            origin.watch.check()
-
     record = {"key": key, "kind": kind, "version": origin.version, "branch": origin.branch}
     try:
-        _build(entry, {**record, **notes.provenance(origin.model)}, fill)
+        _build(entry, {**record, **notes.provenance(origin.model)}, make, origin.watch)
     except OSError as error:
         if _is_elsewhere(error, root):
             raise
@@ -135,7 +128,9 @@ def _measure(path: Path) -> list[int]:
     return [size, zlib.crc32(path.read_bytes())] if is_checked else [size]
 
 
-def _build(entry: Path, record: dict[str, object], make: Callable[[Path], None]) -> None:
+def _build(
+    entry: Path, record: dict[str, object], make: Callable[[Path], None], watch: Watch
+) -> None:
     from filelock import FileLock
 
     entry.parent.mkdir(parents=True, exist_ok=True)
@@ -145,7 +140,10 @@ def _build(entry: Path, record: dict[str, object], make: Callable[[Path], None])
         remove_leftovers(entry.parent, _ENTRIES_AND_NOTES)
         discard_folder(entry)
         with atomic_folder(entry) as folder:
-            make(folder)
+            try:
+                make(folder)
+            finally:  # A file that is being saved explains any other error, too.
+                watch.check()
             paths = filter(Path.is_file, sorted(folder.rglob("*")))
             files = {path.relative_to(folder).as_posix(): _measure(path) for path in paths}
             (folder / _RECORD).write_text(json.dumps(record | {"files": files}, indent=2))

@@ -56,7 +56,12 @@ class Folder(Source):
         return any(name.lower().endswith(".onnx") for name in self.files())
 
     def files(self) -> list[str]:
-        return list_files(self.folder)
+        """Hidden folders, such as .git, are skipped."""
+        found: list[str] = []
+        for folder, subfolders, names in os.walk(self.folder):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+            found += (Path(folder, name).relative_to(self.folder).as_posix() for name in names)
+        return sorted(found)
 
     def fetch(self, names: Iterable[str]) -> Path:
         for name in names:
@@ -65,12 +70,3 @@ class Folder(Source):
 
     def text_folder(self) -> Path:
         return self.folder
-
-
-def list_files(root: Path) -> list[str]:
-    """The sorted relative names of the files under `root`, skipping hidden folders like .git."""
-    found: list[str] = []
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        found += (Path(folder, name).relative_to(root).as_posix() for name in names)
-    return sorted(found)

@@ -11,7 +11,6 @@ from tokenizers import Tokenizer, models
 
 from kvdecode import LLM, RequestError
 from kvdecode.files import locate
-from kvdecode.files.folder import list_files
 from kvdecode.weights import build
 
 TOOL_USE = "additional_chat_templates/tool_use.jinja"
@@ -29,7 +28,7 @@ def folder(llama, tmp_path, monkeypatch):
 
 
 def serve(server, folder):
-    server.commits[FIRST] = {name: (folder / name).read_bytes() for name in list_files(folder)}
+    server.commits[FIRST] = {name: (folder / name).read_bytes() for name in locate(folder).files()}
 
 
 def rendered(model, **options):
