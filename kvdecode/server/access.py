@@ -52,7 +52,6 @@ class Access:
                 401,
                 "The API key is missing or wrong. Send it as Authorization: Bearer KEY.",
                 code="invalid_api_key",
-                headers={"WWW-Authenticate": "Bearer"},
             )
 
     def _check_host(self, scope: Scope, headers: Headers) -> None:

@@ -14,6 +14,11 @@ from kvdecode.server.json_output import json_response
 
 _log = logging.getLogger("kvdecode.server")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 
 class ApiError(Exception):
@@ -30,7 +35,7 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.code = code
-        self.headers = headers
+        self.headers = headers or _HEADERS.get(status)
 
     def body(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "server_error"

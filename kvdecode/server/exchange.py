@@ -126,7 +126,7 @@ class Client:
                 f"The body stopped for {SENDER_PATIENCE:g} s, or came at under {LEAST_RATE} bytes "
                 "a second. Send it faster, and check its Content-Length."
             )
-        return ApiError(408, message, code="request_timeout", headers={"Connection": "close"})
+        return ApiError(408, message, code="request_timeout")
 
 
 class Exchange(Response):

@@ -49,9 +49,4 @@ class Admission:
     def _require(self, places: int, free: int) -> None:
         if places > free:
             self._on_refusal()
-            raise ApiError(
-                429,
-                "The queue is full. Try again shortly.",
-                code="queue_full",
-                headers={"Retry-After": "1"},
-            )
+            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")

@@ -45,7 +45,6 @@ class Claim:
             "this one held the most, or kept it waiting. Try again shortly, ask for less at once, "
             "or raise --max-memory.",
             code="memory_full",
-            headers={"Retry-After": "1"},
         )
 
 
