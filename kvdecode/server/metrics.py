@@ -1,6 +1,7 @@
 """/metrics. Each app has a registry of its own, so that a process can hold several."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -32,31 +33,17 @@ _COUNTERS = {
 class Metrics(Collector):
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
-        self.registry = registry = CollectorRegistry()
-        registry.register(self)
-        self.refused = Counter(
-            "kvdecode_refused_requests",
-            "Requests that met a full queue or full memory.",
-            registry=registry,
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        count = partial(Counter, namespace="kvdecode", registry=self.registry)
+        times = partial(Histogram, namespace="kvdecode", registry=self.registry, buckets=_SECONDS)
+        self.refused = count("refused_requests", "Requests that met a full queue or full memory.")
+        self._prompt_tokens = count("prompt_tokens", "Prompt tokens of ended sequences.")
+        self._ended = count("sequences", "Sequences that ended.", ["finish_reason"])
+        self._first_token = times(
+            "time_to_first_token_seconds", "From submission to a sequence's first token."
         )
-        self._prompt_tokens = Counter(
-            "kvdecode_prompt_tokens", "Prompt tokens of ended sequences.", registry=registry
-        )
-        self._ended = Counter(
-            "kvdecode_sequences", "Sequences that ended.", ["finish_reason"], registry=registry
-        )
-        self._first_token = Histogram(
-            "kvdecode_time_to_first_token_seconds",
-            "From submission to a sequence's first token.",
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self._duration = Histogram(
-            "kvdecode_sequence_seconds",
-            "From submission to a sequence's end.",
-            buckets=_SECONDS,
-            registry=registry,
-        )
+        self._duration = times("sequence_seconds", "From submission to a sequence's end.")
 
     def record(self, completion: Completion) -> None:
         self._ended.labels(completion.finish_reason).inc()
