@@ -31,15 +31,15 @@ class _ChatChoice:
         chunks = []
         if not self._started:
             self._started = True
-            chunks.append(self._chunk({"role": "assistant", "content": ""}))
+            chunks.append(self._choice("delta", {"role": "assistant", "content": ""}))
         text, calls = self._split(delta)
         change: dict[str, Any] = {"content": text} if text else {}
         if calls:
             change["tool_calls"] = [{"index": index} | call for index, call in calls.items()]
         if change or delta.logprobs:
-            chunks.append(self._chunk(change, self._logprobs(delta)))
+            chunks.append(self._choice("delta", change, self._logprobs(delta)))
         if delta.finish_reason is not None:
-            chunks.append(self._chunk({}, None, self._reason(delta)))
+            chunks.append(self._choice("delta", {}, None, self._reason(delta)))
         return chunks
 
     def whole(self, delta: Delta) -> dict[str, Any]:
@@ -47,17 +47,12 @@ class _ChatChoice:
         message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
         if calls:
             message |= {"content": text or None, "tool_calls": list(calls.values())}
-        return {
-            "index": self._index,
-            "message": message,
-            "logprobs": self._logprobs(delta),
-            "finish_reason": self._reason(delta),
-        }
+        return self._choice("message", message, self._logprobs(delta), self._reason(delta))
 
-    def _chunk(
-        self, change: dict[str, Any], scores: object = None, reason: str | None = None
+    def _choice(
+        self, key: str, message: dict[str, Any], scores: object = None, reason: str | None = None
     ) -> dict[str, Any]:
-        return {"index": self._index, "delta": change, "logprobs": scores, "finish_reason": reason}
+        return {"index": self._index, key: message, "logprobs": scores, "finish_reason": reason}
 
     def _split(self, delta: Delta) -> tuple[str, dict[int, dict[str, Any]]]:
         """What a delta adds to the content, and to each call."""

@@ -1,5 +1,6 @@
 """/v1/completions."""
 
+from dataclasses import dataclass
 from typing import Any, cast
 
 from kvdecode.engine.generation import Generation
@@ -15,43 +16,32 @@ from kvdecode.server.errors import ApiError
 _KIND = Kind("cmpl", "text_completion", "text_completion")
 
 
+@dataclass
 class _TextChoice:
-    def __init__(
-        self,
-        index: int,
-        task: Generation,
-        echo: str | None,
-        columns: Columns | None,
-        has_text: bool,
-    ) -> None:
-        self.task = task
-        self._index = index
-        self._echo = echo
-        self._first_token = task.sequence.tokens[0]
-        self._columns = columns
-        self._has_text = has_text
+    index: int
+    task: Generation
+    echo: str | None
+    """The prompt's text, until it has been sent."""
+    columns: Columns | None
+    has_text: bool
 
     def chunks(self, delta: Delta) -> list[dict[str, Any]]:
         chunk = self.whole(delta)
-        empty = self._has_text and not (chunk["text"] or chunk["logprobs"] or delta.finish_reason)
+        empty = self.has_text and not (chunk["text"] or chunk["logprobs"] or delta.finish_reason)
         return [] if empty else [chunk]
 
     def whole(self, delta: Delta) -> dict[str, Any]:
-        echo, self._echo = self._echo, None
-        logprobs = None
-        if self._columns is not None:
-            if echo is not None:
-                scores = cast(Completion, delta.completion).prompt_logprobs or []
-                self._columns.add_prompt(echo, self._first_token, scores)
-            self._columns.add(delta.logprobs or [])
-            logprobs = self._columns.take()
+        echo, self.echo = self.echo, None
+        if self.columns and echo is not None:
+            scores = cast(Completion, delta.completion).prompt_logprobs or []
+            self.columns.add_prompt(echo, self.task.sequence.tokens[0], scores)
         choice = {
-            "index": self._index,
+            "index": self.index,
             "text": echo + delta.text if echo else delta.text,
-            "logprobs": logprobs,
+            "logprobs": self.columns and self.columns.take(delta.logprobs or []),
             "finish_reason": delta.finish_reason,
         }
-        return choice if self._has_text else choice | {"token_ids": delta.token_ids}
+        return choice if self.has_text else choice | {"token_ids": delta.token_ids}
 
 
 def create_completion(order: Order, body: CompletionBody) -> Answer:

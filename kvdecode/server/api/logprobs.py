@@ -45,12 +45,11 @@ class Columns:
         self._decoder.reset()
         self._offset = len(text)
 
-    def add(self, entries: Iterable[TokenLogprob]) -> None:
+    def take(self, entries: Iterable[TokenLogprob]) -> dict[str, Any]:
+        """The columns for these new tokens, after those of a prompt that was just added."""
         for entry in entries:
             _, raw = self._add(entry.token_id, entry, self._offset)
             self._offset += len(self._decoder.decode(raw))
-
-    def take(self) -> dict[str, Any]:
         rows, self._rows = self._rows, []
         return {
             "tokens": (name for name, _, _ in rows),
