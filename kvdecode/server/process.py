@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -65,32 +66,23 @@ def run(
         timeout_graceful_shutdown=int(drain_timeout) + _LAST_WORDS,
     )
     # Once it has drained, uvicorn raises the signal again for the handler that it found.
-    signal.signal(signal.SIGTERM, _exit)
+    signal.signal(signal.SIGTERM, lambda *_signal: sys.exit())
     _log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    _Server(config, llm, drain_timeout).run([listener])
 
+    class Draining(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            _log.info("Draining: requests in progress have %g s to end.", drain_timeout)
+            events = asyncio.get_running_loop()
+            events.call_later(drain_timeout, events.run_in_executor, None, llm.close)
+            await super().shutdown(sockets)
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, llm: LLM, drain_timeout: float) -> None:
-        super().__init__(config)
-        self._llm = llm
-        self._drain_timeout = drain_timeout
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        _log.info("Draining: requests in progress have %g s to end.", self._drain_timeout)
-        events = asyncio.get_running_loop()
-        events.call_later(self._drain_timeout, events.run_in_executor, None, self._llm.close)
-        await super().shutdown(sockets)
+    Draining(config).run([listener])
 
 
 def _without_query(record: logging.LogRecord) -> bool:
     """No route reads one, but a client may still put a prompt or a key there."""
     record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args or ())
     return True
-
-
-def _exit(*_signal: object) -> None:
-    raise SystemExit
 
 
 @contextmanager
