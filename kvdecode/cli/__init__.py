@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from kvdecode.cli.batch import batch
-from kvdecode.cli.bench import bench
+from kvdecode.cli.batch.command import batch
+from kvdecode.cli.bench.command import bench
 from kvdecode.cli.build import build
 from kvdecode.cli.cache import cache
 from kvdecode.cli.chat import chat

@@ -2,7 +2,3 @@
 
 `identity` says which `records` belong to a run, and `matching` finds the rows that they answer.
 """
-
-from kvdecode.cli.batch.command import batch
-
-__all__ = ["batch"]

@@ -47,7 +47,7 @@ def batch(
         rows = read_rows(lines.read_lines(descriptor, source), source, format)
         output = stack.enter_context(Output(target, os.fstat(descriptor)))
         llm = stack.enter_context(loading.load(model))
-        rows = output.resume(rows, Identity.of(llm, defaults))
+        rows = output.resume(rows, Identity(llm, defaults))
         if kept := output.rows:
             echo(f"Resuming: {target} already has {kept} finished rows.", err=True)
         with progress("Generating", None if total is None else total - kept) as advance:

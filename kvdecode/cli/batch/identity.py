@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import MISSING, Field, dataclass, fields
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import MISSING, Field, fields
+from typing import TYPE_CHECKING, Any
 
 from kvdecode.cli.batch.rows import Defaults, Row
 
@@ -15,15 +15,10 @@ _FORMAT = 2
 _WITHOUT_EFFECT = ("cache_salt", "unfollowed")
 
 
-@dataclass(frozen=True)
 class Identity:
     """Paths, threads, batch sizes and drafts are not part of it."""
 
-    settings: str
-    max_length: int
-
-    @classmethod
-    def of(cls, llm: "LLM", defaults: Defaults) -> Self:
+    def __init__(self, llm: "LLM", defaults: Defaults) -> None:
         stats, model, prompts = llm.stats(), llm.engine.identity(), llm.engine.prompts
         text = None
         if prompts.has_text:
@@ -31,8 +26,8 @@ class Identity:
             parts = tokenizer.backend.definition(), tokenizer.named, tokenizer.templates
             text = json.dumps(parts, sort_keys=True)
         device = stats.device.partition(":")[0]
-        settings = digest([_FORMAT, model, device, text, prompts.config, defaults], 16)
-        return cls(settings, stats.max_length)
+        self.settings = digest([_FORMAT, model, device, text, prompts.config, defaults], 16)
+        self.max_length = stats.max_length
 
     def for_length(self, length: int) -> str:
         """The limit shapes only a text that reaches it, so it can be raised for a failed row."""

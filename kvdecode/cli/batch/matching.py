@@ -7,7 +7,6 @@ import hashlib
 import json
 import sqlite3
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from kvdecode.cli.batch.identity import row_digest
 from kvdecode.cli.batch.records import Finished
@@ -22,15 +21,9 @@ _TABLES = """
 """
 
 
-class Place(NamedTuple):
-    """Where a record lies. The caller numbers the files."""
-
-    file: int
-    offset: int
-    size: int
-
-
 class Matching:
+    """A record's place is the number of its file, its offset and its size."""
+
     def __init__(self) -> None:
         self._database = sqlite3.connect("")
         self._database.executescript(_TABLES)
@@ -43,7 +36,7 @@ class Matching:
     def add(self, file: int, record: Finished) -> None:
         """A kill can leave a record in both files, and it counts once."""
         content = hashlib.sha256(record.data).digest()[:16]
-        place = Place(file, record.offset, len(record.data))
+        place = file, record.offset, len(record.data)
         values = record.row, content, *place, record.line, record.index
         self._waiting += self._run(
             "INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?)", values
@@ -65,7 +58,7 @@ class Matching:
                 continue
             number, file, offset, size, line, index = found
             self._run("DELETE FROM waiting WHERE rowid = ?", [number])
-            self.place(row.index, Place(file, offset, size))
+            self.place(row.index, file, offset, size)
             self._waiting -= 1
             self.kept += 1
             self.is_in_place &= (file, line - 1, index) == (0, row.index, row.index)
@@ -80,14 +73,12 @@ class Matching:
             index, line, content, error = json.loads(fields)
             yield Row(index, line, content, error and RequestError(error))
 
-    def place(self, index: int, place: Place) -> None:
-        self._run("INSERT INTO placed VALUES (?, ?, ?, ?)", [index, *place])
+    def place(self, index: int, file: int, offset: int, size: int) -> None:
+        self._run("INSERT INTO placed VALUES (?, ?, ?, ?)", [index, file, offset, size])
 
-    def places(self) -> Iterator[Place]:
+    def places(self) -> Iterator[tuple[int, int, int]]:
         """In the order of the rows."""
-        return map(
-            Place._make, self._run("SELECT file, offset, size FROM placed ORDER BY row_index")
-        )
+        return self._run("SELECT file, offset, size FROM placed ORDER BY row_index")
 
     def close(self) -> None:
         self._database.close()

@@ -18,7 +18,7 @@ from filelock import lock_descriptor
 
 from kvdecode.cli.batch import records
 from kvdecode.cli.batch.identity import Identity, digest
-from kvdecode.cli.batch.matching import Matching, Place
+from kvdecode.cli.batch.matching import Matching
 from kvdecode.cli.batch.records import ForeignLineError, RecordFile
 from kvdecode.cli.batch.rows import Row
 from kvdecode.errors import RequestError
@@ -35,7 +35,7 @@ class Output:
         self._path = Path(name)
         self.rows = self.failures = 0
         self.first_failure = ""
-        if name == "-" or (self._path.exists() and not stat.S_ISREG(self._path.stat().st_mode)):
+        if name == "-" or (self._path.exists() and not self._path.is_file()):
             raise RequestError(f"OUT must be a file, so that a run can resume, and {name} is not.")
         if self._path.exists() and os.path.samestat(source, self._path.stat()):
             raise RequestError(f"{name} is also the input. Name another file for the results.")
@@ -94,7 +94,7 @@ class Output:
         with self._writing():
             if self._gaps:
                 offset = self._files[_RETRIED].append(data)
-                self._matching.place(row.index, Place(_RETRIED, offset, len(data)))
+                self._matching.place(row.index, _RETRIED, offset, len(data))
                 self._gaps -= 1
                 if not self._gaps:
                     self._merge()

@@ -1,5 +1,1 @@
 """`kvdecode bench`: `measure` times a model, and `report` shows the figures."""
-
-from kvdecode.cli.bench.command import bench
-
-__all__ = ["bench"]
