@@ -1,7 +1,6 @@
 """The speed of a device's memory, which bounds the speed of decoding."""
 
 import importlib
-import importlib.util
 from time import perf_counter
 
 from kvdecode import _core
@@ -14,7 +13,7 @@ def memory_bandwidth(device: str, threads: int) -> float | None:
     """Bytes a second, measured now. None on a GPU that CuPy cannot reach."""
     if device == "cpu":
         return _core.read_bandwidth(threads, min(_BUFFER_BYTES, usable_memory() // 8))
-    if not device.startswith("cuda") or importlib.util.find_spec("cupy") is None:
+    if not device.startswith("cuda"):
         return None
     try:
         return _copy_bandwidth(int(device.partition(":")[2] or 0))

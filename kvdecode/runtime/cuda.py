@@ -31,13 +31,6 @@ class NvidiaGpu:
 
 
 @dataclass(frozen=True)
-class Cuda(NvidiaGpu):
-    runtime: Path | str
-    """The CUDA runtime library, as `dlopen` takes it."""
-    major: int
-
-
-@dataclass(frozen=True)
 class Driver:
     cuda_version: tuple[int, int]
     """The newest CUDA that it runs."""
@@ -60,8 +53,11 @@ def has_gpu() -> bool:
     return re.search(r"^\w+\t10de", system_text(_PCI_DEVICES), re.MULTILINE) is not None
 
 
-def prepare(index: int) -> Cuda:
-    """Check that ORT can run on this GPU, and load NVIDIA's libraries for it."""
+def prepare(index: int) -> tuple[NvidiaGpu, Path | str]:
+    """Check that ORT can run on this GPU, and load NVIDIA's libraries for it.
+
+    Returns the GPU and the CUDA runtime library, as `dlopen` takes it.
+    """
     found = driver()
     gpu = _choose(found.gpus, index)
     provider = find_library().with_name(_PROVIDER)
@@ -90,7 +86,7 @@ def prepare(index: int) -> Cuda:
         needed = _needed(provider)
     except (OSError, ValueError, IndexError, struct.error) as error:
         raise DeviceError(f"{provider} is damaged. {_reinstall(found)}") from error
-    return Cuda(gpu.name, gpu.compute_capability, _preload(needed, major), major)
+    return gpu, _preload(needed, major)
 
 
 def driver() -> Driver:

@@ -97,8 +97,8 @@ def _open_gpu(name: str) -> Device:
             provider, capture = "WebGpuExecutionProvider", "enableGraphCapture"
             return Device(name, _core.plugin_gpu(_mover(), provider, path, capture))
         index = int(name.partition(":")[2] or 0)
-        found = cuda.prepare(index)
-        gpu = _core.cuda_gpu(_mover(), index, found.runtime)
+        found, runtime = cuda.prepare(index)
+        gpu = _core.cuda_gpu(_mover(), index, runtime)
         return Device(f"cuda:{index}", gpu, found.compute_capability >= (8, 0))
     except KVDecodeError as error:
         cause = " ".join(str(error).split())

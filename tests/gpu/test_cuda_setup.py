@@ -51,7 +51,8 @@ for path in sys.argv[3:]:
     ctypes.CDLL(path)
 answer = {"has_gpu": cuda.has_gpu()}
 try:
-    answer |= vars(cuda.prepare(int(sys.argv[2])))
+    gpu, answer["runtime"] = cuda.prepare(int(sys.argv[2]))
+    answer |= vars(gpu)
 except DeviceError as error:
     answer["error"] = str(error)
 else:
@@ -141,7 +142,7 @@ def test_the_wheels_of_the_right_version_come_first(machine, major):
     wheels = {name: f"site/nvidia/{part}/lib/{name}" for name, part in LINKED[major].items()}
     assert answer["runtime"] == str(machine.root / wheels[f"libcudart.so.{major}"])
     assert {path for path in answer["loaded"] if Path(path).name in wheels} == {*wheels.values()}
-    assert (answer["major"], answer["name"]) == (major, "Card 10")
+    assert answer["name"] == "Card 10"
     assert answer["compute_capability"] == [8, 9]
     assert answer["has_gpu"]
 
