@@ -65,7 +65,7 @@ class _Sum:
 
 
 @dataclass(frozen=True)
-class _Product:
+class _PendingProduct:
     """It waits to be used, so that factors after it can go into it."""
 
     x: "_Value"
@@ -74,7 +74,7 @@ class _Product:
     post_norm: Norm | None = None
 
 
-_Value: TypeAlias = str | _Terms | _Sum | _Product
+_Value: TypeAlias = str | _Terms | _Sum | _PendingProduct
 
 
 class GpuOps:
@@ -101,7 +101,7 @@ class GpuOps:
         return _Terms(half, half)
 
     def norm(self, x: _Value, norm: Norm) -> _Value:
-        if isinstance(x, _Product):
+        if isinstance(x, _PendingProduct):
             return replace(x, post_norm=norm)
         if not isinstance(x, _Terms) or x.added_by is not None:
             return self._from_stream(self._norm(self._sum(x), norm))
@@ -117,7 +117,7 @@ class GpuOps:
     def linear(
         self, x: _Value, modules: Sequence[Linear], activation: Activation | None = None
     ) -> _Value:
-        return _Product(x, modules, activation)
+        return _PendingProduct(x, modules, activation)
 
     def attend(
         self, qkv: _Value, attention: Attention, state: Paged, norms: Sequence[Norm]
@@ -125,7 +125,7 @@ class GpuOps:
         return self._attention.add(self._computed(qkv), attention, state, norms)
 
     def add(self, stream: _Value, branch: _Value, scale: float) -> _Value:
-        assert isinstance(branch, _Product)
+        assert isinstance(branch, _PendingProduct)
         name, bias = self._branch(branch, scale)
         if not isinstance(stream, _Terms) or stream.added_by is not None:
             return _Terms(self._sum(stream), name, bias)
@@ -134,7 +134,7 @@ class GpuOps:
         return _Terms(earlier, name, np.sum(biases, axis=0) if biases else None)
 
     def wanted(self, x: _Value) -> _Value:
-        if isinstance(x, _Product):
+        if isinstance(x, _PendingProduct):
             return replace(x, x=self.wanted(x.x))
         if isinstance(x, str):
             return self._attention.wanted_rows(x)
@@ -162,7 +162,7 @@ class GpuOps:
         """A gated product is also multiplied by `unit`."""
         if isinstance(x, str):
             return x
-        assert isinstance(x, _Product)
+        assert isinstance(x, _PendingProduct)
         product = self._product(self._computed(x.x), x.modules)
         product = self._biased(product, self._bias(x.modules), self._dtype)
         if x.activation is None:
@@ -175,11 +175,11 @@ class GpuOps:
         opened = graph.node(domain, op, [gate], [f"{gate}.activated"], **fields)
         return graph.node("", "Mul", [opened, self._scaled(up, unit, self._dtype)], [f"{up}.gated"])
 
-    def _branch(self, product: _Product, scale: float) -> tuple[str, Array | None]:
+    def _branch(self, product: _PendingProduct, scale: float) -> tuple[str, Array | None]:
         """What a product adds to the stream, and a bias that is still to be added."""
         x, post_norm = product.x, product.post_norm
         # Before a norm, nothing in training kept a gated product small.
-        is_gated = isinstance(x, _Product) and len(x.modules) == 2
+        is_gated = isinstance(x, _PendingProduct) and len(x.modules) == 2
         unit = self._shrink if post_norm and is_gated else 1.0
         factor = self._shrink if post_norm else self._shrink * scale
         branch = self._product(self._computed(x, unit), product.modules, factor / unit)

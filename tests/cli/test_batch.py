@@ -27,7 +27,7 @@ from kvdecode import SamplingParams
 from kvdecode.cli import _app, lines
 from kvdecode.cli.batch.identity import digest, row_digest
 from kvdecode.cli.batch.records import RecordFile
-from kvdecode.cli.batch.rows import Defaults, Format, Row, read_rows
+from kvdecode.cli.batch.rows import Defaults, Row, RowFormat, read_rows
 from kvdecode.cli.batch.window import WINDOW_BATCHES, complete
 from kvdecode.errors import RequestError
 
@@ -202,8 +202,8 @@ def test_no_value_in_a_row_stops_the_run(llm, name, value):
 def test_an_ambiguous_format_needs_the_flag(name, text):
     given = [lines.Line(1, line) for line in text.split("\n")]
     with pytest.raises(RequestError, match="--format"):
-        read_rows(iter(given), name, Format.AUTO)
-    assert [*read_rows(iter(given), name, Format.TEXT)][-1].content == {"prompt": given[-1].raw}
+        read_rows(iter(given), name, RowFormat.AUTO)
+    assert [*read_rows(iter(given), name, RowFormat.TEXT)][-1].content == {"prompt": given[-1].raw}
 
 
 def test_a_slow_row_does_not_let_the_window_grow(llm):

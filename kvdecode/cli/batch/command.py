@@ -9,8 +9,8 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option, echo
 
 from kvdecode.cli import lines
-from kvdecode.cli.batch.identity import Identity
-from kvdecode.cli.batch.rows import Defaults, Format, read_rows
+from kvdecode.cli.batch.identity import JobIdentity
+from kvdecode.cli.batch.rows import Defaults, RowFormat, read_rows
 from kvdecode.cli.batch.window import complete
 from kvdecode.cli.options import ModelOptions, SamplingOptions
 from kvdecode.errors import RequestError
@@ -24,7 +24,9 @@ def batch(
     ],
     *,
     model: Annotated[str | None, Option(help="The model, in place of MODEL.")] = None,
-    format: Annotated[Format, Option(help="Of IN: JSON Lines, or a prompt a line.")] = Format.AUTO,
+    format: Annotated[
+        RowFormat, Option(help="Of IN: JSON Lines, or a prompt a line.")
+    ] = RowFormat.AUTO,
     chat: Annotated[bool, Option("--chat", help="Send text prompts as a user's message.")] = False,
     system: Annotated[str | None, Option(help="The system message, with --chat.")] = None,
     sampling: SamplingOptions,
@@ -47,7 +49,7 @@ def batch(
         rows = read_rows(lines.read_lines(descriptor, source), source, format)
         output = stack.enter_context(Output(target, os.fstat(descriptor)))
         llm = stack.enter_context(loading.load(model))
-        rows = output.resume(rows, Identity(llm, defaults))
+        rows = output.resume(rows, JobIdentity(llm, defaults))
         if kept := output.rows:
             echo(f"Resuming: {target} already has {kept} finished rows.", err=True)
         with progress("Generating", None if total is None else total - kept) as advance:

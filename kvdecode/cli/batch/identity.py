@@ -5,7 +5,7 @@ import json
 from dataclasses import MISSING, Field, fields
 from typing import TYPE_CHECKING, Any
 
-from kvdecode.cli.batch.rows import Defaults, Row
+from kvdecode.cli.batch.rows import Defaults, InputRow
 
 if TYPE_CHECKING:
     from kvdecode.llm import LLM
@@ -15,7 +15,7 @@ _FORMAT = 2
 _WITHOUT_EFFECT = ("cache_salt", "unfollowed")
 
 
-class Identity:
+class JobIdentity:
     """Paths, threads, batch sizes and drafts are not part of it."""
 
     def __init__(self, llm: "LLM", defaults: Defaults) -> None:
@@ -36,7 +36,7 @@ class Identity:
         return digest([self.settings, self.max_length], 16)
 
 
-def row_digest(row: Row) -> str:
+def row_digest(row: InputRow) -> str:
     """Of the row as it was parsed, which is how `--format` counts."""
     given = row.fields
     return digest(given if isinstance(given, str) else _effective(given), 24)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from kvdecode.cli.batch.identity import row_digest
 from kvdecode.cli.batch.records import Finished
-from kvdecode.cli.batch.rows import Row
+from kvdecode.cli.batch.rows import InputRow
 from kvdecode.errors import RequestError
 
 _TABLES = """
@@ -42,7 +42,7 @@ class Matching:
             "INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?)", values
         ).rowcount
 
-    def match(self, rows: Iterator[Row]) -> None:
+    def match(self, rows: Iterator[InputRow]) -> None:
         """Take rows until each record has one. Those that have no record are the gaps."""
         while self._waiting and (row := next(rows, None)) is not None:
             found = self._run(
@@ -68,10 +68,10 @@ class Matching:
         first = self._run("SELECT file, line FROM waiting ORDER BY rowid LIMIT 1").fetchone()
         return first and (self._waiting, *first)
 
-    def gap_rows(self) -> Iterator[Row]:
+    def gap_rows(self) -> Iterator[InputRow]:
         for (fields,) in self._run("SELECT row FROM gaps ORDER BY rowid"):
             index, line, content, error = json.loads(fields)
-            yield Row(index, line, content, error and RequestError(error))
+            yield InputRow(index, line, content, error and RequestError(error))
 
     def place(self, index: int, file: int, offset: int, size: int) -> None:
         self._run("INSERT INTO placed VALUES (?, ?, ?, ?)", [index, file, offset, size])

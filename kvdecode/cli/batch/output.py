@@ -17,10 +17,10 @@ from typing import Self
 from filelock import lock_descriptor
 
 from kvdecode.cli.batch import records
-from kvdecode.cli.batch.identity import Identity, digest
+from kvdecode.cli.batch.identity import JobIdentity, digest
 from kvdecode.cli.batch.matching import Matching
 from kvdecode.cli.batch.records import ForeignLineError, RecordFile
-from kvdecode.cli.batch.rows import Row
+from kvdecode.cli.batch.rows import InputRow
 from kvdecode.errors import RequestError
 from kvdecode.files.atomic import atomic_file
 from kvdecode.results import Completion
@@ -60,7 +60,7 @@ class Output:
             if kind is None:
                 os.fsync(self._files[_RESULTS].file.fileno())
 
-    def resume(self, rows: Iterator[Row], identity: Identity) -> Iterator[Row]:
+    def resume(self, rows: Iterator[InputRow], identity: JobIdentity) -> Iterator[InputRow]:
         """Find each finished record's row, and return the rows that have none."""
         self._identity = identity
         with self._writing():
@@ -89,7 +89,7 @@ class Output:
                 self._merge()
         return chain(matching.gap_rows(), rows)
 
-    def write(self, row: Row, result: Completion | Exception) -> None:
+    def write(self, row: InputRow, result: Completion | Exception) -> None:
         data = records.encode(row, result, self._identity)
         with self._writing():
             if self._gaps:

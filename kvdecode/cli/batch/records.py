@@ -13,8 +13,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from kvdecode.cli.batch.identity import Identity, row_digest
-from kvdecode.cli.batch.rows import Row
+from kvdecode.cli.batch.identity import JobIdentity, row_digest
+from kvdecode.cli.batch.rows import InputRow
 from kvdecode.results import Completion
 
 _INDEX, _KEY = b'{"index": ', b', "key": "'
@@ -41,7 +41,7 @@ class Finished:
     tokens: int
 
 
-def encode(row: Row, result: Completion | Exception, identity: Identity) -> bytes:
+def encode(row: InputRow, result: Completion | Exception, identity: JobIdentity) -> bytes:
     if isinstance(result, Completion):
         fields, tokens = _fields(result), result.prompt_tokens + len(result.token_ids)
     else:

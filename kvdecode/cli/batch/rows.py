@@ -18,7 +18,7 @@ _DEEPEST = 64
 _CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "template_args")
 
 
-class Format(StrEnum):
+class RowFormat(StrEnum):
     AUTO = "auto"
     JSONL = "jsonl"
     TEXT = "text"
@@ -34,7 +34,7 @@ class Defaults:
 
 
 @dataclass(frozen=True)
-class Row:
+class InputRow:
     index: int
     line: int
     content: dict[str, Any] | str
@@ -71,43 +71,45 @@ class Row:
         return prompt, params, template
 
 
-def read_rows(lines: Iterator[Line], name: str, format: Format) -> Iterator[Row]:
-    if format is Format.AUTO:
+def read_rows(lines: Iterator[Line], name: str, format: RowFormat) -> Iterator[InputRow]:
+    if format is RowFormat.AUTO:
         head = list(islice(lines, _SNIFFED_LINES))
         format, lines = _detect(head, name), chain(head, lines)
     return (_row(index, line, format) for index, line in enumerate(lines))
 
 
-def _detect(head: list[Line], name: str) -> Format:
+def _detect(head: list[Line], name: str) -> RowFormat:
     suffix = PurePath(name).suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
         if head and head[0].raw.strip() == "[":
             raise RequestError(
                 f"{name} is one JSON array, not JSON Lines. Convert it, as with: jq -c '.[]'"
             )
-        return Format.JSONL
-    objects = [line for line in head if _row(0, line, Format.JSONL).error is None]
+        return RowFormat.JSONL
+    objects = [line for line in head if _row(0, line, RowFormat.JSONL).error is None]
     if not objects:
         if head and suffix in (".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zip"):
             raise RequestError(
                 f"{name} is not JSON Lines, and its name says that it is not plain text. Write "
                 "one JSON object a line, or pass --format text if each line is a prompt."
             )
-        return Format.TEXT
+        return RowFormat.TEXT
     if suffix != ".txt" and all(line.raw.lstrip().startswith("{") for line in head):
-        return Format.JSONL
+        return RowFormat.JSONL
     raise RequestError(
         f"{name} could be JSON Lines or a prompt a line: line {objects[0].number} is a JSON "
         "object. Pass --format jsonl or --format text."
     )
 
 
-def _row(index: int, line: Line, format: Format) -> Row:
+def _row(index: int, line: Line, format: RowFormat) -> InputRow:
     try:
         text = line.text()
-        return Row(index, line.number, _parse(text) if format is Format.JSONL else {"prompt": text})
+        return InputRow(
+            index, line.number, _parse(text) if format is RowFormat.JSONL else {"prompt": text}
+        )
     except RequestError as error:
-        return Row(index, line.number, line.raw, error)
+        return InputRow(index, line.number, line.raw, error)
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from kvdecode.cli.batch.rows import Defaults, Row
+from kvdecode.cli.batch.rows import Defaults, InputRow
 from kvdecode.errors import KVDecodeError
 from kvdecode.results import Completion
 
@@ -16,11 +16,11 @@ WINDOW_BATCHES = 16
 
 
 def complete(
-    llm: "LLM", rows: Iterator[Row], defaults: Defaults
-) -> Iterator[tuple[Row, Completion | Exception]]:
+    llm: "LLM", rows: Iterator[InputRow], defaults: Defaults
+) -> Iterator[tuple[InputRow, Completion | Exception]]:
     """Yield each row with its result, in order, as soon as those before it are done."""
     engine, max_batch = llm.engine, llm.stats().max_batch
-    window: deque[Row] = deque()
+    window: deque[InputRow] = deque()
     indices: dict[int, int] = {}
     results: dict[int, Completion | Exception] = {}
     while True:

@@ -23,7 +23,7 @@ Bias: TypeAlias = dict[
 _MAX_FIELDS = 100
 
 
-class Part(BaseModel):
+class ContentPart(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     harmless: ClassVar[frozenset[str]] = frozenset({"cache_control", "prompt_cache_breakpoint"})
@@ -46,26 +46,26 @@ class Part(BaseModel):
         }
 
 
-class Text(Part):
+class Text(ContentPart):
     type: Literal["text"]
     text: str
 
 
-class CalledFunction(Part):
+class CalledFunction(ContentPart):
     harmless = frozenset({"parsed_arguments"})
     name: str
     arguments: str
 
 
-class ToolCall(Part):
+class ToolCall(ContentPart):
     harmless = frozenset({"index"})
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Message(Part):
-    harmless = Part.harmless | {"annotations", "parsed"}
+class Message(ContentPart):
+    harmless = ContentPart.harmless | {"annotations", "parsed"}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | List[Text] | None = None
     name: str | None = None
@@ -74,45 +74,45 @@ class Message(Part):
     tool_call_id: str | None = None
 
 
-class Function(Part):
+class Function(ContentPart):
     name: Name
     description: str | None = None
     parameters: Object | None = None
     strict: bool | None = None
 
 
-class Tool(Part):
+class Tool(ContentPart):
     type: Literal["function"]
     function: Function
 
 
-class FunctionName(Part):
+class FunctionName(ContentPart):
     name: Name
 
 
-class NamedTool(Part):
+class NamedTool(ContentPart):
     type: Literal["function"]
     function: FunctionName
 
 
-class NamedSchema(Part):
+class NamedSchema(ContentPart):
     name: str | None = None
     description: str | None = None
     schema_: Object = Field(alias="schema")
     strict: bool | None = None
 
 
-class ResponseFormat(Part):
+class ResponseFormat(ContentPart):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class StreamOptions(Part):
+class StreamOptions(ContentPart):
     harmless = frozenset({"include_obfuscation"})
     include_usage: bool | None = None
 
 
-class Body(Part):
+class Body(ContentPart):
     harmless = frozenset(
         {
             "metadata",
