@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from typing import TypeAlias
 
 import onnx
 
@@ -21,20 +21,14 @@ _COMMON_SIZES = (2, 4, 8, 16, 32, 64, 128, 12, 80, 96, 256)
 _MOST_SIZES = 20
 _LEAST_WINDOW = 6
 
-
-@dataclass(frozen=True)
-class CacheGroup:
-    """Caches of one shape, not yet paired with their presents."""
-
-    caches: tuple[Cache, ...]
-    window: int
-    """0 if the time axis is not fixed."""
+CacheGroup: TypeAlias = tuple[Cache, ...]
+"""Caches of one shape, not yet paired with their presents."""
 
 
 def group_inputs(graph: GraphIndex) -> list[list[Port]]:
     """The inputs, with lookalike caches together, so that layers share one guess."""
     groups: dict[object, list[Port]] = defaultdict(list)
-    for port in graph.inputs:
+    for port in graph.inputs.values():
         key: object = port.name
         if _may_be_past(port) and named_kind(port) in (None, "past"):
             fixed = tuple(dim if isinstance(dim, int) else 0 for dim in port.dims)
@@ -65,8 +59,15 @@ def guess_pasts(
     return [(cost, _pasts(ports, axis, shape)) for cost, axis, shape in sorted(guesses)[:2000]]
 
 
-def batch_axes(port: Port, cache: Cache) -> list[int]:
+def fixed_window(graph: GraphIndex, cache: Cache) -> int:
+    """The size that the graph declares for the time axis, or 0 if it is open."""
+    size = graph.inputs[cache.past].dims[cache.time_axis]
+    return size if isinstance(size, int) else 0
+
+
+def batch_axes(graph: GraphIndex, cache: Cache) -> list[int]:
     """The axes that may count sequences, the likeliest first."""
+    port = graph.inputs[cache.past]
     free = [i for i, dim in enumerate(port.dims) if isinstance(dim, str) and i != cache.time_axis]
     return sorted(free, key=lambda i: (not says(port.dims[i], BATCH_NAMES), cache.shape[i] != 1))
 
@@ -127,7 +128,7 @@ def _size_costs(dim: int | str, sizes: list[int]) -> list[tuple[float, int]]:
 
 
 def _pasts(ports: list[Port], time_axis: int, shape: tuple[int, ...]) -> CacheGroup:
-    caches = tuple(
+    return tuple(
         Cache(
             past=port.name,
             present="",
@@ -138,5 +139,3 @@ def _pasts(ports: list[Port], time_axis: int, shape: tuple[int, ...]) -> CacheGr
         )
         for port in ports
     )
-    window = ports[0].dims[time_axis]
-    return CacheGroup(caches, window if isinstance(window, int) else 0)

@@ -81,8 +81,7 @@ class Probes:
         return is_right
 
     def _batched(self, signature: Signature) -> Iterator[Signature]:
-        ports = {port.name: port for port in self._graph.inputs}
-        choices = [batch_axes(ports[cache.past], cache) for cache in signature.caches]
+        choices = [batch_axes(self._graph, cache) for cache in signature.caches]
         if not all(choices):
             self.notes.append("The cache has no batch axis, so sequences take turns.")
         for axes in zip(*choices, strict=False):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -62,17 +62,15 @@ class GraphIndex:
                     f"{path}: the input {value.name!r} is not a tensor. "
                     "Export the model with a tensor for each input."
                 )
-        self.inputs = [_port(value) for value in given]
+        self.inputs = {value.name: _port(value) for value in given}
         self.outputs = [_port(v) for v in model.graph.output if v.type.tensor_type.elem_type]
 
     def doubt_sizes(self) -> None:
         """Take the fixed sizes of caches and hidden states, if they have open ones too, as open."""
-        self.inputs = [
-            replace(port, dims=tuple(dim if isinstance(dim, str) else "" for dim in port.dims))
-            if port.is_float and any(isinstance(dim, str) for dim in port.dims)
-            else port
-            for port in self.inputs
-        ]
+        for name, port in self.inputs.items():
+            if port.is_float and any(isinstance(dim, str) for dim in port.dims):
+                dims = tuple(dim if isinstance(dim, str) else "" for dim in port.dims)
+                self.inputs[name] = replace(port, dims=dims)
 
     def uses(self, name: str) -> list[tuple[onnx.NodeProto, int]]:
         """The nodes that first compute with a value, each with the index that it arrives at."""
@@ -108,7 +106,7 @@ class GraphIndex:
         tables = [table for table in picked if table is not None and len(table.dims) >= 2]
         return max(tables, key=lambda table: math.prod(table.dims), default=None)
 
-    def reached(self, names: list[str], *, through_shapes: bool) -> set[str]:
+    def reached(self, names: Iterable[str], *, through_shapes: bool) -> set[str]:
         """Every value that is computed from these."""
         found, waiting = set(names), list(names)
         while waiting:
@@ -145,7 +143,7 @@ class GraphIndex:
     @cached_property
     def result(self) -> Port:
         """The output that holds the logits, or else the last hidden states."""
-        tables = [self.table(port.name) for port in self.inputs]
+        tables = map(self.table, self.inputs)
         vocabularies = {table.dims[0] for table in tables if table is not None}
         depths: dict[str, int] = {}
         _measure_depths(self.model.graph, depths)

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from kvdecode.exports.probing.cache_inputs import (
     CacheGroup,
+    fixed_window,
     group_inputs,
     guess_pasts,
     likely_sizes,
@@ -79,22 +80,19 @@ def _cheapest_first(
 
 def _assemble(graph: GraphIndex, picked: list[_InputGuess]) -> Iterator[Guess]:
     inputs = tuple(guess for guess in picked if isinstance(guess, Input))
-    groups = [guess for guess in picked if isinstance(guess, CacheGroup)]
+    found = {cache.past: cache for guess in picked if isinstance(guess, tuple) for cache in guess}
+    caches = tuple(found[name] for name in graph.inputs if name in found)
     tokens = [given for given in inputs if given.role in ("ids", "hidden")]
-    windows = {group.window for group in groups}
+    windows = {fixed_window(graph, cache) for cache in caches}
     if len(tokens) != 1 or len(windows) > 1:
         return
-    dims = next(port.dims for port in graph.inputs if port.name == tokens[0].name)
-    new = dims[tokens[0].axes.index("new")]
+    new = graph.inputs[tokens[0].name].dims[tokens[0].axes.index("new")]
     call = Call(
         inputs=inputs,
         output=graph.result.name,
         time_first=tokens[0].axes[:2] == ("new", "batch"),
         fixed_tokens=new if isinstance(new, int) else 0,
     )
-    order = {port.name: index for index, port in enumerate(graph.inputs)}
-    found = [cache for group in groups for cache in group.caches]
-    caches = tuple(sorted(found, key=lambda cache: order[cache.past]))
     if not caches:
         yield Guess(call=call, layout="none")
     elif window := windows.pop():
@@ -110,10 +108,9 @@ def _fits(graph: GraphIndex, reading: Guess) -> bool:
     new = reading.call.fixed_tokens
     totals = {"rolling": new and reading.window + new, "scattered": reading.window, "none": new}
     fixed: dict[object, int] = {"new": new, "total": totals.get(reading.layout, 0)}
-    declared = {port.name: port.dims for port in graph.inputs}
     return all(
         dim == fixed.get(axis, dim)
         for given in reading.call.inputs
-        for axis, dim in zip(given.axes, declared[given.name], strict=True)
+        for axis, dim in zip(given.axes, graph.inputs[given.name].dims, strict=True)
         if isinstance(dim, int)
     )

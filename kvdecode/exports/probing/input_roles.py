@@ -61,7 +61,7 @@ def guess_inputs(graph: GraphIndex, port: Port) -> list[tuple[float, Input]]:
         for rank, axes in enumerate(fitting):
             guess = Input(name=port.name, role=role, dtype=port.dtype, axes=axes, offset=offset)
             guesses.append((cost + rank / 2 + _clashes(axes, port), guess))
-    return sorted(guesses, key=lambda guess: guess[0])
+    return guesses
 
 
 def mask_values(mask: Input) -> list[tuple[float, float]]:
@@ -116,7 +116,7 @@ def _likeliest_ids(graph: GraphIndex) -> Port | None:
             table.dims[0],
         )
 
-    return max((port for port in graph.inputs if "int" in port.dtype), key=merit, default=None)
+    return max((p for p in graph.inputs.values() if "int" in p.dtype), key=merit, default=None)
 
 
 def _fit(template: tuple[Axis, ...], port: Port) -> tuple[Axis, ...] | None:

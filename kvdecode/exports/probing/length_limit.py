@@ -3,6 +3,7 @@
 import numpy as np
 
 from kvdecode.errors import ModelError
+from kvdecode.exports.probing.cache_inputs import fixed_window
 from kvdecode.exports.probing.graph_index import GraphIndex
 from kvdecode.exports.probing.guesses import Guess
 from kvdecode.exports.probing.numpy_runner import NumpyRunner, Subject, cache_shape, sample_tokens
@@ -22,7 +23,7 @@ def length_limit(
     fixed = reading.call.fixed_tokens
     if reading.layout == "rolling":
         limits.append((reading.window + 1, "the fixed cache"))
-    elif reading.layout == "scattered" and has_fixed_window(main.graph, reading):
+    elif reading.layout == "scattered" and fixed_window(main.graph, reading.caches[0]):
         limits.append((reading.window - max(fixed - 1, 0), "the fixed cache"))
     elif reading.layout == "none" and fixed:
         limits.append((fixed, "the fixed input"))
@@ -40,13 +41,6 @@ def length_limit(
     return min(limits, key=lambda limit: limit[0], default=None)
 
 
-def has_fixed_window(graph: GraphIndex, reading: Guess) -> bool:
-    cache = reading.caches[0]
-    return any(
-        isinstance(p.dims[cache.time_axis], int) for p in graph.inputs if p.name == cache.past
-    )
-
-
 def _rotary_rows(graph: GraphIndex) -> set[int]:
     """Fused ops are taken at their word, since not all of them check their positions."""
     tables = [
@@ -61,7 +55,7 @@ def _rotary_rows(graph: GraphIndex) -> set[int]:
 def _indexed_sizes(graph: GraphIndex, reading: Guess) -> set[int]:
     """The sizes of constants that are indexed or cut by where tokens are, not by what they are."""
     content = [g.name for g in reading.call.inputs if g.role in ("ids", "hidden", "zeros")]
-    varying = graph.reached([port.name for port in graph.inputs], through_shapes=True)
+    varying = graph.reached(graph.inputs, through_shapes=True)
     varying -= graph.reached(content, through_shapes=False)
     sizes = set()
     for node in graph.nodes:

@@ -10,10 +10,11 @@ from kvdecode import runtime
 from kvdecode.errors import ModelError
 from kvdecode.exports.files.configs import Settings
 from kvdecode.exports.probing import repairs
+from kvdecode.exports.probing.cache_inputs import fixed_window
 from kvdecode.exports.probing.capabilities import Probes, Step
 from kvdecode.exports.probing.graph_index import GraphIndex, says
 from kvdecode.exports.probing.guesses import Guess
-from kvdecode.exports.probing.length_limit import has_fixed_window, length_limit
+from kvdecode.exports.probing.length_limit import length_limit
 from kvdecode.exports.probing.longrope import Switch, study_switch
 from kvdecode.exports.probing.numpy_runner import Array, NumpyRunner, Subject, sample_tokens
 from kvdecode.exports.probing.refusals import refuse_encoder_decoder
@@ -51,7 +52,7 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
     if held := _held(switch, settings, limit and limit[0]):
         limit, why_limited = (held[0], "a switch that cannot be followed"), held[1]
     length, source = limit or (_DEFAULT_LENGTH, "the default, since nothing states a limit")
-    if reading.layout == "scattered" and not has_fixed_window(main.graph, reading):
+    if reading.layout == "scattered" and not fixed_window(main.graph, reading.caches[0]):
         if length > _LONGEST_CHOSEN_WINDOW:
             length, source = _LONGEST_CHOSEN_WINDOW, "the size chosen for the cache"
         window = length + max(reading.call.fixed_tokens - 1, 0)

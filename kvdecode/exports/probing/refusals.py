@@ -19,9 +19,9 @@ class NotADecoderError(ModelError):
 
 def refuse_encoder_decoder(graph: GraphIndex, settings: Settings) -> None:
     kind = "part of an encoder-decoder model, like T5 or Whisper"
-    for port in graph.inputs:
-        if says(port.name, r"encoder|decoder_input_ids|cross"):
-            raise NotADecoderError(graph, kind, f"it takes {port.name!r}")
+    for name in graph.inputs:
+        if says(name, r"encoder|decoder_input_ids|cross"):
+            raise NotADecoderError(graph, kind, f"it takes {name!r}")
     if settings.is_encoder_decoder:
         raise NotADecoderError(graph, kind, "its config.json says is_encoder_decoder")
 
@@ -51,7 +51,7 @@ def bidirectional(graph: GraphIndex) -> ModelError:
 
 def fixed_batch(graph: GraphIndex) -> ModelError | None:
     """Only for a graph that no reading runs, since the size might have counted tokens."""
-    ports = [port for port in graph.inputs if len(port.dims) >= 2]
+    ports = [port for port in graph.inputs.values() if len(port.dims) >= 2]
     if not ports:
         return None
     tokens = next((port for port in ports if named_kind(port) in ("ids", "hidden")), ports[0])

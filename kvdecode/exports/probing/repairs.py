@@ -31,9 +31,8 @@ def declare_honestly(model: onnx.ModelProto, graph: GraphIndex, free_sizes: bool
         for value in each.output:
             if value.type.HasField("tensor_type"):
                 value.type.tensor_type.ClearField("shape")
-    ports = {port.name: port for port in graph.inputs}
     for value in model.graph.input:
-        if (port := ports.get(value.name)) is None:
+        if (port := graph.inputs.get(value.name)) is None:
             continue
         per_token = named_kind(port) in ("ids", "hidden", "positions") and "past" not in port.name
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
@@ -59,7 +58,7 @@ def keep_whole_caches(model: onnx.ModelProto) -> list[str]:
 
 def slice_before_head(model: onnx.ModelProto, graph: GraphIndex, axis: int) -> list[str]:
     """Compute the output only from `FIRST_RESULT` on, if it ends in a product with weights."""
-    varying = graph.reached([port.name for port in graph.inputs], through_shapes=True)
+    varying = graph.reached(graph.inputs, through_shapes=True)
     scales = [n.output[1] for n in graph.nodes if n.op_type == "DynamicQuantizeLinear"]
     varying -= {
         *scales,

@@ -263,7 +263,7 @@ class Search:
             return refusal
         if str(error).startswith(str(graph.path)):
             return ModelError(str(error))
-        shown = [f"{port.name} {port.dtype}{list(port.dims)}" for port in graph.inputs[:8]]
+        shown = [f"{port.name} {port.dtype}{list(port.dims)}" for port in graph.inputs.values()][:8]
         return ModelError(
             f"{graph.path} could not be run as a decoder: "
             f"{str(error or 'its inputs are not tokens, positions, masks and caches').strip()}. "

@@ -25,7 +25,7 @@ def expected_noise(graph: GraphIndex) -> Noise:
         return Noise(0.1, 0.7, shares_scales=True)
     kinds = {tensor.data_type for tensor in graph.constants.values() if len(tensor.dims) >= 2}
     types = {name for name, kind in TensorProto.DataType.items() if kind in kinds}
-    types |= {port.dtype.upper() for port in graph.inputs if len(port.dims) > 2}
+    types |= {port.dtype.upper() for port in graph.inputs.values() if len(port.dims) > 2}
     if types & _COARSE:
         return Noise(0.04, 0.3)
     if "FLOAT16" in types:

@@ -59,8 +59,7 @@ class Probe:
             for attribute in node.attribute:
                 if exact and attribute.name == "accuracy_level":
                     attribute.i = 0
-        declared = {port.name for port in graph.inputs}
-        caches = [cache for cache in signature.caches if cache.past in declared]
+        caches = [cache for cache in signature.caches if cache.past in graph.inputs]
         pasts = {cache.past: np.zeros(cache_shape(cache, 0), cache.dtype) for cache in caches}
         session = runtime.Session(model.SerializeToString(), self._threads, graph.data_folder)
         (logits,) = session.run(program.feeds(self._ids, 0) | pasts, [signature.call.output])

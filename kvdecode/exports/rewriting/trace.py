@@ -44,7 +44,7 @@ class Program:
         signature: Signature,
         only: Literal["starts", "continues"] | None = None,
     ) -> None:
-        """`only` is for a graph that another one completes. See pairs.py."""
+        """`only` is for a graph that another one completes. See start_graphs.py."""
         self.graph, self.signature, self.only = graph, signature, only
         self.constants = Constants(graph.data_folder)
         self.tensors = {name: self.constants.read(each) for name, each in graph.constants.items()}
@@ -57,7 +57,7 @@ class Program:
 
         sources = [token_input(signature.call).name, *(cache.past for cache in signature.caches)]
         self.flowing = graph.reached(sources, through_shapes=False)
-        self.varying = graph.reached([port.name for port in graph.inputs], through_shapes=True)
+        self.varying = graph.reached(graph.inputs, through_shapes=True)
         for node in graph.nodes:
             inner = (n for branch in branches(node) for g in graphs_in(branch) for n in g.node)
             require(
@@ -65,7 +65,7 @@ class Program:
                 "its layers lie inside an If or a Loop",
             )
             if branches(node):
-                self.varying |= graph.reached(list(node.output), through_shapes=True)
+                self.varying |= graph.reached(node.output, through_shapes=True)
         results = [signature.call.output, *(cache.present for cache in signature.caches)]
         needed = self._needed(results)
         self.steps = [n for n in nodes if self.flowing.intersection(needed.intersection(n.outputs))]
@@ -74,9 +74,9 @@ class Program:
         """The inputs other than the caches, for one sequence."""
         new, total = len(ids), past + len(ids)
         sizes = {"batch": 1, "new": new, "total": total}
-        declared, feeds = {port.name for port in self.graph.inputs}, {}
+        feeds = {}
         for given in self.signature.call.inputs:
-            if given.name not in declared:
+            if given.name not in self.graph.inputs:
                 continue
             values = {
                 "ids": ids,
