@@ -3,22 +3,20 @@
 These probes go through the real runner, and compare it with plain feeding, a sequence at a time.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
+from kvdecode import runtime
 from kvdecode.errors import ModelError
 from kvdecode.exports.probing.cache_inputs import batch_axes
-from kvdecode.exports.probing.graph_index import GraphIndex
-from kvdecode.exports.probing.numpy_runner import Array, distance, sample_tokens
+from kvdecode.exports.probing.numpy_runner import sample_tokens
+from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.exports.probing.thresholds import Hazard
-from kvdecode.exports.probing.tolerance import Noise
+from kvdecode.exports.probing.tolerance import Noise, distance
 from kvdecode.graphs.signature import Signature
-
-Step: TypeAlias = Mapping[int, list[int] | Array]
-Rehearse: TypeAlias = Callable[[Signature, Sequence[Step]], list[list[Array]]]
+from kvdecode.weights.rows import Array
 
 _LONGEST = 40
 """Enough padding for a wrong position or an unmasked column to stand out from rounding."""
@@ -27,19 +25,14 @@ _DECODED = 2
 
 class Probes:
     def __init__(
-        self,
-        graph: GraphIndex,
-        signature: Signature,
-        rehearse: Rehearse,
-        noise: Noise,
-        measured: float,
+        self, pieces: list[RepairedGraph], signature: Signature, noise: Noise, measured: float
     ) -> None:
-        self._graph, self._rehearse, self._noise = graph, rehearse, noise
+        self._graph, self._noise = pieces[0].graph, noise
+        self._sessions = [piece.session() for piece in pieces]
         self._tolerance = min(noise.most, max(noise.usual, 4 * measured))
         self.notes: list[str] = []
-        length = signature.ceiling(0)
-        longest = min(_LONGEST, length - _DECODED - 1)
-        one, other = sample_tokens(graph, signature.call, longest + _DECODED)
+        longest = min(_LONGEST, signature.ceiling(0) - _DECODED - 1)
+        one, other = sample_tokens(self._graph, signature.call, longest + _DECODED)
         # The longest is neither first nor last, or a length taken from that row would be right.
         self._sequences = [other[: 1 + _DECODED], one, other[-longest // 4 - _DECODED :]]
         self._expected = [self._feed(signature, tokens) for tokens in self._sequences]
@@ -99,15 +92,17 @@ class Probes:
 
     def _together(self, signature: Signature) -> float:
         numbered = list(enumerate(self._sequences))
-        steps: list[Step] = [{n: _fed(tokens[:-_DECODED])} for n, tokens in numbered]
+        steps = [{n: _fed(tokens[:-_DECODED])} for n, tokens in numbered]
         steps += [{n: _fed(tokens[i][None]) for n, tokens in numbered} for i in range(-_DECODED, 0)]
-        got: Array = np.concatenate(self._rehearse(signature, steps)[-_DECODED:], axis=1)
+        outputs = runtime.rehearse(signature, self._sessions, steps)
+        got: Array = np.concatenate(outputs[-_DECODED:], axis=1)
         return max(map(distance, (rows[-_DECODED:] for rows in self._expected), got))
 
     def _feed(self, signature: Signature, tokens: Array, cuts: tuple[int, ...] = ()) -> Array:
         """The outputs for a prompt, cut at these places, and then for a few tokens one by one."""
         parts = np.split(tokens, [*cuts, *range(len(tokens) - _DECODED, len(tokens))])
-        outputs = self._rehearse(signature, [{0: _fed(part)} for part in parts if len(part)])
+        steps = [{0: _fed(part)} for part in parts if len(part)]
+        outputs = runtime.rehearse(signature, self._sessions, steps)
         return np.concatenate([rows for (rows,) in outputs])
 
 

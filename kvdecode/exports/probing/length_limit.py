@@ -6,7 +6,8 @@ from kvdecode.errors import ModelError
 from kvdecode.exports.probing.cache_inputs import fixed_window
 from kvdecode.exports.probing.graph_index import GraphIndex
 from kvdecode.exports.probing.guesses import Guess
-from kvdecode.exports.probing.numpy_runner import NumpyRunner, Subject, cache_shape, sample_tokens
+from kvdecode.exports.probing.numpy_runner import NumpyRunner, cache_shape, sample_tokens
+from kvdecode.exports.probing.repaired_graph import RepairedGraph
 
 _ROTARY_TABLES = {"GroupQueryAttention": (7,), "RotaryEmbedding": (1, 2)}
 _LEAST_TABLE = 8
@@ -16,27 +17,27 @@ _MOST_RESERVED_ROWS = 2
 
 
 def length_limit(
-    reading: Guess, main: Subject, start: Subject | None, configured: int | None
+    reading: Guess, pieces: list[RepairedGraph], configured: int | None
 ) -> tuple[int, str] | None:
     """The lowest limit that is known, and where it comes from."""
     limits = [(configured, "the config")] if configured else []
-    fixed = reading.call.fixed_tokens
+    graph, fixed = pieces[0].graph, reading.call.fixed_tokens
     if reading.layout == "rolling":
         limits.append((reading.window + 1, "the fixed cache"))
-    elif reading.layout == "scattered" and fixed_window(main.graph, reading.caches[0]):
+    elif reading.layout == "scattered" and fixed_window(graph, reading.caches[0]):
         limits.append((reading.window - max(fixed - 1, 0), "the fixed cache"))
     elif reading.layout == "none" and fixed:
         limits.append((fixed, "the fixed input"))
-    limits += [(rows, "a rotary table") for rows in _rotary_rows(main.graph)]
+    limits += [(rows, "a rotary table") for rows in _rotary_rows(graph)]
 
-    for rows in sorted(_indexed_sizes(main.graph, reading)):
+    for rows in sorted(_indexed_sizes(graph, reading)):
         if limits and rows >= min(limits)[0] + _MOST_RESERVED_ROWS:
             break
         if reading.window or fixed > 1 or rows > _LONGEST_PROBE:
             limits.append((rows, "a position table"))
-        elif not _reaches(reading, main, start, rows + 1):
+        elif not _reaches(reading, pieces, rows + 1):
             tried = range(rows, rows - _MOST_RESERVED_ROWS - 1, -1)
-            fit = next((n for n in tried if _reaches(reading, main, start, n)), None)
+            fit = next((n for n in tried if _reaches(reading, pieces, n)), None)
             limits += [(fit, "a position table")] if fit else []
     return min(limits, key=lambda limit: limit[0], default=None)
 
@@ -66,13 +67,13 @@ def _indexed_sizes(graph: GraphIndex, reading: Guess) -> set[int]:
     return {size for size in sizes if size >= _LEAST_TABLE}
 
 
-def _reaches(reading: Guess, main: Subject, start: Subject | None, length: int) -> bool:
-    trial = NumpyRunner(reading, main, start)
+def _reaches(reading: Guess, pieces: list[RepairedGraph], length: int) -> bool:
+    trial = NumpyRunner(reading, pieces)
     if reading.caches:
         trial.length = length - 1
         trial.kv = [np.zeros(cache_shape(c, length - 1), c.dtype) for c in reading.caches]
     try:
-        trial.feed(sample_tokens(main.graph, reading.call, length - trial.length)[0])
+        trial.feed(sample_tokens(pieces[0].graph, reading.call, length - trial.length)[0])
     except ModelError:
         return False
     return True

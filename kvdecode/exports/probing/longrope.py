@@ -22,19 +22,13 @@ from onnx import TensorProto, helper
 from kvdecode.errors import ModelError
 from kvdecode.exports.probing.graph_index import graphs_in
 from kvdecode.exports.probing.guesses import Guess
-from kvdecode.exports.probing.numpy_runner import (
-    Array,
-    NumpyRunner,
-    Subject,
-    columns,
-    distance,
-    sample_tokens,
-)
+from kvdecode.exports.probing.numpy_runner import NumpyRunner, sample_tokens
 from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.exports.probing.repairs import add_input
 from kvdecode.exports.probing.thresholds import Hazard, find_thresholds
-from kvdecode.exports.probing.tolerance import Noise
+from kvdecode.exports.probing.tolerance import Noise, distance
 from kvdecode.graphs.signature import Call, Input
+from kvdecode.weights.rows import Array
 
 _SHIFTED, _UNSHIFTED = "kvdecode/shifted_position", "kvdecode/position"
 _FAR = 1 << 18
@@ -112,11 +106,9 @@ class _Probe:
         limit: int,
         many: bool,
     ) -> None:
-        self._reading, self._kinds, self._limit = reading, kinds, limit
+        self._reading, self._pieces, self._kinds, self._limit = reading, pieces, kinds, limit
         self._marks = sorted({n + step for n in numbers for step in (0, 1, 2)})
         self._runs: list[_Run] = [(1, 1), (0, 2), (0, 3)] if many else [(1, 1), (2, 1)]
-        self._added = np.zeros(len(kinds) + 1, np.int64)
-        self._subjects = [Subject(piece.graph, partial(self._run, piece)) for piece in pieces]
         self._tokens, _ = sample_tokens(pieces[0].graph, reading.call, _WHOLE_RUN)
         self._outputs = cache(self._feed)
 
@@ -155,11 +147,10 @@ class _Probe:
         count = max(length // 8, 1)
         outputs = []
         for fed in (count, length):
-            trial = self._trial()
+            trial = NumpyRunner(self._reading, self._pieces)
+            trial.extra = self._shift((), 0)
             rows = trial.feed(self._tokens[:fed])
-            pairs = zip(trial.kv, self._reading.caches, strict=True)
-            kv = [columns(values, cache, 0, count) for values, cache in pairs]
-            outputs.append(kv or [rows[: count * (len(rows) == fed > 1)]])
+            outputs.append(trial.cached(count) or [rows[: count * (len(rows) == fed > 1)]])
         if all(each.size for each, *_ in outputs) and distance(*outputs) > noise.most:
             raise self._refusal("at every length")
 
@@ -182,33 +173,24 @@ class _Probe:
 
     def _feed(self, kinds: tuple[_Kind, ...], run: _Run, added: int, before: int) -> list[Array]:
         """The last output and the caches, or nothing if it fails. `before` is for the past."""
-        chosen = np.array([*(kind in kinds for kind in self._kinds), False], np.int64)
-        (past, new), trial = run, self._trial()
+        (past, new), trial = run, NumpyRunner(self._reading, self._pieces)
         try:
-            self._added = chosen * before
             if past:
+                trial.extra = self._shift(kinds, before)
                 trial.step(self._tokens[:past])
-            self._added = chosen * added
+            trial.extra = self._shift(kinds, added)
             return [trial.feed(self._tokens[past : past + new])[-1], *trial.kv]
         except ModelError:
             return []
-        finally:
-            self._added = chosen * 0
 
-    def _trial(self) -> NumpyRunner:
-        main, *start = self._subjects
-        return NumpyRunner(self._reading, main, start[0] if start else None)
-
-    def _run(
-        self, piece: RepairedGraph, feeds: dict[str, Array], outputs: list[str]
-    ) -> list[Array]:
-        return piece.run(
-            feeds | {_SHIFTED: self._added, _UNSHIFTED: np.zeros(1, np.int64)}, outputs
-        )
+    def _shift(self, kinds: tuple[_Kind, ...], added: int) -> dict[str, Array]:
+        """The inputs that add a number to the lengths of these kinds, and to no position."""
+        shifts = [added if kind in kinds else 0 for kind in self._kinds]
+        return {_SHIFTED: np.array([*shifts, 0], np.int64), _UNSHIFTED: np.zeros(1, np.int64)}
 
     def _refusal(self, where: str) -> ModelError:
         return ModelError(
-            f"{self._subjects[0].graph.path} computes a token differently as more are fed with it, "
+            f"{self._pieces[0].graph.path} computes a token differently as more are fed with it, "
             f"{where}, so no cache can serve it. Give the checkpoint that it was made from."
         )
 

@@ -1,35 +1,23 @@
 """One sequence on a raw session, fed with numpy as a `Guess` says. It is for probes only."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
-
 import numpy as np
-from numpy.typing import NDArray
 
 from kvdecode.errors import ModelError
 from kvdecode.exports.probing.graph_index import GraphIndex
 from kvdecode.exports.probing.guesses import Guess, token_input
+from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.graphs.signature import Cache, Call, Input
-
-Array: TypeAlias = NDArray[Any]
-Run: TypeAlias = Callable[[dict[str, Array], list[str]], list[Array]]
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A graph, and a way to run it."""
-
-    graph: GraphIndex
-    run: Run
+from kvdecode.weights.rows import Array
 
 
 class NumpyRunner:
     def __init__(
-        self, reading: Guess, main: Subject, start: Subject | None, blocked: int | None = None
+        self, reading: Guess, pieces: list[RepairedGraph], blocked: int | None = None
     ) -> None:
-        """`blocked` is a position that the masks hide."""
-        self._reading, self._main, self._start, self._blocked = reading, main, start, blocked
+        """A second piece is the graph of `reading.start`. The masks hide the position `blocked`."""
+        self._reading, self._pieces, self._blocked = reading, pieces, blocked
+        self.extra: dict[str, Array] = {}
+        """Values for the inputs that a repair has added."""
         self.length = 0
         self.kv = [np.zeros(cache_shape(cache, 0), cache.dtype) for cache in reading.caches]
         """The sequence's own columns of each cache."""
@@ -42,13 +30,13 @@ class NumpyRunner:
         if reading.layout == "none":
             self._earlier.append(tokens)
             tokens = np.concatenate(self._earlier)
-        call, subject = reading.call, self._main
+        call, piece, starts = reading.call, self._pieces[0], False
         presents = [cache.present for cache in reading.caches]
-        starts = False
-        if reading.start and self._start and not self.length:
-            call, subject, starts = reading.start, self._start, True
+        if reading.start and not self.length:
+            call, piece, starts = reading.start, self._pieces[1], True
             presents = list(reading.start_presents)
-        output, *grown = subject.run(self.feeds(tokens, starts), [call.output, *presents])
+        feeds = self.feeds(tokens, starts) | self.extra
+        output, *grown = piece.run(feeds, [call.output, *presents])
 
         fed = call.fixed_tokens or len(tokens)
         self.output_shape = output.shape
@@ -78,6 +66,11 @@ class NumpyRunner:
             columns(past, cache, front, self.length)[...] = kept
             feeds[cache.past] = past
         return feeds
+
+    def cached(self, count: int) -> list[Array]:
+        """What each cache holds for so many of the first tokens."""
+        pairs = zip(self.kv, self._reading.caches, strict=True)
+        return [columns(values, cache, 0, count) for values, cache in pairs]
 
     def padding(self) -> int:
         """The columns of the past that come before the sequence's own."""
@@ -147,14 +140,3 @@ def sample_tokens(graph: GraphIndex, call: Call, count: int) -> tuple[Array, Arr
     limit = max(2, min(1000, 32 if table is None else table.dims[0]))
     ids = np.resize(random.permutation(limit), count)
     return ids, (ids + random.integers(1, limit, count)) % limit
-
-
-def distance(expected: Sequence[Array] | Array, got: Sequence[Array] | Array) -> float:
-    """The largest difference between paired arrays or rows, as a share of their spread."""
-    worst = 0.0
-    for one, other in zip(expected, got, strict=True):
-        one, other = one.astype(np.float64), other.astype(np.float64)
-        if one.shape != other.shape or not np.isfinite(one + other).all():
-            return float("inf")
-        worst = max(worst, float(np.std(one - other) / (np.std(one) + 1e-30)))
-    return worst

@@ -9,24 +9,19 @@ import numpy as np
 from kvdecode.errors import ModelError
 from kvdecode.exports.probing.graph_index import GraphIndex
 from kvdecode.exports.probing.guesses import Growth, Guess
-from kvdecode.exports.probing.numpy_runner import (
-    Array,
-    NumpyRunner,
-    Subject,
-    cache_shape,
-    columns,
-    sample_tokens,
-)
+from kvdecode.exports.probing.numpy_runner import NumpyRunner, cache_shape, columns, sample_tokens
+from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.graphs.signature import Cache
+from kvdecode.weights.rows import Array
 
 _MARKED = 3
 
 
-def pair_caches(reading: Guess, main: Subject) -> list[Guess]:
+def pair_caches(reading: Guess, main: RepairedGraph) -> list[Guess]:
     """The ways to complete a reading, found by marking each past and seeking it in the outputs."""
     if not reading.caches:
         return [reading]
-    trial, random = NumpyRunner(reading, main, None), np.random.default_rng(0)
+    trial, random = NumpyRunner(reading, [main]), np.random.default_rng(0)
     trial.length = _MARKED
     trial.kv = [_marks(cache, random) for cache in reading.caches]
     names = [port.name for port in main.graph.outputs if port.name != reading.call.output]
@@ -59,7 +54,7 @@ def pair_caches(reading: Guess, main: Subject) -> list[Guess]:
     return [_paired(reading, "new only", presents) for presents in guesses]
 
 
-def pair_start(reading: Guess, start: Subject) -> Iterator[Guess]:
+def pair_start(reading: Guess, start: RepairedGraph) -> Iterator[Guess]:
     """The ways in which the outputs of a two-file decoder's first graph may begin the caches."""
     assert reading.start
     names = [port.name for port in start.graph.outputs if port.name != reading.start.output]
@@ -68,7 +63,7 @@ def pair_start(reading: Guess, start: Subject) -> Iterator[Guess]:
     if all(cache.present in names for cache in reading.caches):
         yield replace(reading, start_presents=tuple(cache.present for cache in reading.caches))
     tokens, _ = sample_tokens(start.graph, reading.start, 1)
-    feeds = NumpyRunner(reading, start, start).feeds(tokens, starts=True)
+    feeds = NumpyRunner(reading, [start]).feeds(tokens, starts=True)
     outputs = dict(zip(names, start.run(feeds, names), strict=True))
     fitting = [_shaped(outputs, cache, reading.start.fixed_tokens or 1) for cache in reading.caches]
     for presents in _guesses(start.graph, reading, fitting):

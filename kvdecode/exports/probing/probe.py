@@ -1,22 +1,20 @@
 """From graphs that nothing is known about to a signature that runs have confirmed."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import onnx
 
-from kvdecode import runtime
 from kvdecode.errors import ModelError
 from kvdecode.exports.files.configs import Settings
 from kvdecode.exports.probing import repairs
 from kvdecode.exports.probing.cache_inputs import fixed_window
-from kvdecode.exports.probing.capabilities import Probes, Step
+from kvdecode.exports.probing.capabilities import Probes
 from kvdecode.exports.probing.graph_index import GraphIndex, says
 from kvdecode.exports.probing.guesses import Guess
 from kvdecode.exports.probing.length_limit import length_limit
 from kvdecode.exports.probing.longrope import Switch, study_switch
-from kvdecode.exports.probing.numpy_runner import Array, NumpyRunner, Subject, sample_tokens
+from kvdecode.exports.probing.numpy_runner import NumpyRunner, sample_tokens
 from kvdecode.exports.probing.refusals import refuse_encoder_decoder
 from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.exports.probing.search import Confirmed, Search
@@ -40,19 +38,18 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
     """`graphs` are the decoder's and, if it has two files, the one that starts a sequence."""
     refuse_encoder_decoder(graphs[0], settings)
     pieces = [RepairedGraph(graph, threads) for graph in graphs]
-    main, *others = (Subject(piece.graph, piece.run) for piece in pieces)
-    start = others[0] if others else None
-    noise = expected_noise(main.graph)
-    found = Search(main, start, noise).find(settings.sizes)
+    graph = graphs[0]
+    noise = expected_noise(graph)
+    found = Search(pieces, noise).find(settings.sizes)
 
-    limit = length_limit(found.reading, main, start, settings.max_length)
+    limit = length_limit(found.reading, pieces, settings.max_length)
     reading = _settle_heads(found, pieces, noise)
     switch = study_switch(reading, pieces, limit and limit[0], noise, found.starts_with_many)
     why_limited = ""
     if held := _held(switch, settings, limit and limit[0]):
         limit, why_limited = (held[0], "a switch that cannot be followed"), held[1]
     length, source = limit or (_DEFAULT_LENGTH, "the default, since nothing states a limit")
-    if reading.layout == "scattered" and not fixed_window(main.graph, reading.caches[0]):
+    if reading.layout == "scattered" and not fixed_window(graph, reading.caches[0]):
         if length > _LONGEST_CHOSEN_WINDOW:
             length, source = _LONGEST_CHOSEN_WINDOW, "the size chosen for the cache"
         window = length + max(reading.call.fixed_tokens - 1, 0)
@@ -71,17 +68,13 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
         window=window,
         least_past=reading.least_past,
         starts_with_many=found.starts_with_many or reading.layout == "none",
-        caps_scores=any(_caps_scores(node) for graph in graphs for node in graph.nodes),
+        caps_scores=any(_caps_scores(node) for each in graphs for node in each.nodes),
     )
-
-    def rehearse(candidate: Signature, steps: Sequence[Step]) -> list[list[Array]]:
-        return runtime.rehearse(candidate, [piece.session() for piece in pieces], steps)
-
     try:
-        probes = Probes(main.graph, signature, rehearse, noise, found.noise)
+        probes = Probes(pieces, signature, noise, found.noise)
     except ModelError as error:
         raise ModelError(
-            f"{main.graph.path} runs a few tokens, but fails on a longer sequence: {error} "
+            f"{graph.path} runs a few tokens, but fails on a longer sequence: {error} "
             "Export it again with dynamic lengths."
         ) from error
     signature = probes.improve(signature, switch.hazards)
@@ -98,17 +91,17 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
 
 def _settle_heads(found: Confirmed, pieces: list[RepairedGraph], noise: Noise) -> Guess:
     reading = found.reading
-    subject = Subject(pieces[0].graph, pieces[0].run)
-    tokens, _ = sample_tokens(subject.graph, reading.call, 3)
-    feeds = None
-    if found.starts_with_many and not (reading.start or reading.call).fixed_tokens:
-        feeds = NumpyRunner(reading, subject, None).feeds(tokens, starts=bool(reading.start))
-    if reading.start:
-        reading = replace(reading, start=pieces[1].settle_head(reading.start, feeds, noise.usual))
+    tokens, _ = sample_tokens(pieces[0].graph, reading.call, 3)
+
+    def settled(piece: RepairedGraph, call: Call, takes_many: bool) -> Call:
         feeds = None
-        if not reading.call.fixed_tokens:
-            feeds = NumpyRunner(reading, subject, None).feeds(tokens)
-    return replace(reading, call=pieces[0].settle_head(reading.call, feeds, noise.usual))
+        if takes_many and not call.fixed_tokens and not call.last_only:
+            feeds = NumpyRunner(reading, pieces).feeds(tokens, starts=piece is not pieces[0])
+        return piece.settle_head(call, feeds, noise.usual)
+
+    start = reading.start and settled(pieces[1], reading.start, found.starts_with_many)
+    call = settled(pieces[0], reading.call, found.starts_with_many or bool(start))
+    return replace(reading, call=call, start=start)
 
 
 def _normalise(reading: Guess, pieces: list[RepairedGraph]) -> Guess:

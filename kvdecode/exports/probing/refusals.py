@@ -26,7 +26,7 @@ def refuse_encoder_decoder(graph: GraphIndex, settings: Settings) -> None:
         raise NotADecoderError(graph, kind, "its config.json says is_encoder_decoder")
 
 
-def refuse_other_heads(graph: GraphIndex, reading: Guess, width: int, last_only: bool) -> None:
+def refuse_other_heads(graph: GraphIndex, reading: Guess, width: int) -> None:
     """Raise if the output is not a score for each token of the vocabulary."""
     tokens, output = token_input(reading.call), reading.call.output
     table = graph.table(tokens.name) if tokens.role == "ids" else None
@@ -36,7 +36,7 @@ def refuse_other_heads(graph: GraphIndex, reading: Guess, width: int, last_only:
             raise NotADecoderError(graph, "an encoder, or a model without its head", evidence)
         if width < table.dims[0] / 2:
             raise NotADecoderError(graph, "a classifier or an encoder", evidence)
-    if table is None and last_only and not reading.caches:
+    if table is None and reading.call.last_only and not reading.caches:
         evidence = f"it has no cache, and {output!r} has one row for all of its input"
         raise NotADecoderError(graph, "a classifier or an encoder", evidence)
 

@@ -13,8 +13,9 @@ from kvdecode import runtime
 from kvdecode.errors import ModelError
 from kvdecode.exports.probing import repairs
 from kvdecode.exports.probing.graph_index import GraphIndex
-from kvdecode.exports.probing.numpy_runner import Array, distance
+from kvdecode.exports.probing.tolerance import distance
 from kvdecode.graphs.signature import Call
+from kvdecode.weights.rows import Array
 
 _SHAPE_FAULTS = ("ShapeInferenceError", "Can't merge shape info")
 _TOO_NEW = re.compile(r"(?i)(opset|IR version):? (\d+).*(?:till opset|max supported.*:) (\d+)")
@@ -88,7 +89,7 @@ class RepairedGraph:
         """Keep a slice before the head only if it works on `feeds`, which hold several tokens."""
         if self._head_axis is None:
             return call
-        if feeds is not None and not call.last_only and not call.fixed_tokens:
+        if feeds is not None:
             self._rebuild(0 if call.time_first else -2)
             if self._slices(call, feeds, tolerance):
                 return replace(call, inputs=(*call.inputs, repairs.FIRST_RESULT))

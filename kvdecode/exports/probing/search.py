@@ -14,17 +14,12 @@ from kvdecode.errors import ModelError
 from kvdecode.exports.probing import refusals
 from kvdecode.exports.probing.guesses import Guess, readings
 from kvdecode.exports.probing.input_roles import mask_values
-from kvdecode.exports.probing.numpy_runner import (
-    Array,
-    NumpyRunner,
-    Subject,
-    columns,
-    distance,
-    sample_tokens,
-)
+from kvdecode.exports.probing.numpy_runner import NumpyRunner, sample_tokens
 from kvdecode.exports.probing.presents import pair_caches, pair_start
-from kvdecode.exports.probing.tolerance import Noise
+from kvdecode.exports.probing.repaired_graph import RepairedGraph
+from kvdecode.exports.probing.tolerance import Noise, distance
 from kvdecode.graphs.signature import Call
+from kvdecode.weights.rows import Array
 
 _TOKENS = 5
 _MOST_TRIED = 3000
@@ -64,10 +59,11 @@ class Confirmed:
 
 
 class Search:
-    def __init__(self, main: Subject, start: Subject | None, noise: Noise) -> None:
-        self._main, self._start, self._noise = main, start, noise
+    def __init__(self, pieces: list[RepairedGraph], noise: Noise) -> None:
+        self._pieces, self._graph, self._noise = pieces, pieces[0].graph, noise
+        self._start = pieces[1] if len(pieces) > 1 else None
         # This op takes a mask's sum for a length: it hides nothing, and a wrong sum is unsafe.
-        self._sums_masks = "GroupQueryAttention" in main.graph.ops
+        self._sums_masks = "GroupQueryAttention" in self._graph.ops
 
     def find(self, sizes: tuple[int, ...]) -> Confirmed:
         best: Confirmed | None = None
@@ -75,7 +71,7 @@ class Search:
         differing: Guess | None = None
         failure: ModelError | None = None
         objection: ModelError | None = None
-        for cost, guess in itertools.islice(readings(self._main.graph, sizes), _MOST_TRIED):
+        for cost, guess in itertools.islice(readings(self._graph, sizes), _MOST_TRIED):
             if cost > most_cost or judged >= _MOST_JUDGED:
                 break
             if differing and guess.caches != differing.caches:
@@ -114,8 +110,8 @@ class Search:
     def _completed(self, guess: Guess) -> Iterator[Guess]:
         """A guess with each way to pair its caches, fill its masks and start its sequences."""
         if self._start and guess.window:
-            raise refusals.fixed_cache_in_two_files(self._main.graph, self._start.graph)
-        for paired in pair_caches(guess, self._main):
+            raise refusals.fixed_cache_in_two_files(self._graph, self._start.graph)
+        for paired in pair_caches(guess, self._pieces[0]):
             for call in self._with_masks(paired.call):
                 yield from self._with_start(replace(paired, call=call))
 
@@ -145,7 +141,7 @@ class Search:
         except ModelError as error:
             if reading.layout != "growing" or reading.start or self._starts_empty(reading):
                 raise
-            tokens, _ = sample_tokens(self._main.graph, reading.call, _TOKENS)
+            tokens, _ = sample_tokens(self._graph, reading.call, _TOKENS)
             padded = [replace(reading, least_past=count) for count in (1, 2)]
             one, two = (self._trial(each).step(tokens) for each in padded)
             if distance(one, two) > self._noise.usual:
@@ -153,19 +149,18 @@ class Search:
             return self._observe(padded[0])
 
     def _starts_empty(self, reading: Guess) -> bool:
-        tokens, _ = sample_tokens(self._main.graph, reading.call, 1)
+        tokens, _ = sample_tokens(self._graph, reading.call, 1)
         try:
             return bool(np.isfinite(self._trial(reading).feed(tokens)).all())
         except ModelError:
             return False
 
     def _observe(self, reading: Guess) -> Confirmed:
-        graph = self._main.graph
-        tokens, others = sample_tokens(graph, reading.call, _TOKENS)
+        tokens, others = sample_tokens(self._graph, reading.call, _TOKENS)
         stepped = self._trial(reading)
         rows = stepped.step(tokens)
         reading = self._with_output_shapes(reading, tokens)
-        refusals.refuse_other_heads(graph, reading, rows.shape[-1], reading.call.last_only)
+        refusals.refuse_other_heads(self._graph, reading, rows.shape[-1])
         if reading.call.last_only and reading.call.fixed_tokens > 1:
             raise ModelError("it gives an output only for the last of a fixed number of tokens")
         finding = Confirmed(
@@ -216,13 +211,9 @@ class Search:
                 raise
             return None
 
-        def kv(trial: NumpyRunner, length: int) -> list[Array]:
-            pairs = zip(trial.kv, reading.caches, strict=True)
-            return [columns(values, cache, 0, length) for values, cache in pairs]
-
         tolerance = min(self._noise.most, signal / (1.25 if self._noise.shares_scales else 2))
         noise = distance(rows[:count][-len(got) :], got)
-        pairs = zip(kv(stepped, count), kv(whole, count), strict=True)
+        pairs = zip(stepped.cached(count), whole.cached(count), strict=True)
         drifts = [distance([one], [other]) for one, other in pairs] or [0]
         # On a shared scale, one outlier can swamp a layer or two of a graph that is right.
         is_rounding = self._noise.shares_scales and drifts[0] < _FIRST_CACHE_ROUNDING
@@ -230,12 +221,12 @@ class Search:
         if noise <= tolerance and drift < self._noise.most:
             return noise
         if reading.layout == "none":
-            raise refusals.bidirectional(self._main.graph)
+            raise refusals.bidirectional(self._graph)
         if is_rounding:
             return None  # It may be rounding alone, and single tokens are rounded best.
         # A graph made for decoding alone may lack a causal mask, or give all tokens one position.
         first_rows = distance(rows[:1], got[:1]) if len(got) > 1 else 0
-        sees_ahead = max(first_rows, distance(kv(stepped, 1), kv(whole, 1))) > tolerance
+        sees_ahead = max(first_rows, distance(stepped.cached(1), whole.cached(1))) > tolerance
         if sees_ahead or any(given.role == "past_length" for given in reading.call.inputs):
             return None
         raise _CacheDiffersError(
@@ -249,16 +240,16 @@ class Search:
         if self._sums_masks:
             return True
         one, other = (
-            NumpyRunner(reading, self._main, self._start, blocked=1).step(fed)[-1:]
+            NumpyRunner(reading, self._pieces, blocked=1).step(fed)[-1:]
             for fed in (tokens[:3], np.stack([tokens[0], others[1], tokens[2]]))
         )
         return distance(one, other) <= signal / 1000
 
     def _trial(self, reading: Guess) -> NumpyRunner:
-        return NumpyRunner(reading, self._main, self._start)
+        return NumpyRunner(reading, self._pieces)
 
     def _explain(self, error: ModelError | None) -> ModelError:
-        graph = self._main.graph
+        graph = self._graph
         if refusal := refusals.fixed_batch(graph):
             return refusal
         if str(error).startswith(str(graph.path)):

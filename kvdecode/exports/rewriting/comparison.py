@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 from kvdecode import runtime
-from kvdecode.exports.probing.numpy_runner import cache_shape, distance
+from kvdecode.exports.probing.numpy_runner import cache_shape
 from kvdecode.exports.probing.repairs import declare_honestly, keep_whole_caches
+from kvdecode.exports.probing.tolerance import distance
 from kvdecode.exports.rewriting.decoder import Decoder
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Program, Trace
