@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvdecode import exports, runtime
+from kvdecode import runtime
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.exports import rewriting
 from kvdecode.exports.files.choice import exports_beside, find_export
+from kvdecode.exports.files.export import Export
 from kvdecode.exports.files.identity import stored_precision, weight_files
 from kvdecode.files import Source, Watch, digest, locate, refuse_adapter
 from kvdecode.graphs import prepare, stored_dtype
@@ -83,37 +84,37 @@ def _load_checkpoint(
 
 def _load_export(
     source: Source,
-    export: exports.Export,
+    export: Export,
     options: runtime.Options,
     device: runtime.Device,
     precision: str,
     rewrite: bool,
     tokenizer: str | os.PathLike[str] | None,
 ) -> Loaded:
-    graphs = [path for path in (export.graph, export.start_graph) if path is not None]
     files = weight_files(export)
     _check_export_fits(export, files)
     watch, mapped = Watch(files), runtime.MappedFiles(files, digest(files))
     with mapped:
         rewritten, notes = _rewrite(export, precision, options, device) if rewrite else (None, [])
-        if rewritten is None:
-            opened = exports.open_export(export, options, device)
-            runner: runtime.Runner = opened.runner
-            runner.mapped = mapped
-        else:
+        if rewritten:
             runner = runtime.open_built(rewritten.folder, options, device)
+        else:
+            from kvdecode.exports.probing.opening import open_export  # It imports `onnx`.
+
+            runner, found = open_export(export, options, device)
+            runner.mapped = mapped
     text = _text(source, runner, export.text_folders, tokenizer)
     watch.check()
-    if rewritten is None:
-        signature, notes = opened.signature, notes + opened.notes
-        return Loaded(
-            runner, *text, graphs, signature, opened.repairs, notes, signature.why_limited
-        )
-    graphs.append(rewritten.folder)
-    return Loaded(runner, *text, graphs, notes=notes, why_limited=rewritten.why_limited)
+    if rewritten:
+        graphs = [*export.graphs, rewritten.folder]
+        return Loaded(runner, *text, graphs, notes=notes, why_limited=rewritten.why_limited)
+    signature, notes = found.signature, notes + found.notes
+    return Loaded(
+        runner, *text, export.graphs, signature, found.repairs, notes, signature.why_limited
+    )
 
 
-def _check_export_fits(export: exports.Export, files: Sequence[Path]) -> None:
+def _check_export_fits(export: Export, files: Sequence[Path]) -> None:
     """It is probed on the CPU as it is, whatever device and precision it will run in."""
     memory = DeviceMemory("cpu", runtime.usable_memory())
     size = sum(file.stat().st_size for file in files if file.is_file())
@@ -126,7 +127,7 @@ def _check_export_fits(export: exports.Export, files: Sequence[Path]) -> None:
 
 
 def _rewrite(
-    export: exports.Export, precision: str, options: runtime.Options, device: runtime.Device
+    export: Export, precision: str, options: runtime.Options, device: runtime.Device
 ) -> tuple[rewriting.Rewritten | None, list[str]]:
     try:
         rewritten = rewriting.rewrite(export, precision, options, device)

@@ -18,3 +18,7 @@ class Export:
     """Its hub id or its path, by which the user knows its entries in the cache."""
     branch: str = ""
     """On the hub, its revision and its file."""
+
+    @property
+    def graphs(self) -> list[Path]:
+        return [self.graph, self.start_graph] if self.start_graph else [self.graph]

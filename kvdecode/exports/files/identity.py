@@ -31,7 +31,7 @@ def fingerprint(export: Export) -> str:
 def weight_files(export: Export) -> list[Path]:
     """Each graph, followed by its data, which lies beside it or beside the file it links to."""
     files = []
-    for graph in filter(None, (export.graph, export.start_graph)):
+    for graph in export.graphs:
         files.append(graph)
         for name in data_names(graph):
             near, far = graph.parent / name, graph.resolve().parent / name

@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx
 
 from kvdecode.errors import ModelError
+from kvdecode.exports.files.onnx_file import read_graph
 
 CARRIERS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten"}
 CARRIERS |= {"Expand", "Tile", "Slice", "Split", "Gather", "DequantizeLinear"}
@@ -64,6 +65,11 @@ class GraphIndex:
                 )
         self.inputs = {value.name: _port(value) for value in given}
         self.outputs = [_port(v) for v in model.graph.output if v.type.tensor_type.elem_type]
+
+    @classmethod
+    def read(cls, path: Path) -> "GraphIndex":
+        model, data_folder = read_graph(path)
+        return cls(model, path, data_folder)
 
     def doubt_sizes(self) -> None:
         """Take the fixed sizes of caches and hidden states, if they have open ones too, as open."""

@@ -2,113 +2,69 @@
 
 import re
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+
+import msgspec
 
 from kvdecode import runtime
 from kvdecode.errors import ModelError
-from kvdecode.exports.files.configs import read_settings
 from kvdecode.exports.files.export import Export
-from kvdecode.exports.files.identity import findings_key, fingerprint, origin
-from kvdecode.exports.files.onnx_file import read_graph, weight_precision
-from kvdecode.exports.probing.findings import Findings
-from kvdecode.exports.probing.graph_index import GraphIndex
-from kvdecode.exports.probing.probe import probe
-from kvdecode.exports.probing.repaired_graph import RepairedGraph, load_session
+from kvdecode.exports.files.identity import findings_key, origin
+from kvdecode.exports.files.onnx_file import read_graph
+from kvdecode.exports.probing.probe import Findings, Probed, probe
+from kvdecode.exports.probing.repaired_graph import load_session
 from kvdecode.files import cached
-from kvdecode.graphs.signature import Signature
-from kvdecode.progress import progress
+
+_FINDINGS_FILE = "record.json"
 
 
-@dataclass(frozen=True)
-class Opened:
-    runner: runtime.DenseRunner
-    signature: Signature
-    repairs: list[str]
-    notes: list[str]
-    """What the probes found, in words."""
-
-
-def findings(export: Export, threads: int) -> Findings:
-    """What probing the export shows. It is probed only if the cache does not know it."""
-    return _Opening(export, threads).recall()
-
-
-def open_export(export: Export, options: runtime.Options, device: runtime.Device) -> Opened:
-    opening = _Opening(export, options.thread_count())
-    record = opening.recall()
-    sessions = opening.sessions(device, options.spins)
+def open_export(
+    export: Export, options: runtime.Options, device: runtime.Device
+) -> tuple[runtime.DenseRunner, Findings]:
+    """Its runner, and its findings with the signature that these options leave."""
+    threads = options.thread_count()
+    findings, graphs, sessions = probed(export, threads)
+    # The probes always run on the CPU, whose results can be trusted.
+    if not sessions or device.gpu is not None or not options.spins:
+        sessions = [
+            load_session(path, graph, read_graph(path)[1], threads, device, spins=options.spins)
+            for path, graph in zip(export.graphs, graphs, strict=True)
+        ]
     if device.gpu is not None:
         _warn_of_cpu_attention(export, sessions[0])
-    signature = record.signature
-    if options.max_length and not record.length_is_known:
+    signature = findings.signature
+    if options.max_length and not findings.length_is_known:
         signature = replace(signature, max_length=options.max_length)
     if signature.position_offset(options.max_length or signature.max_length):
         signature = replace(signature, batches=False)  # a run has one set of rotary tables
-    identity = runtime.Identity(record.precision, record.fingerprint)
-    sessions = sessions[: 2 if signature.start else 1]
+    identity = runtime.Identity(findings.precision, findings.fingerprint)
     runner = runtime.DenseRunner(signature, sessions, options, identity)
-    return Opened(runner, signature, record.repairs, record.notes)
+    return runner, replace(findings, signature=signature)
 
 
-class _Opening:
-    def __init__(self, export: Export, threads: int) -> None:
-        self._export, self._threads = export, threads
-        self._paths = [path for path in (export.graph, export.start_graph) if path]
-        self._models = [read_graph(path) for path in self._paths]
-        self._fresh: tuple[Findings, list[RepairedGraph]] | None = None
-        self._graphs: list[bytes] = []
+def probed(export: Export, threads: int) -> Probed:
+    """It is probed only if the cache does not know it."""
+    fresh: Probed | None = None
 
-    def recall(self) -> Findings:
-        try:
-            folder = cached(origin(self._export), findings_key(), self._write, "findings")
-            if self._fresh is None:
-                return self._read(folder)
-        except ModelError as error:
-            if not isinstance(error.__cause__, OSError):  # a bad cache costs only time
-                raise
-        record, pieces = self._fresh = self._fresh or self._probe()
-        self._graphs = [piece.bytes for piece in pieces]
-        return record
+    def write(folder: Path) -> None:
+        nonlocal fresh
+        fresh = probe(export, threads)
+        (folder / _FINDINGS_FILE).write_bytes(msgspec.json.encode(fresh.findings))
+        for number, graph in enumerate(fresh.graphs):
+            (folder / f"{number}.onnx").write_bytes(graph)
 
-    def sessions(self, device: runtime.Device, spins: bool) -> list[runtime.Session]:
-        """Call `recall` first."""
-        # The probes always run on the CPU, whose results can be trusted.
-        if self._fresh and device.gpu is None and spins:
-            return [piece.session() for piece in self._fresh[1]]
-        return [
-            load_session(path, graph, data, self._threads, device, spins=spins)
-            for graph, path, (_, data) in zip(self._graphs, self._paths, self._models, strict=False)
-        ]
-
-    def _probe(self) -> tuple[Findings, list[RepairedGraph]]:
-        graphs = [
-            GraphIndex(model, path, data_folder)
-            for path, (model, data_folder) in zip(self._paths, self._models, strict=True)
-        ]
-        with progress("Probing the export", None):
-            found = probe(graphs, read_settings(self._export), self._threads)
-        record = Findings(
-            signature=found.signature,
-            repairs=list(dict.fromkeys(text for piece in found.pieces for text in piece.repairs)),
-            notes=found.notes,
-            length_is_known=found.length_is_known,
-            precision=weight_precision(self._export.graph),
-            fingerprint=fingerprint(self._export),
-        )
-        return record, found.pieces
-
-    def _write(self, folder: Path) -> None:
-        record, pieces = self._fresh = self._probe()
-        record.write(folder)
-        for number, piece in enumerate(pieces):
-            (folder / f"{number}.onnx").write_bytes(piece.bytes)
-
-    def _read(self, folder: Path) -> Findings:
-        record = Findings.read(folder)
-        count = 2 if record.signature.start else 1
-        self._graphs = [(folder / f"{i}.onnx").read_bytes() for i in range(count)]
-        return record
+    try:
+        folder = cached(origin(export), findings_key(), write, "findings")
+    except ModelError as error:
+        if not isinstance(error.__cause__, OSError):  # a bad cache costs only time
+            raise
+        return fresh or probe(export, threads)
+    return fresh or Probed(
+        msgspec.json.decode((folder / _FINDINGS_FILE).read_bytes(), type=Findings),
+        [(folder / f"{number}.onnx").read_bytes() for number in range(len(export.graphs))],
+        sessions=[],
+    )
 
 
 def _warn_of_cpu_attention(export: Export, session: runtime.Session) -> None:

@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx
 
+from kvdecode import runtime
 from kvdecode.errors import ModelError
-from kvdecode.exports.files.configs import Settings
+from kvdecode.exports.files.configs import Settings, read_settings
+from kvdecode.exports.files.export import Export
+from kvdecode.exports.files.identity import fingerprint, stored_precision
 from kvdecode.exports.probing import repairs
 from kvdecode.exports.probing.cache_inputs import fixed_window
 from kvdecode.exports.probing.capabilities import Probes
@@ -20,25 +24,52 @@ from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.exports.probing.search import Confirmed, Search
 from kvdecode.exports.probing.tolerance import Noise, expected_noise
 from kvdecode.graphs.signature import Call, Signature
+from kvdecode.progress import progress
 
 _DEFAULT_LENGTH = 4096
 _LONGEST_CHOSEN_WINDOW = 2048
 """For a cache that is written in place and may have any size. Each run pays for all of it."""
 
 
-@dataclass(frozen=True)
-class Probed:
+@dataclass(frozen=True, kw_only=True)
+class Findings:
     signature: Signature
-    pieces: list[RepairedGraph]
+    repairs: list[str]
     notes: list[str]
+    """What the probes found, in words."""
     length_is_known: bool
+    precision: str
+    fingerprint: str
 
 
-def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
-    """`graphs` are the decoder's and, if it has two files, the one that starts a sequence."""
+class Probed(NamedTuple):
+    findings: Findings
+    graphs: list[bytes]
+    """As repaired."""
+    sessions: list[runtime.Session]
+    """Those that the probes ran on the CPU. There are none if the findings are from the cache."""
+
+
+def probe(export: Export, threads: int) -> Probed:
+    graphs, settings = [GraphIndex.read(path) for path in export.graphs], read_settings(export)
     refuse_encoder_decoder(graphs[0], settings)
-    pieces = [RepairedGraph(graph, threads) for graph in graphs]
-    graph = graphs[0]
+    with progress("Probing the export", None):
+        pieces = [RepairedGraph(graph, threads) for graph in graphs]
+        signature, notes, length_is_known = _confirm(pieces, settings)
+    findings = Findings(
+        signature=signature,
+        repairs=list(dict.fromkeys(text for piece in pieces for text in piece.repairs)),
+        notes=notes,
+        length_is_known=length_is_known,
+        precision=stored_precision(export.graph),
+        fingerprint=fingerprint(export),
+    )
+    return Probed(findings, [p.bytes for p in pieces], [p.session() for p in pieces])
+
+
+def _confirm(pieces: list[RepairedGraph], settings: Settings) -> tuple[Signature, list[str], bool]:
+    """Repair the pieces. Returns their signature, the notes, and whether a limit is known."""
+    graph = pieces[0].graph
     noise = expected_noise(graph)
     found = Search(pieces, noise).find(settings.sizes)
 
@@ -68,7 +99,7 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
         window=window,
         least_past=reading.least_past,
         starts_with_many=found.starts_with_many or reading.layout == "none",
-        caps_scores=any(_caps_scores(node) for each in graphs for node in each.nodes),
+        caps_scores=any(_caps_scores(node) for piece in pieces for node in piece.graph.nodes),
     )
     try:
         probes = Probes(pieces, signature, noise, found.noise)
@@ -86,7 +117,7 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
             f"A sequence is long after {signature.switch} tokens. "
             "Unless max_length is within that, sequences take turns."
         )
-    return Probed(signature, pieces, notes, length_is_known=bool(limit or window))
+    return signature, notes, bool(limit or window)
 
 
 def _settle_heads(found: Confirmed, pieces: list[RepairedGraph], noise: Noise) -> Guess:

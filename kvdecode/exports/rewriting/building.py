@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from kvdecode.errors import DeviceError, ModelError
-from kvdecode.exports import Export
-from kvdecode.exports.probing.opening import findings
+from kvdecode.exports.files.export import Export
+from kvdecode.exports.probing.graph_index import GraphIndex
+from kvdecode.exports.probing.opening import probed
 from kvdecode.exports.rewriting.comparison import Probe
 from kvdecode.exports.rewriting.decoder import Decoder, recover
 from kvdecode.exports.rewriting.refusal import FAULTS, RefusalError, lacks_memory, require
@@ -24,7 +25,7 @@ from kvdecode.progress import progress
 class Rewriter:
     def __init__(self, export: Export, threads: int) -> None:
         self._export, self._threads = export, threads
-        self._record = findings(export, threads)
+        self._findings = probed(export, threads).findings
 
     def write_exact(self, folder: Path) -> None:
         """Write the verdict and, unless it refuses, the model with the export's own values."""
@@ -36,8 +37,8 @@ class Rewriter:
             accepted, note = False, str(refusal)
             for file in folder.iterdir():
                 file.unlink()
-        signature = self._record.signature
-        is_whole = self._record.length_is_known and not signature.why_limited
+        signature = self._findings.signature
+        is_whole = self._findings.length_is_known and not signature.why_limited
         longest = None if is_whole else signature.max_length
         Verdict(accepted, note, longest, signature.why_limited).write(folder)
 
@@ -52,12 +53,13 @@ class Rewriter:
 
     @cached_property
     def _recovered(self) -> tuple[Program, Program, Decoder]:
-        signature = self._record.signature
+        signature = self._findings.signature
         require(signature.hidden_size is None, "it takes hidden states, not tokens")
         require(signature.layout in ("shared", "growing"), "it has no cache that grows")
         require(signature.starts_with_many and not signature.least_past, "it cannot take a prompt")
+        graphs = [GraphIndex.read(path) for path in self._export.graphs]
         with progress("Reading the export's graph", None), _refusing("it is not understood"):
-            main, start = programs(self._export, signature)
+            main, start = programs(graphs, signature)
             decoder = recover(main)
         # The other graph of a pair is read only up to a short length.
         switch = signature.ceiling(0)
@@ -68,7 +70,7 @@ class Rewriter:
         return main, start, decoder
 
     def _weights(self, *, requested: str = "auto", fine: bool = False) -> ExportWeights:
-        (main, _, decoder), record = self._recovered, self._record
+        (main, _, decoder), record = self._recovered, self._findings
         return ExportWeights(
             decoder,
             main.constants,

@@ -9,8 +9,6 @@ from dataclasses import replace
 import numpy as np
 from onnx import helper
 
-from kvdecode.exports.files.export import Export
-from kvdecode.exports.files.onnx_file import read_graph
 from kvdecode.exports.probing.graph_index import GraphIndex
 from kvdecode.exports.rewriting.decoder import recover
 from kvdecode.exports.rewriting.refusal import require
@@ -22,12 +20,8 @@ _LONGEST_START = 1024
 """Without a past, a mask is a square of the length."""
 
 
-def programs(export: Export, signature: Signature) -> tuple[Program, Program]:
+def programs(graphs: list[GraphIndex], signature: Signature) -> tuple[Program, Program]:
     """The graph that continues a sequence, and the one that starts it, which may be the same."""
-    graphs = []
-    for path in filter(None, (export.graph, export.start_graph)):
-        model, data_folder = read_graph(path)
-        graphs.append(GraphIndex(model, path, data_folder))
     flags = [given.name for given in signature.call.inputs if given.role == "has_past"]
     if flags and len(graphs) == 1:
         graphs = [_branch(graphs[0], flags[0], side) for side in ("then_branch", "else_branch")]

@@ -145,7 +145,7 @@ def test_a_gpu_takes_floats(dtype, precision, result, tmp_path):
 def test_repacking_does_not_hold_the_file(tmp_path):
     code = """if True:
         import sys; from pathlib import Path
-        from kvdecode.exports import Export
+        from kvdecode.exports.files.export import Export
         from kvdecode.exports.rewriting.building import Rewriter
         folder = Path(sys.argv[1])
         maker = Rewriter(Export(folder / "model.onnx", None, (folder,), ""), 1)
