@@ -25,41 +25,33 @@ def find_export(
     if source.graph is not None and variant is not None:
         raise RequestError(f"{source.name} is one file, so it has no variants. Leave that out.")
     device = device.partition(":")[0].replace("auto", "cpu")
-    export = _find_on_hub if source.folder is None else _find_in_folder
-    return export(source, [precision, *CONVERTIBLE * converts], device, variant)
+    precisions = [precision, *CONVERTIBLE * converts]
+    if source.graph is None:
+        files, chosen = source.files(), _choose(source, precisions, device, variant)
+    else:
+        files = [path.name for path in source.fetch([]).glob("*")] or [source.graph]
+        chosen = source.graph
+    if chosen is None:
+        return None
+    graph, start = variants.pair(chosen, files)
+    _refuse_encoder_decoder(source, graph, files)
+
+    if source.folder is None:
+        root = _download(source, [graph, start] if start else [graph], precisions)
+        model, branch = source.name, f"{source.origin().branch}/{graph}"
+    else:
+        root = source.folder
+        _check_precision(source, root / graph, precisions)
+        model, branch = str(root / graph), ""
+    folders = [root / folder for folder in PurePosixPath(graph).parents]
+    if root.name == "onnx":  # given directly, though the tokenizer is by custom one level up
+        folders.append(root.parent)
+    return Export(root / graph, root / start if start else None, tuple(folders), model, branch)
 
 
 def exports_beside(source: Source) -> list[str]:
     """The values of `variant` that would run an export in a checkpoint's place."""
     return variants.choices(_graphs(source)) if _has_weights(source) else []
-
-
-def _find_in_folder(
-    source: Source, precisions: list[str], device: str, variant: str | None
-) -> Export | None:
-    folder = source.fetch([])
-    if source.graph is None:
-        files = source.files()
-        chosen = _choose(source, precisions, device, variant)
-    else:
-        files = [path.name for path in folder.glob("*")] or [source.graph]
-        chosen = variants.pair(source.graph, files)[0]
-    if chosen is None:
-        return None
-    _refuse_encoder_decoder(source, chosen, files)
-    _check_precision(source, folder / chosen, precisions)
-    return _export(source, folder, chosen, variants.pair(chosen, files)[1])
-
-
-def _find_on_hub(
-    source: Source, precisions: list[str], device: str, variant: str | None
-) -> Export | None:
-    if (chosen := _choose(source, precisions, device, variant)) is None:
-        return None
-    _refuse_encoder_decoder(source, chosen, source.files())
-    start = variants.pair(chosen, source.files())[1]
-    folder = _download(source, [chosen, start] if start else [chosen], precisions)
-    return _export(source, folder, chosen, start)
 
 
 def _choose(source: Source, precisions: list[str], device: str, variant: str | None) -> str | None:
@@ -155,12 +147,3 @@ def _download(source: Source, graphs: list[str], precisions: list[str]) -> Path:
         for name in data_names(folder / graph)
     }
     return source.fetch(sorted(data))
-
-
-def _export(source: Source, root: Path, graph: str, start: str | None) -> Export:
-    folders = [root / folder for folder in PurePosixPath(graph).parents]
-    if root.name == "onnx":  # given directly, though the tokenizer is by custom one level up
-        folders.append(root.parent)
-    model = source.name if source.folder is None else str(root.resolve() / graph)
-    branch = f"{source.origin().branch}/{graph}" if source.folder is None else ""
-    return Export(root / graph, root / start if start else None, tuple(folders), model, branch)
