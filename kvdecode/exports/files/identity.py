@@ -1,6 +1,5 @@
 """What is known of an export's files without reading them again, and what identifies them."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from kvdecode.exports.files.configs import config_files
@@ -40,29 +39,24 @@ def weight_files(export: Export) -> list[Path]:
 
 
 def stored_precision(graph: Path) -> str:
-    def read() -> list[str]:
-        from kvdecode.exports.files.onnx_file import weight_precision
-
-        return [weight_precision(graph)]
-
-    return _noted("precision of", graph, read)[0]
+    return _summary(graph)[0]
 
 
 def data_names(graph: Path) -> list[str]:
-    def read() -> list[str]:
-        from kvdecode.exports.files.onnx_file import data_files
-
-        return [file.relative_to(graph.parent).as_posix() for file in data_files(graph)]
-
-    return _noted("data of", graph, read)
+    return _summary(graph)[1]
 
 
-def _noted(question: str, graph: Path, read: Callable[[], list[str]]) -> list[str]:
-    """Reading a graph imports `onnx`, which takes longer than the rest of a start."""
+def _summary(graph: Path) -> tuple[str, list[str]]:
+    """It is noted: reading a graph imports `onnx`, which takes longer than the rest of a start."""
     refuse_lfs_pointer(graph)
     path, version = str(graph.absolute()), [*(Stamp.of(graph) or ())]
-    match recall({question: path}):
-        case {"of": of, "answer": [*answer]} if of == version and answer == [*map(str, answer)]:
-            return answer
-    remember({question: path}, {"of": version, "answer": (answer := read())}, path)
-    return answer
+    match recall({"summary of": path}):
+        case {"of": of, "precision": str(precision), "data": [*names]}:
+            if of == version and all(isinstance(name, str) for name in names):
+                return precision, names
+    from kvdecode.exports.files.onnx_file import data_files, weight_precision
+
+    names = [file.relative_to(graph.parent).as_posix() for file in data_files(graph)]
+    precision = weight_precision(graph)
+    remember({"summary of": path}, {"of": version, "precision": precision, "data": names}, path)
+    return precision, names
