@@ -22,7 +22,7 @@ class Settings:
     sizes: tuple[int, ...]
     """Head counts and head sizes."""
     is_encoder_decoder: bool
-    short_length: int | None
+    switch: int | None
     """A longer sequence should have other rotary frequencies, at every position."""
 
 
@@ -57,11 +57,11 @@ def read_settings(export: Export) -> Settings:
         every_layer_slides=bool(uniform),
         sizes=tuple(counts(*_SIZES)),
         is_encoder_decoder=values.get("is_encoder_decoder") is True,
-        short_length=_short_length(values),
+        switch=_switch(values),
     )
 
 
-def _short_length(values: dict[str, Any]) -> int | None:
+def _switch(values: dict[str, Any]) -> int | None:
     ropes = [_section(values, key) for key in ("rope_scaling", "rope_parameters")]
     ropes += [_section(rope, layer_type) for rope in ropes for layer_type in rope]
     stated = []

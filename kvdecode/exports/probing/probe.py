@@ -1,6 +1,5 @@
 """From graphs that nothing is known about to a signature that runs have confirmed."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,11 +16,11 @@ from kvdecode.exports.probing.capabilities import Probes
 from kvdecode.exports.probing.graph_index import GraphIndex, says
 from kvdecode.exports.probing.guesses import Guess
 from kvdecode.exports.probing.length_limit import length_limit
-from kvdecode.exports.probing.longrope import Switch, study_switch
 from kvdecode.exports.probing.numpy_runner import NumpyRunner, sample_tokens
 from kvdecode.exports.probing.refusals import refuse_encoder_decoder
 from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.exports.probing.search import Confirmed, Search
+from kvdecode.exports.probing.switches import Switch, study_switch
 from kvdecode.exports.probing.tolerance import Noise, expected_noise
 from kvdecode.graphs.signature import Call, Signature
 from kvdecode.progress import progress
@@ -77,7 +76,7 @@ def _confirm(pieces: list[RepairedGraph], settings: Settings) -> tuple[Signature
     reading = _settle_heads(found, pieces, noise)
     switch = study_switch(reading, pieces, limit and limit[0], noise, found.starts_with_many)
     why_limited = ""
-    if held := _held(switch, settings, limit and limit[0]):
+    if held := switch.held(settings.switch, limit and limit[0]):
         limit, why_limited = (held[0], "a switch that cannot be followed"), held[1]
     length, source = limit or (_DEFAULT_LENGTH, "the default, since nothing states a limit")
     if reading.layout == "scattered" and not fixed_window(graph, reading.caches[0]):
@@ -95,7 +94,7 @@ def _confirm(pieces: list[RepairedGraph], settings: Settings) -> tuple[Signature
         width=found.width,
         max_length=length,
         why_limited=why_limited,
-        switch=switch.short_length if switch.inputs else None,
+        switch=switch.length if switch.inputs else None,
         window=window,
         least_past=reading.least_past,
         starts_with_many=found.starts_with_many or reading.layout == "none",
@@ -156,24 +155,6 @@ def _normalise(reading: Guess, pieces: list[RepairedGraph]) -> Guess:
     if window:
         reading = replace(reading, call=replace(call, inputs=(*call.inputs, repairs.NEW_LENGTH)))
     return reading
-
-
-def _held(switch: Switch, settings: Settings, limit: int | None) -> tuple[int, str] | None:
-    """The length beyond which the logits could be wrong, and what to say of that."""
-    if switch.inputs:
-        return None
-    if length := switch.short_length:
-        cause = "its graph computes every token differently, in a way that a cache cannot follow"
-    elif (length := settings.short_length) and length < (limit or math.inf):
-        cause = (
-            "its config asks for other rotary frequencies, and its graph does not switch to them"
-        )
-    else:
-        return None
-    return length, (
-        f"This export is held to {length} tokens: in a longer sequence {cause} (LongRoPE or "
-        "dynamic rotary scaling). For more, give the checkpoint that it was made from."
-    )
 
 
 def _completed(call: Call, settings: Settings, switch: Switch) -> Call:

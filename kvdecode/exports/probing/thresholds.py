@@ -1,7 +1,7 @@
 """The places where a graph may hold the length of a run against a number.
 
 One pass follows each length, be it a shape, an input, the last position or a mask's sum, until it
-meets a constant. What is found is only a suspicion, which longrope.py puts to the test.
+meets a constant. What is found is only a suspicion, which switches.py puts to the test.
 """
 
 import math

@@ -20,7 +20,7 @@ from kvdecode.weights.rows import Array
 _BLOCKED = -1e4
 """A score this low has no weight."""
 _LONGEST_FIT = (1 << 15) + 1
-"""Frequencies are fitted to at most so many positions, which must pass LongRoPE's switch."""
+"""Frequencies are fitted to at most so many positions, which must pass any switch."""
 _CHUNK = 8192
 _WHOLE_MASK = 512
 _FEW = 4

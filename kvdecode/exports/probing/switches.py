@@ -45,11 +45,32 @@ _Run: TypeAlias = tuple[int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class Switch:
-    short_length: int | None = None
+    length: int | None = None
     """The greatest length that makes no difference, if a greater one within the limit does."""
     inputs: tuple[Input, ...] = ()
     """Those that the repair needs. Without them, no sequence may be long."""
     hazards: frozenset[Hazard] = frozenset()
+
+    def held(self, stated: int | None, limit: int | None) -> tuple[int, str] | None:
+        """The length beyond which the logits could be wrong, and what to say of that.
+
+        `stated` is the switch that the config asks for.
+        """
+        if self.inputs:
+            return None
+        if length := self.length:
+            why = "its graph computes every token differently, in a way that a cache cannot follow"
+        elif (length := stated) and (limit is None or length < limit):
+            why = (
+                "its config asks for other rotary frequencies, and its graph does not switch "
+                "to them"
+            )
+        else:
+            return None
+        return length, (
+            f"This export is held to {length} tokens: in a longer sequence {why} (LongRoPE or "
+            "dynamic rotary scaling). For more, give the checkpoint that it was made from."
+        )
 
 
 def study_switch(
@@ -80,18 +101,18 @@ def study_switch(
     edit(kinds)
     probe = _Probe(reading, pieces, kinds, numbers, limit, many)
     kept = tuple(kind for kind in kinds if probe.may_switch(kind))
-    short = probe.short_length(kept)
+    short = probe.switch(kept)
     repairable = short is not None and many and probe.has_two_sides(kept, short, noise)
     if many and len(kept) < len(kinds):
         probe.refuse_drift(min(short or limit, _WHOLE_RUN), noise)
     hazards = frozenset().union(*(each.hazards for each in thresholds if each.kind in kept))
     if not repairable:
         undo()
-        return Switch(short_length=short, hazards=hazards)
+        return Switch(length=short, hazards=hazards)
     if len(kept) < len(kinds):
         undo()
         edit(kept)
-    return Switch(short_length=short, inputs=_inputs(kinds), hazards=hazards)
+    return Switch(length=short, inputs=_inputs(kinds), hazards=hazards)
 
 
 class _Probe:
@@ -114,14 +135,14 @@ class _Probe:
 
     def may_switch(self, kind: _Kind) -> bool:
         """Not if it is a position, which matters at once, or a size that no run changes."""
-        lengths = self._short_lengths((kind,))
+        lengths = self._switches((kind,))
         margins = {length - sum(run) for run, length in lengths.items()}
         if len(lengths) == len(self._runs) and len(margins) == 1:
             return False
         return all(length >= _SEARCHED for length in lengths.values())
 
-    def short_length(self, kinds: tuple[_Kind, ...]) -> int | None:
-        lengths = self._short_lengths(kinds)
+    def switch(self, kinds: tuple[_Kind, ...]) -> int | None:
+        lengths = self._switches(kinds)
         fewer, more = (lengths.get(run, 0) for run in self._runs[-2:])
         if 0 < more < fewer:  # What it measures grows faster than the length.
             raise self._refusal("from a length that cannot be found")
@@ -129,7 +150,7 @@ class _Probe:
 
     def has_two_sides(self, kinds: tuple[_Kind, ...], short: int, noise: Noise) -> bool:
         """Whether adding `short` makes every run, of whatever length, compute as a long one."""
-        lengths = self._short_lengths(kinds)
+        lengths = self._switches(kinds)
         if len(lengths) < len(self._runs) or {lengths[0, 2], lengths[0, 3]} != {short}:
             return False
         totals = [*(n for n in self._marks if n > short), self._limit + short]
@@ -154,7 +175,7 @@ class _Probe:
         if all(each.size for each, *_ in outputs) and distance(*outputs) > noise.most:
             raise self._refusal("at every length")
 
-    def _short_lengths(self, kinds: tuple[_Kind, ...]) -> dict[_Run, int]:
+    def _switches(self, kinds: tuple[_Kind, ...]) -> dict[_Run, int]:
         """For each run that ever differs, the greatest length that it can be made up to."""
         lengths = {}
         for run in self._runs:
