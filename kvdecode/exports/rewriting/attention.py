@@ -10,6 +10,7 @@ from kvdecode.exports.rewriting.flows import Flow, Given
 from kvdecode.exports.rewriting.patterns import Linear, Norm
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Trace
+from kvdecode.models.parts import Attention
 from kvdecode.weights.rows import Array
 
 
@@ -38,11 +39,8 @@ class Mask:
 
 @dataclass(frozen=True)
 class TracedAttention:
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    cap: float | None
+    mixer: Attention
+    """As yet without its biases, its window and its rotary."""
     projections: dict[str, Linear]
     norms: dict[str, Norm]
     waves: list[tuple[Literal["cos", "sin"], Table]]
@@ -91,18 +89,15 @@ def attention(x: Flow, trace: Trace, tolerance: float) -> TracedAttention:
         projections[name] = patterns.linear(heads.reshape(trace.new, -1))
     projections["value"] = patterns.linear(values.reshape(trace.new, -1))
     x.expect(len(norms) != 1 and len(waves[0]) == len(waves[1]), "treating queries like keys")
-    return TracedAttention(
+    mixer = Attention(
         heads=len(queries.labels),
         kv_heads=keys.shape[1],
         head_size=size,
         scale=scale,
-        cap=cap,
-        projections=projections,
-        norms=norms,
-        waves=waves[0] + waves[1],
-        masks=masks,
-        softmax=softmax.number,
+        qk_norm=bool(norms),
+        score_cap=cap,
     )
+    return TracedAttention(mixer, projections, norms, waves[0] + waves[1], masks, softmax.number)
 
 
 def _factors(x: Flow) -> tuple[Flow, Flow]:

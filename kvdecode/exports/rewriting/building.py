@@ -44,7 +44,7 @@ class Rewriter:
 
     def write_as(self, folder: Path, precision: str, target: GpuTarget | None) -> None:
         """Write the model in another precision or for a GPU, once the verdict has accepted it."""
-        weights = self._weights(requested=precision)
+        weights = ExportWeights(self._recovered[1], self._findings, precision)
         with _refusing("it cannot be built"):
             if target is None:
                 cpu.write(weights, folder)
@@ -52,7 +52,8 @@ class Rewriter:
                 gpu.write(weights, target, folder)
 
     @cached_property
-    def _recovered(self) -> tuple[Program, Program, Decoder]:
+    def _recovered(self) -> tuple[Program, Decoder]:
+        """The graph that starts a sequence, and the model."""
         signature = self._findings.signature
         require(signature.hidden_size is None, "it takes hidden states, not tokens")
         require(signature.layout in ("shared", "growing"), "it has no cache that grows")
@@ -67,26 +68,15 @@ class Rewriter:
             switch >= signature.max_length or switch == decoder.switch,
             f"it changes after {switch} tokens, and not as LongRoPE does",
         )
-        return main, start, decoder
-
-    def _weights(self, *, requested: str = "auto", fine: bool = False) -> ExportWeights:
-        (main, _, decoder), record = self._recovered, self._findings
-        return ExportWeights(
-            decoder,
-            main.constants,
-            record.fingerprint,
-            stored=record.precision,
-            requested=requested,
-            fine=fine,
-        )
+        return start, decoder
 
     def _build_and_probe(self, folder: Path) -> str:
-        _, start, decoder = self._recovered
+        start, decoder = self._recovered
         with progress("Running the export on a probe", None), _refusing("it fails on the probe"):
             probe = Probe(start, decoder, self._threads)
         for fine in (False, True):
             with _refusing("it cannot be built"):
-                weights = self._weights(fine=fine)
+                weights = ExportWeights(decoder, self._findings, fine=fine)
                 cpu.write(weights, folder)
                 if not weights.rounds_inputs:  # then a narrower cache would be the largest error
                     _prefer_kv_dtype(folder, start.signature.caches[0].dtype)

@@ -6,6 +6,7 @@ import numpy as np
 
 from kvdecode.exports.rewriting import patterns
 from kvdecode.exports.rewriting.attention import Table, TracedAttention, attention, table
+from kvdecode.exports.rewriting.constants import Constants
 from kvdecode.exports.rewriting.flows import Flow
 from kvdecode.exports.rewriting.matrices import Dense, MatrixRows, Quantised
 from kvdecode.exports.rewriting.patterns import Linear, Norm
@@ -13,7 +14,7 @@ from kvdecode.exports.rewriting.positions import Positions
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Program, Trace
 from kvdecode.models.config import MAX_HEAD_SIZE
-from kvdecode.models.parts import Attention, Mlp
+from kvdecode.models.parts import Mlp
 from kvdecode.models.spec import EMBEDDING, HEAD, POSITIONS, Block, Spec
 from kvdecode.weights.rows import Array
 
@@ -28,6 +29,8 @@ class Decoder:
     vectors: dict[str, Array]
     switch: int | None
     """As in `Signature`."""
+    constants: Constants
+    """The files that the matrices are views of."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,9 @@ class _Recovery:
             logit_cap=logit_cap,
         )
         self._check_shapes(spec)
-        return Decoder(spec, self._matrices, self._vectors, positions.switch)
+        return Decoder(
+            spec, self._matrices, self._vectors, positions.switch, self._program.constants
+        )
 
     def _embedding(self, x: Flow) -> tuple[float, Table | None]:
         x, positions = patterns.with_given(x, "Add")
@@ -129,21 +134,16 @@ class _Recovery:
         )
         self._stream += [first.result, second.result]
 
-        require(found.head_size <= MAX_HEAD_SIZE, f"its heads are over {MAX_HEAD_SIZE} wide")
+        require(found.mixer.head_size <= MAX_HEAD_SIZE, f"its heads are over {MAX_HEAD_SIZE} wide")
         for module, norm in found.norms.items():
             self._norm(f"{at}.{module}", norm, "rms")
         if first.post_norm and second.post_norm:
             self._norm(f"{at}.attention_post_norm", first.post_norm)
             self._norm(f"{at}.mlp_post_norm", second.post_norm)
-        mixer = Attention(
-            heads=found.heads,
-            kv_heads=found.kv_heads,
-            head_size=found.head_size,
-            scale=found.scale,
+        mixer = replace(
+            found.mixer,
             qkv_bias=self._linears(at, found.projections),
             output_bias=self._linears(at, {"output": first.last}),
-            qk_norm=bool(found.norms),
-            score_cap=found.cap,
         )
         mlp = Mlp(
             width=hidden[0].weight.shape[0],

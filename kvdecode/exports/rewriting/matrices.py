@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvdecode.exports.rewriting.refusal import require
-from kvdecode.weights.formats import BLOCK
-from kvdecode.weights.rows import Array
+from kvdecode.weights.formats import BLOCK, Format
+from kvdecode.weights.rows import Array, Rows
 
 HALF_BLOCK = BLOCK // 2
 
@@ -71,19 +71,19 @@ class Quantised:
     def has_zero_points(self) -> bool:
         return bool(self.zeros and self.zeros.read(slice(None), self.scales.shape[1]).any())
 
-    def integers(self, rows: Array, block: int) -> tuple[Array, Array, Array]:
-        """The values, and float32 scales and zeros for a `block` that divides the stored one."""
-        inputs, scales = self.shape[1], self.scales[rows].astype(np.float32)
+    def read(self, rows: Array, format: Format) -> Rows:
+        """`format` holds the values exactly, and its group divides the stored block."""
+        inputs, scales = self.shape[1], self.scales[rows].astype(f"float{format.scale_bits}")
         zeros = np.zeros(scales.shape, np.int8)
         if self.zeros is not None:
             zeros = self.zeros.read(rows, scales.shape[1])
-        blocks = np.arange(0, inputs, block) // self.block
-        return self.values.read(rows, inputs), scales.take(blocks, 1), zeros.take(blocks, 1)
+        blocks = np.arange(0, inputs, format.group) // self.block
+        points = zeros.take(blocks, 1) if format.zero_point else None
+        return Rows(format, self.values.read(rows, inputs), scales.take(blocks, 1), points)
 
     def floats(self, rows: Array) -> Array:
-        values, scales, zeros = self.integers(rows, 1)
-        floats: Array = (values.astype(np.float32) - zeros) * scales
-        return floats
+        stored = Format("integer", self.values.bits, self.block, scale_bits=32, zero_point=True)
+        return self.read(rows, stored).floats()
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,3 +96,6 @@ class MatrixRows:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.rows), self.matrix.shape[1]
+
+    def floats(self, start: int, stop: int) -> Array:
+        return self.matrix.floats(self.rows[start:stop])

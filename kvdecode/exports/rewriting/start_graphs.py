@@ -57,10 +57,8 @@ def _check_alike(main: Program, start: Program) -> None:
     for name, vector in one.vectors.items():
         require(np.array_equal(vector, other.vectors[name]), f"{differs} {name}")
     for name, part in one.matrices.items():
-        for first, last in slabs(*part.shape):
-            ours, theirs = (
-                each.matrix.floats(each.rows[first:last]) for each in (part, other.matrices[name])
-            )
+        for rows in slabs(*part.shape):
+            ours, theirs = part.floats(*rows), other.matrices[name].floats(*rows)
             require(np.array_equal(ours, theirs), f"{differs} {name}")
             for program in (main, start):
                 program.constants.release(ours.nbytes)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kvdecode.exports.rewriting.constants import Constants
+from kvdecode.exports.probing.probe import Findings
 from kvdecode.exports.rewriting.decoder import Decoder
 from kvdecode.exports.rewriting.matrices import Dense, Quantised
 from kvdecode.exports.rewriting.refusal import require
@@ -21,23 +21,16 @@ class ExportWeights(Conversion):
     """Implements `Weights`. At precision `auto`, every value is the export's own."""
 
     def __init__(
-        self,
-        decoder: Decoder,
-        constants: Constants,
-        fingerprint: str,
-        *,
-        stored: str,
-        requested: str = "auto",
-        fine: bool = False,
+        self, decoder: Decoder, findings: Findings, requested: str = "auto", *, fine: bool = False
     ) -> None:
-        """`stored` names the export's precision. `fine` never rounds inputs to 8 bits."""
+        """`fine` never rounds inputs to 8 bits."""
         self._matrices, self._vectors = decoder.matrices, decoder.vectors
-        self._constants, self._fingerprint = constants, fingerprint
+        self._constants, self._fingerprint = decoder.constants, findings.fingerprint
         self._requested, self._fine = requested, fine
         self._formats: dict[str, Format] = {}
         self._fused = [[m.weight for m in modules] for _, modules in decoder.spec.projections()]
         """The matrices that one stage computes together, and that so need one format."""
-        self.precision = stored if requested == "auto" else requested
+        self.precision = findings.precision if requested == "auto" else requested
         self._tied = all(
             np.array_equal(self._read(HEAD, *rows), self._read(EMBEDDING, *rows))
             for rows in slabs(*self._matrices[HEAD].shape)
@@ -59,17 +52,15 @@ class ExportWeights(Conversion):
         part, format = self._matrices[name], self.format(name)
         if self._requested != "auto" or not format.is_integer or isinstance(part.matrix, Dense):
             return super().rows(name, start, stop)
-        values, scales, zeros = part.matrix.integers(part.rows[start:stop], format.group)
-        self._constants.release(values.size)
-        scales = scales.astype(f"float{format.scale_bits}")
-        return Rows(format, values, scales, zeros if format.zero_point else None)
+        rows = part.matrix.read(part.rows[start:stop], format)
+        self._constants.release(rows.values.size)
+        return rows
 
     def vector(self, name: str) -> Array:
         return self._vectors[name]
 
     def _read(self, name: str, start: int, stop: int) -> Array:
-        part = self._matrices[name]
-        values = part.matrix.floats(part.rows[start:stop])
+        values = self._matrices[name].floats(start, stop)
         self._constants.release(values.nbytes)
         require(all_finite(values), f"its {name} holds NaN or infinity")
         return values
