@@ -1,7 +1,6 @@
 """Recognise a layer's attention, from its result back to its three projections."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -12,6 +11,8 @@ from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Trace
 from kvdecode.models.parts import Attention
 from kvdecode.weights.rows import Array
+
+_SUMS = {"Add": 1, "Sub": -1}
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class TracedAttention:
     """As yet without its biases, its window and its rotary."""
     projections: dict[str, Linear]
     norms: dict[str, Norm]
-    waves: list[tuple[Literal["cos", "sin"], Table]]
+    waves: list[tuple[np.ufunc, Table]]
+    """A cosine and a sine for each half of the queries, and then of the keys."""
     masks: list[Mask]
     """The last to be applied comes first."""
     softmax: int
@@ -68,9 +70,8 @@ def attention(x: Flow, trace: Trace, tolerance: float) -> TracedAttention:
     weights, values = _factors(x.reshape(trace.new, -1, size).swap(0, 1))
     x.expect(weights.shape[2] == trace.total, "attention to every cached token")
     softmax = _without_nans(weights)
-    softmax.expect(softmax.term.op == "Softmax" and _is_in_order(softmax), "a softmax")
-    (masked,) = softmax.operands("Softmax")
-    assert isinstance(masked, Flow)
+    softmax.expect(_is_in_order(softmax), "a softmax")
+    (masked,) = softmax.flows("Softmax", "a softmax")
     scores, masks = _unmasked(masked)
     scores, scale, cap = patterns.uncapped(scores, tolerance)
     (queries, query_scale), (keys, key_scale) = map(patterns.unscaled, _factors(scores))
@@ -161,7 +162,7 @@ def _new_tokens(x: Flow, trace: Trace) -> Flow:
     return distinct[:, trace.past :].swap(0, 1)
 
 
-def _unrotated(x: Flow) -> tuple[Flow, list[tuple[Literal["cos", "sin"], Table]]]:
+def _unrotated(x: Flow) -> tuple[Flow, list[tuple[np.ufunc, Table]]]:
     terms = [x.ledger.terms[number] for number in x.numbers[0, 0]]
     turns = [all(isinstance(each, Flow) for each in t.operands) and t.op in _SUMS for t in terms]
     pairs = sum(turns) // 2
@@ -175,24 +176,15 @@ def _unrotated(x: Flow) -> tuple[Flow, list[tuple[Literal["cos", "sin"], Table]]
     signs = (minus, plus, sign, sign_too) == (-1, 1, 1, 1)
     high.expect(signs and same.same(second) and other.same(first), "a rotation")
     labels = np.concatenate([first.labels, second.labels, x.labels[..., 2 * pairs :]], axis=-1)
-    return Flow(labels, x.ledger), [
-        ("cos", table(cos)),
-        ("sin", table(sin)),
-        ("cos", table(cos_too)),
-        ("sin", table(sin_too)),
-    ]
-
-
-_SUMS = {"Add": 1, "Sub": -1}
+    waves = [(np.cos, cos), (np.sin, sin), (np.cos, cos_too), (np.sin, sin_too)]
+    return Flow(labels, x.ledger), [(wave, table(given)) for wave, given in waves]
 
 
 def _products(x: Flow) -> list[tuple[int, Flow, Given]]:
     """The sign, the flow and the known factor of both products in a sum."""
     x.expect(x.term.op in _SUMS, "a rotation")
     found = []
-    for sign, product in zip((1, _SUMS[x.term.op]), x.operands(*_SUMS), strict=True):
-        x.expect(isinstance(product, Flow), "a rotation")
-        assert isinstance(product, Flow)
+    for sign, product in zip((1, _SUMS[x.term.op]), x.flows(x.term.op, "a rotation"), strict=True):
         flow, wave = patterns.with_given(product, "Mul")
         product.expect(wave, "a rotation")
         assert wave is not None

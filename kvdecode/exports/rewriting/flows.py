@@ -129,6 +129,12 @@ class Flow:
             for each in term.operands
         ]
 
+    def flows(self, op: str, what: str) -> list["Flow"]:
+        """Like `operands`, where nothing will do but `op` on flows alone."""
+        flows = [each for each in self.operands(op) if isinstance(each, Flow)]
+        self.expect(flows and len(flows) == len(self.term.operands), what)
+        return flows
+
     def expect(self, condition: object, what: str) -> None:
         require(condition, f"{self.term.node} is not understood as {what}")
 

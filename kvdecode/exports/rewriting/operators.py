@@ -70,10 +70,6 @@ def _range(start: Array, end: Array, step: Array) -> Array:
     return np.arange(start.item(), end.item(), step.item(), dtype=end.dtype)
 
 
-def _shape(x: Array, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(x.shape[start:end], np.int64)
-
-
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     """A ufunc's own keywords must not pass for attributes."""
     return lambda *inputs: function(*inputs)
@@ -93,11 +89,6 @@ MOVES: Operators = {
     "Unsqueeze": lambda x, axes: np.expand_dims(x, _axes(axes)),
 }
 """These only rearrange values."""
-
-MEASURES: Operators = {
-    "Shape": _shape,
-    "Size": lambda x: np.array(x.size, np.int64),
-}
 
 _UFUNCS: Operators = {
     "Abs": np.abs,
@@ -124,7 +115,6 @@ _UFUNCS: Operators = {
 
 OPERATORS: Operators = {
     **MOVES,
-    **MEASURES,
     **{name: _plain(function) for name, function in _UFUNCS.items()},
     "Cast": _cast,
     "Constant": lambda **value: np.asarray(*value.values()),
@@ -141,5 +131,7 @@ OPERATORS: Operators = {
     "ReduceMax": _reduction(np.max),
     "ReduceSum": _reduction(np.sum),
     "ScatterND": _scatter,
+    "Shape": lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64),
+    "Size": lambda x: np.array(x.size, np.int64),
     "Trilu": lambda x, k=0, *, upper=1: (np.triu if upper else np.tril)(x, np.asarray(k).item()),
 }

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from kvdecode.exports.rewriting.flows import Flow, Given
 from kvdecode.exports.rewriting.matrices import MatrixRows
+from kvdecode.models.modules import NormKind
 from kvdecode.models.ops import Activation
 from kvdecode.weights.rows import Array
 
@@ -23,7 +23,7 @@ class Linear:
 @dataclass(frozen=True)
 class Norm:
     input: Flow
-    kind: Literal["rms", "layer"]
+    kind: NormKind
     epsilon: float
     weight: Array
     bias: Array | None
@@ -102,18 +102,16 @@ def norm(x: Flow) -> Norm:
     scaled.expect(gain, "a norm")
     assert gain is not None
     source, root = _quotient(unit)
-    (shifted,) = _flows(root, "Sqrt")
+    (shifted,) = root.flows("Sqrt", "a norm")
     variance, epsilon = with_given(shifted, "Add")
     shifted.expect(epsilon and (epsilon.scalar or 0) > 0, "adding a norm's epsilon")
     assert epsilon is not None and epsilon.scalar is not None
-    match (squares := _averaged(variance)).operands("Pow", "Mul"):
-        case [Flow() as base, Given(scalar=2)] if squares.term.op == "Pow":
+    match (squares := _averaged(variance)).operands("Pow"):
+        case [Flow() as base, Given(scalar=2)]:
             squares.expect(base.same(source), "a norm")
-        case [Flow() as one, Flow() as other] if squares.term.op == "Mul":
-            squares.expect(one.same(source) and other.same(source), "a norm")
         case _:
-            squares.expect(False, "a norm")
-    kind: Literal["rms", "layer"] = "rms"
+            squares.expect(all(map(source.same, squares.flows("Mul", "a norm"))), "a norm")
+    kind: NormKind = "rms"
     match source.operands("Sub"):
         case [Flow() as raw, Flow() as mean]:
             source.expect(_averaged(mean).same(raw), "a layer norm")
@@ -122,16 +120,10 @@ def norm(x: Flow) -> Norm:
     return Norm(source, kind, epsilon.scalar, vector(gain), vector(bias) if bias else None)
 
 
-def _flows(x: Flow, op: str) -> list[Flow]:
-    flows = [each for each in x.operands(op) if isinstance(each, Flow)]
-    x.expect(flows and len(flows) == len(x.term.operands), "a norm")
-    return flows
-
-
 def _quotient(x: Flow) -> list[Flow]:
     if x.term.op == "Div":
-        return _flows(x, "Div")
-    factors = _flows(x, "Mul")
+        return x.flows("Div", "a norm")
+    factors = x.flows("Mul", "a norm")
     for one, other in (factors, factors[::-1]):
         match other.operands("Div", "Reciprocal"):
             case [Given(scalar=1), Flow() as divisor] | [Flow() as divisor]:

@@ -104,16 +104,16 @@ class Positions:
         if self._learned is not None and self.table is not None:
             alike = np.array_equal(self._learned.read(trace), self.table[rows])
             require(alike, f"its position embeddings are not one table {where}")
-        passed: dict[tuple[Rotary, str], Array] = {}
+        passed: dict[tuple[Rotary, np.ufunc], Array] = {}
         for index, (layer, rotary) in enumerate(zip(self._layers, self._rotaries, strict=True)):
-            for kind, table in layer.waves:
+            for wave, table in layer.waves:
                 assert rotary is not None
                 found = table.read(trace)
-                if np.array_equal(found, passed.get((rotary, kind), ())):
+                if np.array_equal(found, passed.get((rotary, wave), ())):
                     continue
                 frequencies = rotary.at_length(trace.total)
                 angles = np.outer(rows.astype(np.float32), np.array(frequencies, np.float32))
-                expected = rotary.scale * (np.cos if kind == "cos" else np.sin)(angles)
+                expected = rotary.scale * wave(angles)
                 # Rounding grows with the angle, and the fit's error with the position.
                 slack = 4 * _FLOAT32_STEP * angles
                 slack += self._program.tolerance * (1 + rows[:, None] / self._fitted)
@@ -122,7 +122,7 @@ class Positions:
                     and (abs(found - expected) <= rotary.scale * slack).all(),
                     f"the rotary angles of layer {index} do not grow evenly {where}",
                 )
-                passed[rotary, kind] = found
+                passed[rotary, wave] = found
 
     def _verify_masks(self, trace: Trace) -> None:
         age = np.arange(trace.past, trace.total)[:, None] - np.arange(trace.total)
