@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from kvdecode.exports.probing.cache_inputs import (
@@ -40,6 +40,14 @@ class Guess:
     start: Call | None = None
     start_presents: tuple[str, ...] = ()
     """What the graph that starts a sequence calls each cache's present."""
+
+    @property
+    def presents(self) -> tuple[str, ...]:
+        return tuple(cache.present for cache in self.caches)
+
+    def with_presents(self, names: Sequence[str]) -> "Guess":
+        pairs = zip(self.caches, names, strict=True)
+        return replace(self, caches=tuple(replace(cache, present=name) for cache, name in pairs))
 
 
 def token_input(call: Call) -> Input:

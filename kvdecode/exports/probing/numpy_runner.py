@@ -30,11 +30,10 @@ class NumpyRunner:
         if reading.layout == "none":
             self._earlier.append(tokens)
             tokens = np.concatenate(self._earlier)
-        call, piece, starts = reading.call, self._pieces[0], False
-        presents = [cache.present for cache in reading.caches]
+        call, piece, presents = reading.call, self._pieces[0], reading.presents
         if reading.start and not self.length:
-            call, piece, starts = reading.start, self._pieces[1], True
-            presents = list(reading.start_presents)
+            call, piece, presents = reading.start, self._pieces[1], reading.start_presents
+        starts = piece is not self._pieces[0]
         feeds = self.feeds(tokens, starts) | self.extra
         output, *grown = piece.run(feeds, [call.output, *presents])
 

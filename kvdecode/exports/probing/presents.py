@@ -45,13 +45,13 @@ def pair_caches(reading: Guess, main: RepairedGraph) -> list[Guess]:
             for cache, marks in zip(reading.caches, trial.kv, strict=True)
         ]
         if all(found):
-            return [_paired(reading, growth, [matches[0] for matches in found])]
+            return [replace(reading, growth=growth).with_presents([each[0] for each in found])]
 
     fitting = [_shaped(outputs, cache, fed) for cache in reading.caches]
     guesses = [] if reading.layout == "scattered" else _guesses(main.graph, reading, fitting)
     if not guesses:
         raise ModelError(f"no output continues the cache {reading.caches[0].past!r}")
-    return [_paired(reading, "new only", presents) for presents in guesses]
+    return [replace(reading, growth="new only").with_presents(presents) for presents in guesses]
 
 
 def pair_start(reading: Guess, start: RepairedGraph) -> Iterator[Guess]:
@@ -60,8 +60,8 @@ def pair_start(reading: Guess, start: RepairedGraph) -> Iterator[Guess]:
     names = [port.name for port in start.graph.outputs if port.name != reading.start.output]
     if not names:
         return
-    if all(cache.present in names for cache in reading.caches):
-        yield replace(reading, start_presents=tuple(cache.present for cache in reading.caches))
+    if set(reading.presents) <= set(names):
+        yield replace(reading, start_presents=reading.presents)
     tokens, _ = sample_tokens(start.graph, reading.start, 1)
     feeds = NumpyRunner(reading, [start]).feeds(tokens, starts=True)
     outputs = dict(zip(names, start.run(feeds, names), strict=True))
@@ -103,8 +103,3 @@ def _label(name: str) -> tuple[str, ...]:
     words = re.findall(r"[a-z]+|\d+", name.lower().replace("key_values", ""))
     kinds = [word[0] for word in words if word in ("k", "v", "key", "value", "keys", "values")]
     return (*kinds, *filter(str.isdigit, words)) if kinds else ()
-
-
-def _paired(reading: Guess, growth: Growth, presents: tuple[str, ...] | list[str]) -> Guess:
-    caches = [replace(c, present=name) for c, name in zip(reading.caches, presents, strict=True)]
-    return replace(reading, growth=growth, caches=tuple(caches))

@@ -1,6 +1,7 @@
 """From graphs that nothing is known about to a signature that runs have confirmed."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import onnx
@@ -139,22 +140,22 @@ def _normalise(reading: Guess, pieces: list[RepairedGraph]) -> Guess:
     caches, call = reading.caches, reading.call
     joins = reading.growth == "new only"
     window = reading.window if reading.layout == "rolling" and reading.growth != "shifted" else 0
-    misnamed = reading.start and reading.start_presents != tuple(c.present for c in caches)
-    if joins or window or misnamed:
-        if joins or window:
-            pieces[0].edit(lambda m: repairs.extend_presents(m, caches, joins=joins, window=window))
-        else:
-            names = {cache.present: repairs.extended(cache) for cache in caches}
-            pieces[0].edit(lambda model: repairs.rename_outputs(model, names))
-        final = [repairs.extended(cache) for cache in caches]
-        if reading.start:
-            start_names = dict(zip(reading.start_presents, final, strict=True))
-            pieces[1].edit(lambda model: repairs.rename_outputs(model, start_names))
-        renamed = (replace(c, present=name) for c, name in zip(caches, final, strict=True))
-        reading = replace(reading, caches=tuple(renamed))
+    final = [repairs.extended(cache) for cache in caches]
+
+    def rename(piece: RepairedGraph, presents: tuple[str, ...]) -> None:
+        piece.edit(partial(repairs.rename_outputs, names=dict(zip(presents, final, strict=True))))
+
+    if joins or window:
+        pieces[0].edit(partial(repairs.extend_presents, caches=caches, joins=joins, window=window))
+    elif reading.start and reading.start_presents != reading.presents:
+        rename(pieces[0], reading.presents)
+    else:
+        return reading
+    if reading.start:
+        rename(pieces[1], reading.start_presents)
     if window:
         reading = replace(reading, call=replace(call, inputs=(*call.inputs, repairs.NEW_LENGTH)))
-    return reading
+    return reading.with_presents(final)
 
 
 def _completed(call: Call, settings: Settings, switch: Switch) -> Call:

@@ -132,6 +132,15 @@ def export_two_files(interface, folder):
     return model
 
 
+@pytest.mark.parametrize("present", ["whole", "new"])
+def test_two_files_may_name_their_presents_differently(present, tmp_path):
+    model = export_two_files(Interface(present=present), tmp_path)
+    with LLM(tmp_path, rewrite=False) as llm, llm.context() as context:
+        for count in (6, 7, 9):
+            context.append(ids(9)[len(context.token_ids) : count])
+            assert_close(context.logits(), model.reference(ids(9))[count - 1])
+
+
 @pytest.mark.parametrize("present", ["whole", "written"])
 def test_two_files_with_a_fixed_cache_are_refused_and_the_cure_works(present, tmp_path):
     model = export_two_files(Interface(static=True, present=present), tmp_path)
