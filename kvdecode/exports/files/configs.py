@@ -10,6 +10,8 @@ from kvdecode.files import read_json
 
 _LENGTHS = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
 _SIZES = ("num_key_value_heads", "num_attention_heads", "n_head", "head_size", "head_dim")
+_LONGEST = (1 << 31) - 1
+"""The most that a `Signature` can hold."""
 _TABLE_OFFSET = re.compile("multi_?rotary_?cache_?concat_?offset", re.IGNORECASE)
 
 
@@ -52,7 +54,7 @@ def read_settings(export: Export) -> Settings:
         alternates = "sliding_window_pattern" in values or values.get("model_type") == "gemma2"
         uniform = values.get("use_sliding_window", True) and not alternates
     return Settings(
-        max_length=next(iter(counts(*_LENGTHS)), None),
+        max_length=next((min(length, _LONGEST) for length in counts(*_LENGTHS)), None),
         sliding_window=next(iter(counts("sliding_window")), 0),
         every_layer_slides=bool(uniform),
         sizes=tuple(counts(*_SIZES)),

@@ -68,6 +68,14 @@ def test_an_unwritable_cache_means_probing_again(made, tmp_path, monkeypatch):
     assert_works(*made)
 
 
+def test_a_length_beyond_32_bits_is_recalled(made):
+    made[0].with_name("config.json").write_text(f'{{"max_position_embeddings": {2**31}}}')
+    model = export(Interface(rotary=True), made[0])
+    for _ in range(2):
+        with LLM(made[0], rewrite=False, max_length=32) as llm:
+            np.testing.assert_allclose(llm.logits(PROMPT), model.reference(PROMPT), atol=2e-4)
+
+
 def test_fingerprint_follows_content_not_path(made, tmp_path):
     def fingerprint(path):
         return load(path, runtime.Options(), rewrite=False).runner.fingerprint
