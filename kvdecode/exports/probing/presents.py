@@ -9,24 +9,19 @@ import numpy as np
 from kvdecode.errors import ModelError
 from kvdecode.exports.probing.graph_index import GraphIndex
 from kvdecode.exports.probing.guesses import Growth, Guess
-from kvdecode.exports.probing.numpy_runner import (
-    Array,
-    NumpyRunner,
-    Subject,
-    cache_shape,
-    columns,
-    sample_tokens,
-)
+from kvdecode.exports.probing.numpy_runner import NumpyRunner, cache_shape, columns, sample_tokens
+from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.graphs.signature import Cache
+from kvdecode.weights.rows import Array
 
 _MARKED = 3
 
 
-def pair_caches(reading: Guess, main: Subject) -> list[Guess]:
+def pair_caches(reading: Guess, main: RepairedGraph) -> list[Guess]:
     """The ways to complete a reading, found by marking each past and seeking it in the outputs."""
     if not reading.caches:
         return [reading]
-    trial, random = NumpyRunner(reading, main, None), np.random.default_rng(0)
+    trial, random = NumpyRunner(reading, [main]), np.random.default_rng(0)
     trial.length = _MARKED
     trial.kv = [_marks(cache, random) for cache in reading.caches]
     names = [port.name for port in main.graph.outputs if port.name != reading.call.output]
@@ -50,25 +45,25 @@ def pair_caches(reading: Guess, main: Subject) -> list[Guess]:
             for cache, marks in zip(reading.caches, trial.kv, strict=True)
         ]
         if all(found):
-            return [_paired(reading, growth, [matches[0] for matches in found])]
+            return [replace(reading, growth=growth).with_presents([each[0] for each in found])]
 
     fitting = [_shaped(outputs, cache, fed) for cache in reading.caches]
     guesses = [] if reading.layout == "scattered" else _guesses(main.graph, reading, fitting)
     if not guesses:
         raise ModelError(f"no output continues the cache {reading.caches[0].past!r}")
-    return [_paired(reading, "new only", presents) for presents in guesses]
+    return [replace(reading, growth="new only").with_presents(presents) for presents in guesses]
 
 
-def pair_start(reading: Guess, start: Subject) -> Iterator[Guess]:
+def pair_start(reading: Guess, start: RepairedGraph) -> Iterator[Guess]:
     """The ways in which the outputs of a two-file decoder's first graph may begin the caches."""
     assert reading.start
     names = [port.name for port in start.graph.outputs if port.name != reading.start.output]
     if not names:
         return
-    if all(cache.present in names for cache in reading.caches):
-        yield replace(reading, start_presents=tuple(cache.present for cache in reading.caches))
+    if set(reading.presents) <= set(names):
+        yield replace(reading, start_presents=reading.presents)
     tokens, _ = sample_tokens(start.graph, reading.start, 1)
-    feeds = NumpyRunner(reading, start, start).feeds(tokens, starts=True)
+    feeds = NumpyRunner(reading, [start]).feeds(tokens, starts=True)
     outputs = dict(zip(names, start.run(feeds, names), strict=True))
     fitting = [_shaped(outputs, cache, reading.start.fixed_tokens or 1) for cache in reading.caches]
     for presents in _guesses(start.graph, reading, fitting):
@@ -108,8 +103,3 @@ def _label(name: str) -> tuple[str, ...]:
     words = re.findall(r"[a-z]+|\d+", name.lower().replace("key_values", ""))
     kinds = [word[0] for word in words if word in ("k", "v", "key", "value", "keys", "values")]
     return (*kinds, *filter(str.isdigit, words)) if kinds else ()
-
-
-def _paired(reading: Guess, growth: Growth, presents: tuple[str, ...] | list[str]) -> Guess:
-    caches = [replace(c, present=name) for c, name in zip(reading.caches, presents, strict=True)]
-    return replace(reading, growth=growth, caches=tuple(caches))

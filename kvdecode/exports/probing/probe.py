@@ -1,57 +1,86 @@
 """From graphs that nothing is known about to a signature that runs have confirmed."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import onnx
 
 from kvdecode import runtime
 from kvdecode.errors import ModelError
-from kvdecode.exports.files.configs import Settings
+from kvdecode.exports.files.configs import Settings, read_settings
+from kvdecode.exports.files.export import Export
+from kvdecode.exports.files.identity import fingerprint, stored_precision
 from kvdecode.exports.probing import repairs
-from kvdecode.exports.probing.capabilities import Probes, Step
+from kvdecode.exports.probing.cache_inputs import fixed_window
+from kvdecode.exports.probing.capabilities import Probes
 from kvdecode.exports.probing.graph_index import GraphIndex, says
 from kvdecode.exports.probing.guesses import Guess
-from kvdecode.exports.probing.length_limit import has_fixed_window, length_limit
-from kvdecode.exports.probing.longrope import Switch, study_switch
-from kvdecode.exports.probing.numpy_runner import Array, NumpyRunner, Subject, sample_tokens
+from kvdecode.exports.probing.length_limit import length_limit
+from kvdecode.exports.probing.numpy_runner import NumpyRunner, sample_tokens
 from kvdecode.exports.probing.refusals import refuse_encoder_decoder
 from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.exports.probing.search import Confirmed, Search
+from kvdecode.exports.probing.switches import Switch, study_switch
 from kvdecode.exports.probing.tolerance import Noise, expected_noise
 from kvdecode.graphs.signature import Call, Signature
+from kvdecode.progress import progress
 
 _DEFAULT_LENGTH = 4096
 _LONGEST_CHOSEN_WINDOW = 2048
 """For a cache that is written in place and may have any size. Each run pays for all of it."""
 
 
-@dataclass(frozen=True)
-class Probed:
+@dataclass(frozen=True, kw_only=True)
+class Findings:
     signature: Signature
-    pieces: list[RepairedGraph]
+    repairs: list[str]
     notes: list[str]
+    """What the probes found, in words."""
     length_is_known: bool
+    precision: str
+    fingerprint: str
 
 
-def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
-    """`graphs` are the decoder's and, if it has two files, the one that starts a sequence."""
+class Probed(NamedTuple):
+    findings: Findings
+    graphs: list[bytes]
+    """As repaired."""
+    sessions: list[runtime.Session]
+    """Those that the probes ran on the CPU. There are none if the findings are from the cache."""
+
+
+def probe(export: Export, threads: int) -> Probed:
+    graphs, settings = [GraphIndex.read(path) for path in export.graphs], read_settings(export)
     refuse_encoder_decoder(graphs[0], settings)
-    pieces = [RepairedGraph(graph, threads) for graph in graphs]
-    main, *others = (Subject(piece.graph, piece.run) for piece in pieces)
-    start = others[0] if others else None
-    noise = expected_noise(main.graph)
-    found = Search(main, start, noise).find(settings.sizes)
+    with progress("Probing the export", None):
+        pieces = [RepairedGraph(graph, threads) for graph in graphs]
+        signature, notes, length_is_known = _confirm(pieces, settings)
+    findings = Findings(
+        signature=signature,
+        repairs=list(dict.fromkeys(text for piece in pieces for text in piece.repairs)),
+        notes=notes,
+        length_is_known=length_is_known,
+        precision=stored_precision(export.graph),
+        fingerprint=fingerprint(export),
+    )
+    return Probed(findings, [p.bytes for p in pieces], [p.session() for p in pieces])
 
-    limit = length_limit(found.reading, main, start, settings.max_length)
+
+def _confirm(pieces: list[RepairedGraph], settings: Settings) -> tuple[Signature, list[str], bool]:
+    """Repair the pieces. Returns their signature, the notes, and whether a limit is known."""
+    graph = pieces[0].graph
+    noise = expected_noise(graph)
+    found = Search(pieces, noise).find(settings.sizes)
+
+    limit = length_limit(found.reading, pieces, settings.max_length)
     reading = _settle_heads(found, pieces, noise)
     switch = study_switch(reading, pieces, limit and limit[0], noise, found.starts_with_many)
     why_limited = ""
-    if held := _held(switch, settings, limit and limit[0]):
+    if held := switch.held(settings.switch, limit and limit[0]):
         limit, why_limited = (held[0], "a switch that cannot be followed"), held[1]
     length, source = limit or (_DEFAULT_LENGTH, "the default, since nothing states a limit")
-    if reading.layout == "scattered" and not has_fixed_window(main.graph, reading):
+    if reading.layout == "scattered" and not fixed_window(graph, reading.caches[0]):
         if length > _LONGEST_CHOSEN_WINDOW:
             length, source = _LONGEST_CHOSEN_WINDOW, "the size chosen for the cache"
         window = length + max(reading.call.fixed_tokens - 1, 0)
@@ -66,21 +95,17 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
         width=found.width,
         max_length=length,
         why_limited=why_limited,
-        switch=switch.short_length if switch.inputs else None,
+        switch=switch.length if switch.inputs else None,
         window=window,
         least_past=reading.least_past,
         starts_with_many=found.starts_with_many or reading.layout == "none",
-        caps_scores=any(_caps_scores(node) for graph in graphs for node in graph.nodes),
+        caps_scores=any(_caps_scores(node) for piece in pieces for node in piece.graph.nodes),
     )
-
-    def rehearse(candidate: Signature, steps: Sequence[Step]) -> list[list[Array]]:
-        return runtime.rehearse(candidate, [piece.session() for piece in pieces], steps)
-
     try:
-        probes = Probes(main.graph, signature, rehearse, noise, found.noise)
+        probes = Probes(pieces, signature, noise, found.noise)
     except ModelError as error:
         raise ModelError(
-            f"{main.graph.path} runs a few tokens, but fails on a longer sequence: {error} "
+            f"{graph.path} runs a few tokens, but fails on a longer sequence: {error} "
             "Export it again with dynamic lengths."
         ) from error
     signature = probes.improve(signature, switch.hazards)
@@ -92,22 +117,22 @@ def probe(graphs: list[GraphIndex], settings: Settings, threads: int) -> Probed:
             f"A sequence is long after {signature.switch} tokens. "
             "Unless max_length is within that, sequences take turns."
         )
-    return Probed(signature, pieces, notes, length_is_known=bool(limit or window))
+    return signature, notes, bool(limit or window)
 
 
 def _settle_heads(found: Confirmed, pieces: list[RepairedGraph], noise: Noise) -> Guess:
     reading = found.reading
-    subject = Subject(pieces[0].graph, pieces[0].run)
-    tokens, _ = sample_tokens(subject.graph, reading.call, 3)
-    feeds = None
-    if found.starts_with_many and not (reading.start or reading.call).fixed_tokens:
-        feeds = NumpyRunner(reading, subject, None).feeds(tokens, starts=bool(reading.start))
-    if reading.start:
-        reading = replace(reading, start=pieces[1].settle_head(reading.start, feeds, noise.usual))
+    tokens, _ = sample_tokens(pieces[0].graph, reading.call, 3)
+
+    def settled(piece: RepairedGraph, call: Call, takes_many: bool) -> Call:
         feeds = None
-        if not reading.call.fixed_tokens:
-            feeds = NumpyRunner(reading, subject, None).feeds(tokens)
-    return replace(reading, call=pieces[0].settle_head(reading.call, feeds, noise.usual))
+        if takes_many and not call.fixed_tokens and not call.last_only:
+            feeds = NumpyRunner(reading, pieces).feeds(tokens, starts=piece is not pieces[0])
+        return piece.settle_head(call, feeds, noise.usual)
+
+    start = reading.start and settled(pieces[1], reading.start, found.starts_with_many)
+    call = settled(pieces[0], reading.call, found.starts_with_many or bool(start))
+    return replace(reading, call=call, start=start)
 
 
 def _normalise(reading: Guess, pieces: list[RepairedGraph]) -> Guess:
@@ -115,40 +140,22 @@ def _normalise(reading: Guess, pieces: list[RepairedGraph]) -> Guess:
     caches, call = reading.caches, reading.call
     joins = reading.growth == "new only"
     window = reading.window if reading.layout == "rolling" and reading.growth != "shifted" else 0
-    misnamed = reading.start and reading.start_presents != tuple(c.present for c in caches)
-    if joins or window or misnamed:
-        if joins or window:
-            pieces[0].edit(lambda m: repairs.extend_presents(m, caches, joins=joins, window=window))
-        else:
-            names = {cache.present: repairs.extended(cache) for cache in caches}
-            pieces[0].edit(lambda model: repairs.rename_outputs(model, names))
-        final = [repairs.extended(cache) for cache in caches]
-        if reading.start:
-            start_names = dict(zip(reading.start_presents, final, strict=True))
-            pieces[1].edit(lambda model: repairs.rename_outputs(model, start_names))
-        renamed = (replace(c, present=name) for c, name in zip(caches, final, strict=True))
-        reading = replace(reading, caches=tuple(renamed))
+    final = [repairs.extended(cache) for cache in caches]
+
+    def rename(piece: RepairedGraph, presents: tuple[str, ...]) -> None:
+        piece.edit(partial(repairs.rename_outputs, names=dict(zip(presents, final, strict=True))))
+
+    if joins or window:
+        pieces[0].edit(partial(repairs.extend_presents, caches=caches, joins=joins, window=window))
+    elif reading.start and reading.start_presents != reading.presents:
+        rename(pieces[0], reading.presents)
+    else:
+        return reading
+    if reading.start:
+        rename(pieces[1], reading.start_presents)
     if window:
         reading = replace(reading, call=replace(call, inputs=(*call.inputs, repairs.NEW_LENGTH)))
-    return reading
-
-
-def _held(switch: Switch, settings: Settings, limit: int | None) -> tuple[int, str] | None:
-    """The length beyond which the logits could be wrong, and what to say of that."""
-    if switch.inputs:
-        return None
-    if length := switch.short_length:
-        cause = "its graph computes every token differently, in a way that a cache cannot follow"
-    elif (length := settings.short_length) and length < (limit or math.inf):
-        cause = (
-            "its config asks for other rotary frequencies, and its graph does not switch to them"
-        )
-    else:
-        return None
-    return length, (
-        f"This export is held to {length} tokens: in a longer sequence {cause} (LongRoPE or "
-        "dynamic rotary scaling). For more, give the checkpoint that it was made from."
-    )
+    return reading.with_presents(final)
 
 
 def _completed(call: Call, settings: Settings, switch: Switch) -> Call:

@@ -19,14 +19,14 @@ class NotADecoderError(ModelError):
 
 def refuse_encoder_decoder(graph: GraphIndex, settings: Settings) -> None:
     kind = "part of an encoder-decoder model, like T5 or Whisper"
-    for port in graph.inputs:
-        if says(port.name, r"encoder|decoder_input_ids|cross"):
-            raise NotADecoderError(graph, kind, f"it takes {port.name!r}")
+    for name in graph.inputs:
+        if says(name, r"encoder|decoder_input_ids|cross"):
+            raise NotADecoderError(graph, kind, f"it takes {name!r}")
     if settings.is_encoder_decoder:
         raise NotADecoderError(graph, kind, "its config.json says is_encoder_decoder")
 
 
-def refuse_other_heads(graph: GraphIndex, reading: Guess, width: int, last_only: bool) -> None:
+def refuse_other_heads(graph: GraphIndex, reading: Guess, width: int) -> None:
     """Raise if the output is not a score for each token of the vocabulary."""
     tokens, output = token_input(reading.call), reading.call.output
     table = graph.table(tokens.name) if tokens.role == "ids" else None
@@ -36,7 +36,7 @@ def refuse_other_heads(graph: GraphIndex, reading: Guess, width: int, last_only:
             raise NotADecoderError(graph, "an encoder, or a model without its head", evidence)
         if width < table.dims[0] / 2:
             raise NotADecoderError(graph, "a classifier or an encoder", evidence)
-    if table is None and last_only and not reading.caches:
+    if table is None and reading.call.last_only and not reading.caches:
         evidence = f"it has no cache, and {output!r} has one row for all of its input"
         raise NotADecoderError(graph, "a classifier or an encoder", evidence)
 
@@ -51,7 +51,7 @@ def bidirectional(graph: GraphIndex) -> ModelError:
 
 def fixed_batch(graph: GraphIndex) -> ModelError | None:
     """Only for a graph that no reading runs, since the size might have counted tokens."""
-    ports = [port for port in graph.inputs if len(port.dims) >= 2]
+    ports = [port for port in graph.inputs.values() if len(port.dims) >= 2]
     if not ports:
         return None
     tokens = next((port for port in ports if named_kind(port) in ("ids", "hidden")), ports[0])

@@ -1,7 +1,6 @@
 """Recognise a layer's attention, from its result back to its three projections."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -10,7 +9,10 @@ from kvdecode.exports.rewriting.flows import Flow, Given
 from kvdecode.exports.rewriting.patterns import Linear, Norm
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Trace
+from kvdecode.models.parts import Attention
 from kvdecode.weights.rows import Array
+
+_SUMS = {"Add": 1, "Sub": -1}
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,12 @@ class Mask:
 
 @dataclass(frozen=True)
 class TracedAttention:
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    cap: float | None
+    mixer: Attention
+    """As yet without its biases, its window and its rotary."""
     projections: dict[str, Linear]
     norms: dict[str, Norm]
-    waves: list[tuple[Literal["cos", "sin"], Table]]
+    waves: list[tuple[np.ufunc, Table]]
+    """A cosine and a sine for each half of the queries, and then of the keys."""
     masks: list[Mask]
     """The last to be applied comes first."""
     softmax: int
@@ -70,9 +70,8 @@ def attention(x: Flow, trace: Trace, tolerance: float) -> TracedAttention:
     weights, values = _factors(x.reshape(trace.new, -1, size).swap(0, 1))
     x.expect(weights.shape[2] == trace.total, "attention to every cached token")
     softmax = _without_nans(weights)
-    softmax.expect(softmax.term.op == "Softmax" and _is_in_order(softmax), "a softmax")
-    (masked,) = softmax.operands("Softmax")
-    assert isinstance(masked, Flow)
+    softmax.expect(_is_in_order(softmax), "a softmax")
+    (masked,) = softmax.flows("Softmax", "a softmax")
     scores, masks = _unmasked(masked)
     scores, scale, cap = patterns.uncapped(scores, tolerance)
     (queries, query_scale), (keys, key_scale) = map(patterns.unscaled, _factors(scores))
@@ -91,18 +90,15 @@ def attention(x: Flow, trace: Trace, tolerance: float) -> TracedAttention:
         projections[name] = patterns.linear(heads.reshape(trace.new, -1))
     projections["value"] = patterns.linear(values.reshape(trace.new, -1))
     x.expect(len(norms) != 1 and len(waves[0]) == len(waves[1]), "treating queries like keys")
-    return TracedAttention(
+    mixer = Attention(
         heads=len(queries.labels),
         kv_heads=keys.shape[1],
         head_size=size,
         scale=scale,
-        cap=cap,
-        projections=projections,
-        norms=norms,
-        waves=waves[0] + waves[1],
-        masks=masks,
-        softmax=softmax.number,
+        qk_norm=bool(norms),
+        score_cap=cap,
     )
+    return TracedAttention(mixer, projections, norms, waves[0] + waves[1], masks, softmax.number)
 
 
 def _factors(x: Flow) -> tuple[Flow, Flow]:
@@ -166,7 +162,7 @@ def _new_tokens(x: Flow, trace: Trace) -> Flow:
     return distinct[:, trace.past :].swap(0, 1)
 
 
-def _unrotated(x: Flow) -> tuple[Flow, list[tuple[Literal["cos", "sin"], Table]]]:
+def _unrotated(x: Flow) -> tuple[Flow, list[tuple[np.ufunc, Table]]]:
     terms = [x.ledger.terms[number] for number in x.numbers[0, 0]]
     turns = [all(isinstance(each, Flow) for each in t.operands) and t.op in _SUMS for t in terms]
     pairs = sum(turns) // 2
@@ -180,24 +176,15 @@ def _unrotated(x: Flow) -> tuple[Flow, list[tuple[Literal["cos", "sin"], Table]]
     signs = (minus, plus, sign, sign_too) == (-1, 1, 1, 1)
     high.expect(signs and same.same(second) and other.same(first), "a rotation")
     labels = np.concatenate([first.labels, second.labels, x.labels[..., 2 * pairs :]], axis=-1)
-    return Flow(labels, x.ledger), [
-        ("cos", table(cos)),
-        ("sin", table(sin)),
-        ("cos", table(cos_too)),
-        ("sin", table(sin_too)),
-    ]
-
-
-_SUMS = {"Add": 1, "Sub": -1}
+    waves = [(np.cos, cos), (np.sin, sin), (np.cos, cos_too), (np.sin, sin_too)]
+    return Flow(labels, x.ledger), [(wave, table(given)) for wave, given in waves]
 
 
 def _products(x: Flow) -> list[tuple[int, Flow, Given]]:
     """The sign, the flow and the known factor of both products in a sum."""
     x.expect(x.term.op in _SUMS, "a rotation")
     found = []
-    for sign, product in zip((1, _SUMS[x.term.op]), x.operands(*_SUMS), strict=True):
-        x.expect(isinstance(product, Flow), "a rotation")
-        assert isinstance(product, Flow)
+    for sign, product in zip((1, _SUMS[x.term.op]), x.flows(x.term.op, "a rotation"), strict=True):
         flow, wave = patterns.with_given(product, "Mul")
         product.expect(wave, "a rotation")
         assert wave is not None

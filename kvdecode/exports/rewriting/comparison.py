@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 from kvdecode import runtime
-from kvdecode.exports.probing.numpy_runner import cache_shape, distance
+from kvdecode.exports.probing.numpy_runner import cache_shape
 from kvdecode.exports.probing.repairs import declare_honestly, keep_whole_caches
+from kvdecode.exports.probing.tolerance import distance
 from kvdecode.exports.rewriting.decoder import Decoder
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Program, Trace
@@ -59,8 +60,7 @@ class Probe:
             for attribute in node.attribute:
                 if exact and attribute.name == "accuracy_level":
                     attribute.i = 0
-        declared = {port.name for port in graph.inputs}
-        caches = [cache for cache in signature.caches if cache.past in declared]
+        caches = [cache for cache in signature.caches if cache.past in graph.inputs]
         pasts = {cache.past: np.zeros(cache_shape(cache, 0), cache.dtype) for cache in caches}
         session = runtime.Session(model.SerializeToString(), self._threads, graph.data_folder)
         (logits,) = session.run(program.feeds(self._ids, 0) | pasts, [signature.call.output])

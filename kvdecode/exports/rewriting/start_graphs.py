@@ -9,8 +9,6 @@ from dataclasses import replace
 import numpy as np
 from onnx import helper
 
-from kvdecode.exports.files.export import Export
-from kvdecode.exports.files.onnx_file import read_graph
 from kvdecode.exports.probing.graph_index import GraphIndex
 from kvdecode.exports.rewriting.decoder import recover
 from kvdecode.exports.rewriting.refusal import require
@@ -22,12 +20,8 @@ _LONGEST_START = 1024
 """Without a past, a mask is a square of the length."""
 
 
-def programs(export: Export, signature: Signature) -> tuple[Program, Program]:
+def programs(graphs: list[GraphIndex], signature: Signature) -> tuple[Program, Program]:
     """The graph that continues a sequence, and the one that starts it, which may be the same."""
-    graphs = []
-    for path in filter(None, (export.graph, export.start_graph)):
-        model, data_folder = read_graph(path)
-        graphs.append(GraphIndex(model, path, data_folder))
     flags = [given.name for given in signature.call.inputs if given.role == "has_past"]
     if flags and len(graphs) == 1:
         graphs = [_branch(graphs[0], flags[0], side) for side in ("then_branch", "else_branch")]
@@ -63,10 +57,8 @@ def _check_alike(main: Program, start: Program) -> None:
     for name, vector in one.vectors.items():
         require(np.array_equal(vector, other.vectors[name]), f"{differs} {name}")
     for name, part in one.matrices.items():
-        for first, last in slabs(*part.shape):
-            ours, theirs = (
-                each.matrix.floats(each.rows[first:last]) for each in (part, other.matrices[name])
-            )
+        for rows in slabs(*part.shape):
+            ours, theirs = part.floats(*rows), other.matrices[name].floats(*rows)
             require(np.array_equal(ours, theirs), f"{differs} {name}")
             for program in (main, start):
                 program.constants.release(ours.nbytes)

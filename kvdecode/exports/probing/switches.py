@@ -22,19 +22,13 @@ from onnx import TensorProto, helper
 from kvdecode.errors import ModelError
 from kvdecode.exports.probing.graph_index import graphs_in
 from kvdecode.exports.probing.guesses import Guess
-from kvdecode.exports.probing.numpy_runner import (
-    Array,
-    NumpyRunner,
-    Subject,
-    columns,
-    distance,
-    sample_tokens,
-)
+from kvdecode.exports.probing.numpy_runner import NumpyRunner, sample_tokens
 from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.exports.probing.repairs import add_input
 from kvdecode.exports.probing.thresholds import Hazard, find_thresholds
-from kvdecode.exports.probing.tolerance import Noise
+from kvdecode.exports.probing.tolerance import Noise, distance
 from kvdecode.graphs.signature import Call, Input
+from kvdecode.weights.rows import Array
 
 _SHIFTED, _UNSHIFTED = "kvdecode/shifted_position", "kvdecode/position"
 _FAR = 1 << 18
@@ -51,11 +45,32 @@ _Run: TypeAlias = tuple[int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class Switch:
-    short_length: int | None = None
+    length: int | None = None
     """The greatest length that makes no difference, if a greater one within the limit does."""
     inputs: tuple[Input, ...] = ()
     """Those that the repair needs. Without them, no sequence may be long."""
     hazards: frozenset[Hazard] = frozenset()
+
+    def held(self, stated: int | None, limit: int | None) -> tuple[int, str] | None:
+        """The length beyond which the logits could be wrong, and what to say of that.
+
+        `stated` is the switch that the config asks for.
+        """
+        if self.inputs:
+            return None
+        if length := self.length:
+            why = "its graph computes every token differently, in a way that a cache cannot follow"
+        elif (length := stated) and (limit is None or length < limit):
+            why = (
+                "its config asks for other rotary frequencies, and its graph does not switch "
+                "to them"
+            )
+        else:
+            return None
+        return length, (
+            f"This export is held to {length} tokens: in a longer sequence {why} (LongRoPE or "
+            "dynamic rotary scaling). For more, give the checkpoint that it was made from."
+        )
 
 
 def study_switch(
@@ -86,18 +101,18 @@ def study_switch(
     edit(kinds)
     probe = _Probe(reading, pieces, kinds, numbers, limit, many)
     kept = tuple(kind for kind in kinds if probe.may_switch(kind))
-    short = probe.short_length(kept)
+    short = probe.switch(kept)
     repairable = short is not None and many and probe.has_two_sides(kept, short, noise)
     if many and len(kept) < len(kinds):
         probe.refuse_drift(min(short or limit, _WHOLE_RUN), noise)
     hazards = frozenset().union(*(each.hazards for each in thresholds if each.kind in kept))
     if not repairable:
         undo()
-        return Switch(short_length=short, hazards=hazards)
+        return Switch(length=short, hazards=hazards)
     if len(kept) < len(kinds):
         undo()
         edit(kept)
-    return Switch(short_length=short, inputs=_inputs(kinds), hazards=hazards)
+    return Switch(length=short, inputs=_inputs(kinds), hazards=hazards)
 
 
 class _Probe:
@@ -112,24 +127,22 @@ class _Probe:
         limit: int,
         many: bool,
     ) -> None:
-        self._reading, self._kinds, self._limit = reading, kinds, limit
+        self._reading, self._pieces, self._kinds, self._limit = reading, pieces, kinds, limit
         self._marks = sorted({n + step for n in numbers for step in (0, 1, 2)})
         self._runs: list[_Run] = [(1, 1), (0, 2), (0, 3)] if many else [(1, 1), (2, 1)]
-        self._added = np.zeros(len(kinds) + 1, np.int64)
-        self._subjects = [Subject(piece.graph, partial(self._run, piece)) for piece in pieces]
         self._tokens, _ = sample_tokens(pieces[0].graph, reading.call, _WHOLE_RUN)
         self._outputs = cache(self._feed)
 
     def may_switch(self, kind: _Kind) -> bool:
         """Not if it is a position, which matters at once, or a size that no run changes."""
-        lengths = self._short_lengths((kind,))
+        lengths = self._switches((kind,))
         margins = {length - sum(run) for run, length in lengths.items()}
         if len(lengths) == len(self._runs) and len(margins) == 1:
             return False
         return all(length >= _SEARCHED for length in lengths.values())
 
-    def short_length(self, kinds: tuple[_Kind, ...]) -> int | None:
-        lengths = self._short_lengths(kinds)
+    def switch(self, kinds: tuple[_Kind, ...]) -> int | None:
+        lengths = self._switches(kinds)
         fewer, more = (lengths.get(run, 0) for run in self._runs[-2:])
         if 0 < more < fewer:  # What it measures grows faster than the length.
             raise self._refusal("from a length that cannot be found")
@@ -137,7 +150,7 @@ class _Probe:
 
     def has_two_sides(self, kinds: tuple[_Kind, ...], short: int, noise: Noise) -> bool:
         """Whether adding `short` makes every run, of whatever length, compute as a long one."""
-        lengths = self._short_lengths(kinds)
+        lengths = self._switches(kinds)
         if len(lengths) < len(self._runs) or {lengths[0, 2], lengths[0, 3]} != {short}:
             return False
         totals = [*(n for n in self._marks if n > short), self._limit + short]
@@ -155,15 +168,14 @@ class _Probe:
         count = max(length // 8, 1)
         outputs = []
         for fed in (count, length):
-            trial = self._trial()
+            trial = NumpyRunner(self._reading, self._pieces)
+            trial.extra = self._shift((), 0)
             rows = trial.feed(self._tokens[:fed])
-            pairs = zip(trial.kv, self._reading.caches, strict=True)
-            kv = [columns(values, cache, 0, count) for values, cache in pairs]
-            outputs.append(kv or [rows[: count * (len(rows) == fed > 1)]])
+            outputs.append(trial.cached(count) or [rows[: count * (len(rows) == fed > 1)]])
         if all(each.size for each, *_ in outputs) and distance(*outputs) > noise.most:
             raise self._refusal("at every length")
 
-    def _short_lengths(self, kinds: tuple[_Kind, ...]) -> dict[_Run, int]:
+    def _switches(self, kinds: tuple[_Kind, ...]) -> dict[_Run, int]:
         """For each run that ever differs, the greatest length that it can be made up to."""
         lengths = {}
         for run in self._runs:
@@ -182,33 +194,24 @@ class _Probe:
 
     def _feed(self, kinds: tuple[_Kind, ...], run: _Run, added: int, before: int) -> list[Array]:
         """The last output and the caches, or nothing if it fails. `before` is for the past."""
-        chosen = np.array([*(kind in kinds for kind in self._kinds), False], np.int64)
-        (past, new), trial = run, self._trial()
+        (past, new), trial = run, NumpyRunner(self._reading, self._pieces)
         try:
-            self._added = chosen * before
             if past:
+                trial.extra = self._shift(kinds, before)
                 trial.step(self._tokens[:past])
-            self._added = chosen * added
+            trial.extra = self._shift(kinds, added)
             return [trial.feed(self._tokens[past : past + new])[-1], *trial.kv]
         except ModelError:
             return []
-        finally:
-            self._added = chosen * 0
 
-    def _trial(self) -> NumpyRunner:
-        main, *start = self._subjects
-        return NumpyRunner(self._reading, main, start[0] if start else None)
-
-    def _run(
-        self, piece: RepairedGraph, feeds: dict[str, Array], outputs: list[str]
-    ) -> list[Array]:
-        return piece.run(
-            feeds | {_SHIFTED: self._added, _UNSHIFTED: np.zeros(1, np.int64)}, outputs
-        )
+    def _shift(self, kinds: tuple[_Kind, ...], added: int) -> dict[str, Array]:
+        """The inputs that add a number to the lengths of these kinds, and to no position."""
+        shifts = [added if kind in kinds else 0 for kind in self._kinds]
+        return {_SHIFTED: np.array([*shifts, 0], np.int64), _UNSHIFTED: np.zeros(1, np.int64)}
 
     def _refusal(self, where: str) -> ModelError:
         return ModelError(
-            f"{self._subjects[0].graph.path} computes a token differently as more are fed with it, "
+            f"{self._pieces[0].graph.path} computes a token differently as more are fed with it, "
             f"{where}, so no cache can serve it. Give the checkpoint that it was made from."
         )
 
