@@ -6,7 +6,7 @@ import numpy as np
 
 from kvdecode.exports.rewriting import patterns
 from kvdecode.exports.rewriting.flows import Flow, Given
-from kvdecode.exports.rewriting.patterns import Linear, Norm
+from kvdecode.exports.rewriting.patterns import FoundLinear, FoundNorm
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Trace
 from kvdecode.models.parts import Attention
@@ -42,8 +42,8 @@ class Mask:
 class TracedAttention:
     mixer: Attention
     """As yet without its biases, its window and its rotary."""
-    projections: dict[str, Linear]
-    norms: dict[str, Norm]
+    projections: dict[str, FoundLinear]
+    norms: dict[str, FoundNorm]
     waves: list[tuple[np.ufunc, Table]]
     """A cosine and a sine for each half of the queries, and then of the keys."""
     masks: list[Mask]

@@ -9,7 +9,7 @@ from kvdecode.exports.rewriting.attention import Table, TracedAttention, attenti
 from kvdecode.exports.rewriting.constants import Constants
 from kvdecode.exports.rewriting.flows import Flow
 from kvdecode.exports.rewriting.matrices import Dense, MatrixRows, Quantised
-from kvdecode.exports.rewriting.patterns import Linear, Norm
+from kvdecode.exports.rewriting.patterns import FoundLinear, FoundNorm
 from kvdecode.exports.rewriting.positions import Positions
 from kvdecode.exports.rewriting.refusal import require
 from kvdecode.exports.rewriting.trace import Program, Trace
@@ -39,8 +39,8 @@ class _Branch:
 
     result: Flow
     scale: float
-    post_norm: Norm | None
-    last: Linear
+    post_norm: FoundNorm | None
+    last: FoundLinear
 
 
 def recover(program: Program) -> Decoder:
@@ -53,7 +53,7 @@ class _Recovery:
         self._trace = Trace(program, _NEW, 0 if program.only == "starts" else _PAST, hollow=False)
         self._matrices: dict[str, MatrixRows] = {}
         self._vectors: dict[str, Array] = {}
-        self._norms: list[Norm] = []
+        self._norms: list[FoundNorm] = []
         self._stream: list[Flow] = []
         """What the layers so far have added up."""
 
@@ -153,13 +153,13 @@ class _Recovery:
         )
         return Block(mixer, mlp, first.post_norm is not None, parallel, first.scale)
 
-    def _read_by(self, at: str, name: str, projections: dict[str, Linear]) -> Flow:
+    def _read_by(self, at: str, name: str, projections: dict[str, FoundLinear]) -> Flow:
         """The input of the one norm that all the projections read."""
         normed, *others = (each.input for each in projections.values())
         normed.expect(all(normed.same(other) for other in others), "every projection's input")
         return self._norm(f"{at}.{name}", patterns.norm(normed)).input
 
-    def _norm(self, name: str, norm: Norm, kind: str | None = None) -> Norm:
+    def _norm(self, name: str, norm: FoundNorm, kind: str | None = None) -> FoundNorm:
         self._norms.append(norm)
         require(norm.kind == (kind or self._norms[0].kind), "its norms are of different kinds")
         self._vectors[f"{name}.weight"] = norm.weight
@@ -167,7 +167,7 @@ class _Recovery:
             self._bias(name, norm.bias, len(norm.weight))
         return norm
 
-    def _linears(self, at: str, modules: dict[str, Linear]) -> bool:
+    def _linears(self, at: str, modules: dict[str, FoundLinear]) -> bool:
         """Keep modules that the spec gives a bias to all of or to none, and say which."""
         biased = any(each.bias is not None for each in modules.values())
         for module, each in modules.items():

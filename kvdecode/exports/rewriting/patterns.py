@@ -14,14 +14,14 @@ from kvdecode.weights.rows import Array
 
 
 @dataclass(frozen=True)
-class Linear:
+class FoundLinear:
     input: Flow
     weight: MatrixRows
     bias: Array | None
 
 
 @dataclass(frozen=True)
-class Norm:
+class FoundNorm:
     input: Flow
     kind: NormKind
     epsilon: float
@@ -85,17 +85,17 @@ def is_linear(x: Flow) -> bool:
     return with_given(x, "Add")[0].term.op == "Linear"
 
 
-def linear(x: Flow) -> Linear:
+def linear(x: Flow) -> FoundLinear:
     x, bias = with_given(x, "Add")
     source, outputs = rows_read(x, "Linear", "a product with weights")
-    return Linear(source, MatrixRows(x.term.detail, outputs), vector(bias) if bias else None)
+    return FoundLinear(source, MatrixRows(x.term.detail, outputs), vector(bias) if bias else None)
 
 
 def is_norm(x: Flow) -> bool:
     return with_given(with_given(x, "Add")[0], "Mul")[1] is not None
 
 
-def norm(x: Flow) -> Norm:
+def norm(x: Flow) -> FoundNorm:
     """Over the last axis."""
     scaled, bias = with_given(x, "Add")
     unit, gain = with_given(scaled, "Mul")
@@ -117,7 +117,7 @@ def norm(x: Flow) -> Norm:
             source.expect(_averaged(mean).same(raw), "a layer norm")
             source, kind = raw, "layer"
     x.expect(kind == "layer" or bias is None, "an RMS norm, which has no bias")
-    return Norm(source, kind, epsilon.scalar, vector(gain), vector(bias) if bias else None)
+    return FoundNorm(source, kind, epsilon.scalar, vector(gain), vector(bias) if bias else None)
 
 
 def _quotient(x: Flow) -> list[Flow]:
@@ -166,7 +166,7 @@ _CURVES: dict[str, Callable[..., Array]] = {
 _SAMPLES = np.outer([-1, 1], np.geomspace(1e-2, 1e6, 100)).ravel()
 
 
-def activation(x: Flow, tolerance: float) -> tuple[Activation, list[Linear]]:
+def activation(x: Flow, tolerance: float) -> tuple[Activation, list[FoundLinear]]:
     """An MLP's hidden values, from its gate and its up, or from its up alone.
 
     There are many ways to spell an activation, so it is told by its values.
