@@ -23,8 +23,8 @@ from kvdecode.cli.bench.measure import ModelSizes
 from kvdecode.cli.options import ModelOptions
 from kvdecode.files.atomic import atomic_file
 from kvdecode.runtime.bandwidth import memory_bandwidth
+from kvdecode.runtime.diagnostics import examine
 from kvdecode.runtime.machine import usable_cores
-from kvdecode.runtime.report import examine
 
 
 def take_turns(

@@ -136,7 +136,7 @@ class NativeRunner:
         """A view on the CPU, and a copy from a GPU."""
 
     def write_page(self, cache: int, number: int, cells: NDArray[np.uint8], /) -> None: ...
-    def copy_page(self, source: int, target: int, /) -> None: ...
+    def copy_page(self, source: int, target: int, of_windows: bool, /) -> None: ...
     @property
     def caches(self) -> int: ...
     @property
@@ -153,6 +153,8 @@ class NativePagedRunner(NativeRunner):
         page_tokens: int,
         max_batch: int,
         max_results: int,
+        window_pages: int = 0,
+        slots: int = 0,
     ) -> None:
         """Each cache's shape is that of one page."""
 
@@ -165,6 +167,8 @@ class NativeDenseRunner(NativeRunner):
         banks: int,
         bank_tokens: int,
         max_results: int,
+        slots: int,
+        state_lanes: int,
     ) -> None: ...
     def set_hidden(self, rows: NDArray[np.float32], /) -> None:
         """For a graph that takes hidden states: the rows that the next step's tokens index."""

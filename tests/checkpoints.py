@@ -12,8 +12,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tokenizers.trainers import BpeTrainer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 VOCAB_SIZE = 311
 MAX_LENGTH = 512
@@ -44,19 +46,100 @@ _DECODER = {
 }
 _UNPADDED = {**_DECODER, "pad_token_id": None}
 _GEMMA = {**_UNPADDED, "head_dim": 20, "query_pre_attn_scalar": 14, "sliding_window": WINDOW}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 37}
+_QWEN3_5 = {
+    **_DECODER,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 13,
+    "linear_value_head_dim": 20,
+}
+_QWEN3_5_MOE = {**_QWEN3_5, **_EXPERTS, "num_experts": 7, "shared_expert_intermediate_size": 29}
+_LFM2 = {**_UNPADDED, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_GEMMA4 = {
+    **_UNPADDED,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 4.0,
+}
+_GRANITE = {
+    **_DECODER,
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
+_GRANITE_MOE = {**_GRANITE, "num_local_experts": 5, "num_experts_per_tok": 2}
 
 FAMILIES = {
+    "gemma4_text": {
+        **_GEMMA4,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "hidden_size_per_layer_input": 10,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 37,
+    },
+    "gemma4_unified_text": {**_GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt_oss": {
+        **_UNPADDED,
+        "head_dim": 20,
+        "sliding_window": WINDOW,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+    },
+    "granitemoe": _GRANITE_MOE,
+    "granitemoehybrid": {
+        **_GRANITE_MOE,
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "shared_intermediate_size": 29,
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 11,
+        "mamba_chunk_size": 32,
+    },
+    "lfm2": {**_LFM2, "block_multiple_of": 25},
+    "lfm2_moe": {
+        **_LFM2,
+        **_EXPERTS,
+        "num_experts": 7,
+        "num_dense_layers": 1,
+        "routed_scaling_factor": 1.5,
+    },
+    "ministral3": {
+        **_UNPADDED,
+        "head_dim": 20,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 16.0,
+            "original_max_position_embeddings": 32,
+            "llama_4_scaling_beta": 0.1,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
+    "mixtral": {**_DECODER, "num_local_experts": 4},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_moe": {**_DECODER, **_EXPERTS, "num_experts": 7, "head_dim": 20},
+    "qwen3_next": {**_QWEN3_5_MOE, "mlp_only_layers": [1]},
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
     "gpt2": {"n_embd": 54, "n_layer": 2, "n_head": 3, "n_positions": MAX_LENGTH},
     "gpt_neox": {**_DECODER, "num_attention_heads": 3, "num_key_value_heads": 3},
-    "granite": {
-        **_DECODER,
-        "embedding_multiplier": 12.0,
-        "attention_multiplier": 0.2,
-        "residual_multiplier": 0.7,
-        "logits_scaling": 1.5,
-    },
+    "granite": _GRANITE,
     "llama": _DECODER,
     "mistral": {**_DECODER, "sliding_window": WINDOW},
     "phi3": {**_UNPADDED, "sliding_window": WINDOW},
@@ -71,13 +154,32 @@ def tiny(model_type, folder: Path, *, seed=0, dtype=torch.float32, max_shard_siz
     """Save a model and return it. `config` overrides the fields in `FAMILIES`."""
     fields = copy.deepcopy(_SHARED | FAMILIES[model_type] | config)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **fields)
+        transformers.AutoConfig.for_model(model_type, **fields), experts_implementation="eager"
     )
     return save(model, folder, seed, dtype, max_shard_size)
 
 
 tiny_llama = functools.partial(tiny, "llama")
 tiny_gpt2 = functools.partial(tiny, "gpt2")
+
+
+def tiny_mxfp4(folder, **sizes):
+    """A gpt-oss as it is published, with random MXFP4 experts. transformers widens them."""
+    model = tiny("gpt_oss", folder, **{"hidden_size": 96, "intermediate_size": 64} | sizes)
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        blocks = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(121, 124, shape, generator=generator, dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        widened = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        model.get_parameter(name).copy_(widened)
+    save_file(tensors, folder / "model.safetensors")
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
 
 
 def longrope(short_length, pairs=6):
@@ -110,13 +212,21 @@ def save(model, folder, seed=0, dtype=torch.float32, max_shard_size=None):
     """Only parameters take `dtype`, so after `model.float()` the rotary frequencies are exact."""
     generator = torch.Generator().manual_seed(seed)
     width = model.config.get_text_config().hidden_size
-    gain = 0 if model.config.model_type.startswith("gemma") else 1  # Gemma adds the 1 itself
-    for name, parameter in sorted(model.named_parameters()):
+    less_one = re.match("gemma[23]|qwen3_(5|next)", model.config.model_type)  # They add the 1.
+    buffers = [(n, b) for n, b in model.named_buffers() if re.search("scalar$|expert_bias$", n)]
+    for name, parameter in [*sorted(model.named_parameters()), *buffers]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 2:
+        if "conv" in name and parameter.ndim == 3:
+            values = 0.6 * noise
+        elif parameter.ndim >= 2 and not name.endswith("bias"):
             values = noise * 1.3 / width**0.5
+        elif name.endswith("A_log"):  # Some heads forget in a few tokens, and some in hundreds.
+            values = torch.linspace(-5, 0, len(noise))
         else:
-            values = 0.2 * noise + (gain if name.endswith("weight") else 0)
+            adds_one = less_one and name.endswith("weight") and "linear_attn" not in name
+            values = 0.2 * noise + bool(
+                re.search(r"(weight|scale|scalar|\.D)$", name) and not adds_one
+            )
         parameter.data = values.to(dtype)
     sharding = {} if max_shard_size is None else {"max_shard_size": max_shard_size}
     model.save_pretrained(folder, **sharding)

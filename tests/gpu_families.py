@@ -2,13 +2,25 @@
 
 from functools import partial
 
-from checkpoints import FAMILIES, GPU_LLAMA, longrope, tiny
+from checkpoints import GPU_LLAMA, longrope, tiny
 
 SHORT_LENGTH = 45
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _WIDE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
 
-MODELS = {name: partial(tiny, name) for name in FAMILIES if name not in ("llama", "gpt2")} | {
+ON_GPU = [
+    "gemma2",
+    "gemma3_text",
+    "gpt_neox",
+    "granite",
+    "mistral",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+]
+
+MODELS = {name: partial(tiny, name) for name in ON_GPU} | {
     # Heads of 16 and 32 are rotated by the attention kernels, and the families' odd ones before.
     "even gemma3": partial(tiny, "gemma3_text", **GPU_LLAMA, head_dim=16),
     "even qwen3 with yarn": partial(tiny, "qwen3", **GPU_LLAMA, head_dim=16, rope_scaling=_YARN),

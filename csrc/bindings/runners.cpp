@@ -11,15 +11,16 @@ namespace {
 using Logits = py::array_t<float, py::array::c_style>;
 using Bytes = py::array_t<uint8_t, py::array::c_style>;
 // kvdecode.runtime.Row, which is a named tuple.
-using RowTuple =
-    std::tuple<std::vector<int32_t>, Index, std::vector<int32_t>, Index, Sampler*, Index>;
+using RowTuple = std::tuple<std::vector<int32_t>, Index, std::vector<int32_t>, Index, Sampler*,
+                            Index, std::vector<int32_t>, Index, std::vector<Save>>;
 
 // `draw`, unless it is None, takes the address of logits that stay on a GPU and gives the tokens.
 std::vector<int32_t> step(Runner& runner, std::vector<RowTuple> tuples, const py::object& draw) {
   std::vector<Row> rows;
   rows.reserve(tuples.size());
-  for (auto& [tokens, position, pages, results, sampler, shift] : tuples) {
-    rows.push_back({std::move(tokens), position, std::move(pages), results, sampler, shift});
+  for (auto& [tokens, position, pages, results, sampler, shift, windows, slot, saves] : tuples) {
+    rows.push_back({std::move(tokens), position, std::move(pages), results, sampler, shift,
+                    std::move(windows), slot, std::move(saves)});
   }
   if (draw.is_none()) {
     return without_gil([&] {
@@ -66,25 +67,28 @@ void bind_runners(py::module_& module) {
 
   py::class_<PagedRunner, Runner>(module, "NativePagedRunner")
       .def(py::init([](py::handle given, const std::shared_ptr<Graph>& session, Index pages,
-                       Index page_tokens, Index max_batch, Index max_results) {
+                       Index page_tokens, Index max_batch, Index max_results, Index window_pages,
+                       Index slots) {
              const auto signature = to_signature(given, {session});
-             const Runner::Sizes sizes{pages, signature.width, max_results};
+             const Runner::Sizes sizes{pages, signature.width, max_results, window_pages, slots};
              return on_device(*session->device(), [&] {
                return std::make_unique<PagedRunner>(signature, sizes, page_tokens, max_batch);
              });
            }),
-           "signature"_a, "session"_a, "pages"_a, "page_tokens"_a, "max_batch"_a, "max_results"_a);
+           "signature"_a, "session"_a, "pages"_a, "page_tokens"_a, "max_batch"_a, "max_results"_a,
+           "window_pages"_a = 0, "slots"_a = 0);
 
   py::class_<DenseRunner, Runner>(module, "NativeDenseRunner")
       .def(py::init([](py::handle given, const Sessions& sessions, Index pages, Index banks,
-                       Index bank_tokens, Index max_results) {
+                       Index bank_tokens, Index max_results, Index slots, Index state_lanes) {
              const auto signature = to_signature(given, sessions);
-             const DenseKv::Sizes sizes{pages, banks, bank_tokens};
+             const DenseKv::Sizes sizes{pages, banks, bank_tokens, slots, state_lanes};
              return on_device(*sessions.front()->device(), [&] {
                return std::make_unique<DenseRunner>(signature, sizes, max_results);
              });
            }),
-           "signature"_a, "sessions"_a, "pages"_a, "banks"_a, "bank_tokens"_a, "max_results"_a)
+           "signature"_a, "sessions"_a, "pages"_a, "banks"_a, "bank_tokens"_a, "max_results"_a,
+           "slots"_a, "state_lanes"_a)
       .def("set_hidden", [](DenseRunner& runner, const Logits& rows) {
         runner.set_hidden({rows.data(), rows.data() + rows.size()});
       });

@@ -21,10 +21,11 @@ signature::Input to_input(py::handle input) {
                                place_of("axis", axis.cast<std::string>(), {"batch", "new", "total"})
                          : axis.cast<uint32_t>());
   }
-  const Index role = place_of("role", field<std::string>(input, "role"),
-                              {"ids", "hidden", "positions", "mask", "has_past", "past_length",
-                               "new_length", "total_length", "first_result", "capacity", "zeros",
-                               "row_starts", "page_table", "result_rows", "bounds"});
+  const Index role =
+      place_of("role", field<std::string>(input, "role"),
+               {"ids", "hidden", "positions", "mask", "has_past", "past_length", "new_length",
+                "total_length", "first_result", "capacity", "zeros", "row_starts", "page_table",
+                "window_table", "slot_reads", "slot_writes", "result_rows", "bounds"});
   return {field<std::string>(input, "name"),
           static_cast<signature::Role>(role),
           type_named(field<std::string>(input, "dtype")),
@@ -53,10 +54,18 @@ signature::Call to_call(py::handle call, const Sessions& sessions, size_t index)
 signature::Signature to_signature(py::handle given, const Sessions& sessions) {
   std::vector<signature::Cache> caches;
   for (const py::handle cache : given.attr("caches")) {
-    caches.push_back(
-        {field<std::string>(cache, "past"), field<std::string>(cache, "present"),
-         type_named(field<std::string>(cache, "dtype")), field<std::vector<Index>>(cache, "shape"),
-         field<std::optional<size_t>>(cache, "batch_axis"), field<size_t>(cache, "time_axis")});
+    caches.push_back({field<std::string>(cache, "past"), field<std::string>(cache, "present"),
+                      type_named(field<std::string>(cache, "dtype")),
+                      field<std::vector<Index>>(cache, "shape"),
+                      field<std::optional<size_t>>(cache, "batch_axis"),
+                      field<size_t>(cache, "time_axis"), !cache.attr("window").is_none()});
+  }
+  std::vector<signature::FixedState> states;
+  for (const py::handle state : given.attr("states")) {
+    states.push_back({field<std::string>(state, "past"), field<std::string>(state, "present"),
+                      type_named(field<std::string>(state, "dtype")),
+                      field<std::vector<Index>>(state, "shape"),
+                      field<std::optional<size_t>>(state, "batch_axis")});
   }
   const py::object start = given.attr("start");
   return {
@@ -64,6 +73,7 @@ signature::Signature to_signature(py::handle given, const Sessions& sessions) {
           place_of("layout", field<std::string>(given, "layout"),
                    {"paged", "shared", "growing", "rolling", "scattered", "none"})),
       .caches = caches,
+      .states = states,
       .call = to_call(given.attr("call"), sessions, 0),
       .start = start.is_none() ? std::nullopt : std::optional(to_call(start, sessions, 1)),
       .width = field<uint32_t>(given, "width"),

@@ -144,15 +144,24 @@ class Pass : Attention {
     const Index row =
         std::ranges::upper_bound(cumulative_lengths, token) - cumulative_lengths.begin() - 1;
     const Index position = past_lengths[row] + token - cumulative_lengths[row];
-    const float* source = qkv + token * qkv_width();
-    std::array<float, kMaxHeadSize> key;
+    const float* source = qkv[token];
+    const Index periods = growth_period > 0 ? position / growth_period : 0;
+    const float factor =
+        periods == 0 ? scale : scale * (1 + growth_rate * std::log1p(static_cast<float>(periods)));
     for (Index i = 0; i < group_; ++i) {
-      ready(token, source + (kv_head * group_ + i) * head.size, query_norm, scale,
+      ready(token, source + (kv_head * group_ + i) * head.size, query_norm, factor,
             queries_of(kv_head, token) + i * head.size);
     }
+    if (projections == 1) return;
+    std::array<float, kMaxHeadSize> key, normalized;
+    const float* value = source + (heads + (projections - 2) * kv_heads + kv_head) * head.size;
+    if (value_norm != nullptr) {
+      simd_.normalize({value, value + head.size}, value_norm, epsilon, normalized.data());
+      value = normalized.data();
+    }
     ready(token, source + (heads + kv_head) * head.size, key_norm, 1, key.data());
-    simd_.remember(head, key.data(), source + (heads + kv_heads + kv_head) * head.size,
-                   page(row, position / kPageTokens, kv_head), position % kPageTokens);
+    simd_.remember(head, key.data(), value, page(row, position / kPageTokens, kv_head),
+                   position % kPageTokens);
   }
 
   // Fills the partials of the queries that reach this segment.
@@ -216,9 +225,10 @@ class Pass : Attention {
     for (Index i = 0; i < bundle.count; ++i, totals += head.partial_floats()) {
       const Index query = bundle.first + i;
       const Index token = cumulative_lengths[bundle.row] + query / group_;
-      float* result =
-          output + (token * heads + bundle.kv_head * group_ + query % group_) * head.size;
-      const float inverse = 1 / totals[head.padded() + 1];
+      const Index number = bundle.kv_head * group_ + query % group_;
+      float* result = output + (token * heads + number) * head.size;
+      const float sunk = sinks != nullptr ? std::exp(sinks[number] - totals[head.padded()]) : 0;
+      const float inverse = 1 / (totals[head.padded() + 1] + sunk);
       for (Index d = 0; d < head.size; ++d) result[d] = totals[d] * inverse;
     }
   }

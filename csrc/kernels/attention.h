@@ -14,6 +14,7 @@
 #include <span>
 
 #include "base/platform.h"
+#include "kernels/columns.h"
 #include "kernels/workers.h"
 
 namespace kvd {
@@ -63,10 +64,16 @@ struct Attention {
   float score_cap;  // scores become cap x tanh(score / cap), unless it is 0
   Index window;     // how many tokens a query sees, its own included; 0 for all
   float epsilon;    // of the norms
+  // Unless the period is 0, queries are multiplied by 1 + rate x log(1 + position / period).
+  float growth_rate;
+  Index growth_period;
 
   const float* query_norm;  // [head.size], the weight of an RMS norm before rotation; or null
   const float* key_norm;    // the same
-  const float* qkv;         // [tokens][heads + 2 x kv_heads][head.size]
+  const float* value_norm;  // the same
+  const float* sinks;       // [heads], one more score whose value is zero; or null
+  Columns qkv;              // the heads of the queries, then of the keys, then of the values
+  Index projections;        // 2 if the keys are the values too, and 1 if the cache is only read
   const float* rotary;      // [tokens][cos, sin][rotary_pairs]
   Index rotary_pairs;       // 0 for none
   std::span<const int32_t> cumulative_lengths;
@@ -76,7 +83,9 @@ struct Attention {
   std::byte* cache;
   float* output;  // [tokens][heads][head.size]
 
-  [[nodiscard]] Index qkv_width() const { return (heads + 2 * kv_heads) * head.size; }
+  [[nodiscard]] Index qkv_width() const {
+    return (heads + (projections - 1) * kv_heads) * head.size;
+  }
   [[nodiscard]] Index output_width() const { return heads * head.size; }
 
   void run(const Workers& workers, Reservation& scratch) const;

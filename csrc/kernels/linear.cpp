@@ -7,9 +7,7 @@
 namespace kvd {
 namespace {
 
-// Up to here the time goes into reading weights, and each worker streams its part of the tiles.
-constexpr Index kFewRows = 4;
-// Beyond, a task's rows should stay in the L2 cache while its tiles pass by.
+// With many rows, those of a task should stay in the L2 cache while its tiles pass by.
 constexpr Index kRowBytesPerTask = Index{192} << 10;
 constexpr Index kRowsPerGroup = 24;  // a multiple of every register tile's height
 constexpr Index kTilesPerGroup = 2;  // and of its width, for many rows
@@ -21,15 +19,6 @@ Range part(Index total, Index index, Index parts) {
 
 Range scaled(Range groups, Index size, Index total) {
   return {groups.begin * size, std::min(groups.end * size, total)};
-}
-
-// A worker's part is read as kStreams streams side by side. This is one step along them, or after
-// the last of those, the tiles that are left over.
-Tiles step_of(Range part, Index step) {
-  const Index steps = (part.end - part.begin) / kStreams;
-  if (step < steps) return {part.begin + step, kStreams, steps};
-  const Index rest = part.begin + steps * kStreams;
-  return {rest, step == steps ? part.end - rest : 0, 1};
 }
 
 }  // namespace

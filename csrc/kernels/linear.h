@@ -11,7 +11,7 @@
 namespace kvd {
 
 enum class Norm : uint8_t { none, rms, layer };
-enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu };
+enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu, sigmoid };
 
 // 32 inputs of one row, for quantised weights, which are unsigned. Eight pairs of products with
 // nibbles fit 16 bits (8 x 15 x 254). So that one pair with bytes does (255 x 128), the scale for
@@ -28,7 +28,9 @@ struct Linear {
   Norm norm;
   float epsilon;
   Activation activation;
-  bool gated;  // a tile is 8 gate columns and 8 up columns, and gives activation(gate) x up
+  bool gated;   // a tile is 8 gate columns and 8 up columns, and gives activation(gate) x up
+  float limit;  // unless it is 0, the gate is gpt-oss's clamped one
+  float alpha;
 
   Index rows;
   const float* input;

@@ -1,5 +1,7 @@
 #include "kernels/matrix.h"
 
+#include <cmath>
+
 namespace kvd {
 namespace {
 
@@ -18,6 +20,9 @@ float weight(const Format& format, const std::byte* block, Index lane, Index inp
     return element<uint8_t>(block + format.values_start(), (i / 4 * kTile + lane) * 4 + i % 4);
   };
   int32_t value = format.has_nibbles() ? byte(input % 16) >> (input / 16 * 4) & 15 : byte(input);
+  if (format.grid == Grid::fp4) {
+    return std::ldexp(static_cast<float>(kFp4Bytes[value] - 128), element<int8_t>(block, lane));
+  }
   value -= format.offset();
   const std::byte* header = block + input * format.parts() / kBlock * format.header_bytes();
   if (format.zero_point) value -= element<int8_t>(header + format.scale_bytes(), lane);

@@ -12,6 +12,7 @@
 //
 // Other integer formats differ only in the header that comes before a block's values: 16 scales of
 // their own width, then any zero points, as 16 signed bytes. With groups of 16 there are two.
+// fp4 is laid out as int4 is. Its scales are signed bytes: exponents for twice its values.
 #pragma once
 
 #include <cstddef>

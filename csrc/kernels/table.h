@@ -7,6 +7,8 @@
 
 #include "kernels/attention.h"
 #include "kernels/linear.h"
+#include "kernels/mix.h"
+#include "kernels/recurrent.h"
 
 namespace kvd {
 
@@ -19,6 +21,18 @@ struct Tiles {
   Index count;
   Index step;
 };
+
+// Up to here the time goes into reading weights, and each worker streams its part of the tiles.
+inline constexpr Index kFewRows = 4;
+
+// A part is read as kStreams streams side by side. This is one step along them, or after the last
+// of those, the tiles that are left over.
+inline Tiles step_of(Range part, Index step) {
+  const Index steps = (part.end - part.begin) / kStreams;
+  if (step < steps) return {part.begin + step, kStreams, steps};
+  const Index rest = part.begin + steps * kStreams;
+  return {rest, step == steps ? part.end - rest : 0, 1};
+}
 
 struct Extremes {
   float least;
@@ -40,6 +54,11 @@ struct Kernels {
   // Adds the next segment's partial result to the total of those before it.
   void (*merge)(HeadLayout head, const float* partial, float* total);
 
+  // One token, from its latest inputs in order. One that is null is zeros.
+  void (*convolve)(const Convolution& convolution, const float* const* latest, float* to);
+  void (*scan)(const Scan& scan, const Strip& strip);
+
+  void (*mix)(const Mix& mix, Index row);
   // Writes the RMS norm of the values, times a weight for each. `to` may be their own place.
   void (*normalize)(std::span<const float> values, const float* weight, float epsilon, float* to);
   // Each value becomes limit x tanh(value / limit).

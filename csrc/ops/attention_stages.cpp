@@ -75,7 +75,12 @@ class AttendStage : public Stage {
         page_table_(given.operand("page_table")),
         angles_(given.optional_operand("angles")),
         query_norm_(given.optional_operand("query_norm")),
-        key_norm_(given.optional_operand("key_norm")) {
+        key_norm_(given.optional_operand("key_norm")),
+        value_norm_(given.optional_operand("value_norm")),
+        sinks_(given.optional_operand("sinks")) {
+    attention_.projections = given.integer("projections", 1, 3, 3);
+    attention_.growth_rate = given.real("growth_rate", 0);
+    attention_.growth_period = given.integer("growth_period", 1, Index{1} << 31, 0);
     attention_.heads = given.size("heads");
     attention_.kv_heads = given.size("kv_heads");
     attention_.head.size = given.integer("head_size", 1, kMaxHeadSize);
@@ -89,9 +94,8 @@ class AttendStage : public Stage {
 
   void run(const Step& step) const override {
     Attention a = attention_;
-    const ort::Tensor qkv = step.input(qkv_, Type::float32, {kAnySize, a.qkv_width()});
-    const Index tokens = qkv.shape[0];
-    a.qkv = static_cast<const float*>(qkv.data);
+    a.qkv = step.columns(qkv_, kAnySize, a.qkv_width());
+    const Index tokens = a.qkv.rows;
 
     const ort::Tensor past = step.input(past_, Type::any, {kAnySize, a.kv_heads, 2, kAnySize});
     a.head.type = cache_type(past.type);
@@ -116,6 +120,8 @@ class AttendStage : public Stage {
     }
     a.query_norm = step.floats(query_norm_, {a.head.size});
     a.key_norm = step.floats(key_norm_, {a.head.size});
+    a.value_norm = step.floats(value_norm_, {a.head.size});
+    a.sinks = step.floats(sinks_, {a.heads});
     a.output = step.result({tokens, a.output_width()});
     a.run(step.workers, step.scratch);
   }
@@ -123,7 +129,8 @@ class AttendStage : public Stage {
  private:
   Attention attention_{};
   Index present_;
-  Operand qkv_, past_, row_starts_, past_lengths_, page_table_, angles_, query_norm_, key_norm_;
+  Operand qkv_, past_, row_starts_, past_lengths_, page_table_, angles_, query_norm_, key_norm_,
+      value_norm_, sinks_;
 };
 
 }  // namespace

@@ -17,7 +17,9 @@ bool failed(ort::Status status) { return ort::Owned<OrtStatus>(status) != nullpt
 
 }  // namespace
 
-std::string Attributes::key(const char* name) const { return std::to_string(stage_) + "." + name; }
+std::string Attributes::key(const char* name) const {
+  return std::to_string(stage_) + "." + prefix_ + name;
+}
 
 float Attributes::real(const char* name) const {
   float value = 0;
@@ -67,7 +69,7 @@ Operand Attributes::operand(const char* name) {
 Operand Attributes::optional_operand(const char* name) {
   const Index number = integer(name, -stage_, Operand::kAbsent - 1, Operand::kAbsent);
   if (number < 0) reads_.push_back(-1 - number);
-  return {name, number};
+  return {name, number, integer((std::string(name) + ".start").c_str(), 0, Operand::kAbsent, 0)};
 }
 
 ort::Tensor Step::input(Operand operand, ort::Type type, std::initializer_list<Index> shape) const {
@@ -88,6 +90,16 @@ ort::Tensor Step::input(Operand operand, ort::Type type, std::initializer_list<I
     fail(Fault::model, operand.name, " has shape ", spell(tensor.shape), ", not ", spell(shape));
   }
   return tensor;
+}
+
+Columns Step::columns(Operand operand, Index rows, Index width) const {
+  const ort::Tensor tensor = input(operand, ort::Type::float32, {rows, kAnySize});
+  if (!tensor.present()) return {};
+  if (operand.start + width > tensor.shape[1]) {
+    fail(Fault::model, operand.name, " has shape ", spell(tensor.shape), ", which is too narrow");
+  }
+  const Index start = tensor.shape[0] > 0 ? operand.start : 0;
+  return {static_cast<const float*>(tensor.data) + start, tensor.shape[0], tensor.shape[1]};
 }
 
 float* Step::result(std::initializer_list<Index> shape) const {

@@ -11,6 +11,7 @@
 
 #include "base/names.h"
 #include "base/platform.h"
+#include "kernels/columns.h"
 #include "kernels/workers.h"
 #include "ort/tensor.h"
 
@@ -21,6 +22,7 @@ struct Operand {
   static constexpr Index kAbsent = Index{1} << 24;
   const char* name;
   Index number;
+  Index start = 0;  // the first column, where only some are read
 };
 
 // Those of one stage, whose names start with its index and a dot.
@@ -43,6 +45,14 @@ class Attributes {
 
   [[nodiscard]] Operand operand(const char* name);
   [[nodiscard]] Operand optional_operand(const char* name);
+  // What `read` gives while names have this prefix.
+  template <class Read>
+  auto within(const char* prefix, Read read) {
+    prefix_ = prefix;
+    auto result = read();
+    prefix_ = "";
+    return result;
+  }
   // The stages whose results those operands are.
   [[nodiscard]] const std::vector<Index>& reads() const { return reads_; }
 
@@ -52,6 +62,7 @@ class Attributes {
 
   const OrtKernelInfo* info_;
   Index stage_;
+  const char* prefix_ = "";
   std::vector<Index> reads_;
 };
 
@@ -83,6 +94,9 @@ class Step {
     return {static_cast<const int32_t*>(tensor.data), static_cast<size_t>(tensor.shape[0])};
   }
 
+  // So many columns of an operand, from its `start`.
+  [[nodiscard]] Columns columns(Operand operand, Index rows, Index width) const;
+
   [[nodiscard]] float* result(std::initializer_list<Index> shape) const;
   // One of the node's outputs.
   [[nodiscard]] void* output(Index index, ort::Shape shape) const;
@@ -106,5 +120,10 @@ std::unique_ptr<Stage> project_stage(Attributes& given);
 std::unique_ptr<Stage> pick_stage(Attributes& given);
 std::unique_ptr<Stage> rotary_stage(Attributes& given);
 std::unique_ptr<Stage> attend_stage(Attributes& given);
+std::unique_ptr<Stage> mix_stage(Attributes& given);
+std::unique_ptr<Stage> convolve_stage(Attributes& given);
+std::unique_ptr<Stage> scan_stage(Attributes& given);
+std::unique_ptr<Stage> route_stage(Attributes& given);
+std::unique_ptr<Stage> experts_stage(Attributes& given);
 
 }  // namespace kvd::ops

@@ -34,8 +34,10 @@ constexpr Workers::Launch parallel_for = on_ort_threads;
 #endif
 
 std::unique_ptr<Stage> make_stage(Attributes& given) {
-  constexpr std::array makers{embed_stage, project_stage, pick_stage, rotary_stage, attend_stage};
-  const auto kind = given.choice<size_t>("kind", {"embed", "project", "pick", "rotary", "attend"});
+  constexpr std::array makers{embed_stage, project_stage,  pick_stage, rotary_stage, attend_stage,
+                              mix_stage,   convolve_stage, scan_stage, route_stage,  experts_stage};
+  const auto kind = given.choice<size_t>("kind", {"embed", "project", "pick", "rotary", "attend",
+                                                  "mix", "convolve", "scan", "route", "experts"});
   return makers.at(kind)(given);
 }
 

@@ -16,10 +16,13 @@ constexpr Index kPromptTokensPerRun = 6;
 }  // namespace
 
 DenseRunner::DenseRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results)
-    : Runner(signature.call.graph->device(), {sizes.pages, signature.width, max_results}),
+    : Runner(signature.call.graph->device(),
+             {sizes.pages, signature.width, max_results, 0, sizes.slots}),
       signature_(std::move(signature)),
       history_{{}, 4 * std::max<Index>(signature_.hidden_size, 1)},
-      banks_(signature_, device(), sizes, [this](size_t size) { return allocate_kv(size); }) {
+      banks_(signature_, device(), sizes, [this](size_t size) { return allocate_kv(size); }),
+      states_(signature_, device(), sizes.slots, sizes.state_lanes,
+              [this](size_t size) { return allocate_kv(size); }) {
   require(signature_.width > 0 && sizes.banks > 0, Fault::model, "The signature has no sizes.");
   for (size_t i = 0; i < signature_.caches.size(); ++i) {
     const auto [buffer, page_bytes] = banks_.pages(i);
@@ -27,6 +30,10 @@ DenseRunner::DenseRunner(signature::Signature signature, DenseKv::Sizes sizes, I
   }
   history_.memory = host_->allocate(sizes.pages * kPageTokens * history_.token_bytes);
   add_cache({host_.get(), history_.memory, kPageTokens * history_.token_bytes});
+  for (size_t i = 0; i < signature_.states.size(); ++i) {
+    const auto [buffer, slot_bytes] = states_.slots(i);
+    add_cache({&device(), buffer, slot_bytes, Pool::slots});
+  }
 }
 
 void DenseRunner::remember(const Row& row) {
@@ -56,7 +63,7 @@ bool DenseRunner::forward(std::span<const Row> rows) {
         signature_.batches && count == 1 && row.position > 0 && signature_.layout != Layout::none;
     (batches ? together : alone)
         .push_back({row.pages, row.position, count, row.position + count - row.results, results,
-                    row.position_offset});
+                    row.position_offset, row.slot, row.saves});
     results += row.results * signature_.width;
   }
   const Bank* batch = run_together(together);
@@ -73,7 +80,8 @@ const Bank* DenseRunner::run_together(std::span<const Piece> pieces) {
     size_t count = 1;
     for (Index length = pieces[0].end(); count < pieces.size(); ++count) {
       length = std::max({length, pieces[count].end(), signature_.window});
-      if (!banks_.fits(lanes_for(static_cast<Index>(count) + 1), length)) break;
+      const Index lanes = lanes_for(static_cast<Index>(count) + 1);
+      if (!banks_.fits(lanes, length) || lanes > states_.lanes()) break;
     }
     const Bank* bank = run(pieces.first(count), first);
     if (first == nullptr) first = bank;
@@ -87,6 +95,7 @@ void DenseRunner::run_alone(Piece whole, const Bank* spare) {
   if (!signature_.continues_with_many && signature_.starts_with_many && whole.count > 1 &&
       whole.count * kPromptTokensPerRun > whole.end()) {
     piece.position = 0;
+    piece.slot = -1;
   }
   for (; piece.position < whole.end(); piece.position += piece.count) {
     const signature::Call& call = call_at(piece.position);
@@ -97,7 +106,11 @@ void DenseRunner::run_alone(Piece whole, const Bank* spare) {
     if (call.last_only) {
       piece.count = std::clamp<Index>(piece.first_result + 1 - piece.position, 1, piece.count);
     }
+    for (const auto& [length, slot] : piece.saves) {
+      if (length > piece.position) piece.count = std::min(piece.count, length - piece.position);
+    }
     run({&piece, 1}, spare);
+    piece.slot = Piece::kLastRun;
   }
 }
 
@@ -136,9 +149,9 @@ const Bank* DenseRunner::run(std::span<const Piece> pieces, const Bank* spare) {
   std::vector<ort::Value> views;
   ort::Bindings pasts;
   ort::Bindings presents;
-  if (bank != nullptr) {
-    banks_.bind(*bank, feed.fed(), &call == &signature_.call ? &pasts : nullptr, presents, views);
-  }
+  ort::Bindings* taken = &call == &signature_.call ? &pasts : nullptr;
+  if (bank != nullptr) banks_.bind(*bank, feed.fed(), taken, presents, views);
+  states_.bind(lanes, taken, presents, views);
 
   const auto known = outputs_.find(std::ssize(lanes));
   if (feed.decodes() && known != outputs_.end()) {
@@ -147,6 +160,7 @@ const Bank* DenseRunner::run(std::span<const Piece> pieces, const Bank* spare) {
     run_to_host(feed, inputs, pasts, std::move(presents));
   }
   if (bank != nullptr) banks_.commit(*bank, lanes, feed.fed());
+  states_.commit(lanes);
   return bank;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "runner/dense_kv.h"
+#include "runner/dense_states.h"
 #include "runner/feed.h"
 #include "runner/runner.h"
 
@@ -36,8 +37,9 @@ class DenseRunner : public Runner {
 
   signature::Signature signature_;
   std::shared_ptr<Device> host_ = host_device();
-  History history_;  // it is the last of the runner's caches
+  History history_;  // it follows the signature's caches
   DenseKv banks_;
+  DenseStates states_;
   std::vector<float> hidden_;
   std::vector<Reservation> inputs_;
 

@@ -19,12 +19,16 @@ namespace kvd {
 
 // Some consecutive tokens of one sequence, fed in one run. One without pages only pads a batch.
 struct Piece {
+  static constexpr Index kLastRun = -2;
+
   std::span<const int32_t> pages;
   Index position;
   Index count;
   Index first_result;         // the first position whose output is wanted
   float* results;             // where that output goes
   Index position_offset = 0;  // as in Row
+  Index slot = -1;            // the same, or kLastRun if it goes on from the run before
+  std::span<const std::pair<Index, Index>> saves{};
 
   [[nodiscard]] Index end() const { return position + count; }
 };
@@ -51,6 +55,8 @@ class DenseKv {
     Index pages;
     Index banks;
     Index bank_tokens;  // lanes x columns
+    Index slots;
+    Index state_lanes;
   };
   using Allocate = std::function<Buffer(size_t)>;
 

@@ -8,10 +8,10 @@ namespace {
 using signature::Role;
 
 // The rows of a step, packed as the graph takes them.
-struct Packed {
+struct PackedRows {
   Index table_width;
   std::vector<int32_t> ids{}, positions{}, cumulative_lengths{0}, past_lengths{}, page_table{},
-      logit_rows{};
+      window_table{}, slot_reads{}, slot_writes{}, logit_rows{};
   std::vector<int32_t> bounds{0, 0};  // the most tokens that a row feeds, and that it holds
 
   void add(const Row& row) {
@@ -25,6 +25,16 @@ struct Packed {
     past_lengths.push_back(static_cast<int32_t>(row.position));
     page_table.insert(page_table.end(), row.pages.begin(), row.pages.end());
     page_table.resize(past_lengths.size() * table_width, -1);
+    // A page that was given back is never read, so any will do in its place.
+    for (const int32_t page : row.window_pages.empty() ? row.pages : row.window_pages) {
+      window_table.push_back(std::max(page, 0));
+    }
+    window_table.resize(page_table.size(), -1);
+    slot_reads.push_back(static_cast<int32_t>(row.slot));
+    slot_writes.resize(ids.size(), -1);
+    for (const auto& [length, slot] : row.saves) {
+      slot_writes[ids.size() - 1 - (row.position + count - length)] = static_cast<int32_t>(slot);
+    }
     bounds[0] = std::max(bounds[0], static_cast<int32_t>(count));
     bounds[1] = std::max(bounds[1], static_cast<int32_t>(row.position + count));
   }
@@ -32,7 +42,9 @@ struct Packed {
   HostInput input(const signature::Input& given) {
     std::vector<int32_t>& values = of(given.role);
     std::vector<Index> shape{std::ssize(values)};
-    if (given.role == Role::page_table) shape = {std::ssize(past_lengths), table_width};
+    if (given.role == Role::page_table || given.role == Role::window_table) {
+      shape = {std::ssize(past_lengths), table_width};
+    }
     return {given.name.c_str(), ort::Type::int32, shape, std::as_writable_bytes(std::span(values))};
   }
 
@@ -48,6 +60,12 @@ struct Packed {
         return past_lengths;
       case Role::page_table:
         return page_table;
+      case Role::window_table:
+        return window_table;
+      case Role::slot_reads:
+        return slot_reads;
+      case Role::slot_writes:
+        return slot_writes;
       case Role::result_rows:
         return logit_rows;
       case Role::bounds:
@@ -67,23 +85,26 @@ PagedRunner::PagedRunner(signature::Signature signature, Sizes sizes, Index page
       graph_(*signature_.call.graph),
       page_tokens_(page_tokens),
       max_batch_(max_batch) {
-  // The rows that pad a captured batch write to one more page, which no sequence has.
-  const Index pages = sizes.pages + (graph_.captures() ? 1 : 0);
+  const auto allocate = [&](const auto& state, Pool pool) {
+    // The rows that pad a captured batch write to one more page, which no sequence has.
+    std::vector<Index> shape{size_of(pool) + (graph_.captures() ? 1 : 0)};
+    shape.insert(shape.end(), state.shape.begin(), state.shape.end());
+    const Index page_bytes = ort::elements(state.shape) * ort::size_of(state.type);
+    const Buffer buffer = allocate_kv(shape[0] * page_bytes);
+    add_cache({&device(), buffer, page_bytes, pool});
+    values_.push_back(device().view(buffer, state.type, shape));
+    pasts_.add(state.past.c_str(), values_.back().get());
+    presents_.add(state.present.c_str(), values_.back().get());
+  };
   for (const signature::Cache& cache : signature_.caches) {
-    std::vector<Index> shape{pages};
-    shape.insert(shape.end(), cache.shape.begin(), cache.shape.end());
-    const Index page_bytes = ort::elements(cache.shape) * ort::size_of(cache.type);
-    const Buffer buffer = allocate_kv(pages * page_bytes);
-    add_cache({&device(), buffer, page_bytes});
-    values_.push_back(device().view(buffer, cache.type, shape));
-    pasts_.add(cache.past.c_str(), values_.back().get());
-    presents_.add(cache.present.c_str(), values_.back().get());
+    allocate(cache, cache.has_window && sizes.window_pages > 0 ? Pool::window_pages : Pool::pages);
   }
+  for (const signature::FixedState& state : signature_.states) allocate(state, Pool::slots);
 }
 
 bool PagedRunner::forward(std::span<const Row> rows) {
   const bool is_gpu = !device().is_host();
-  Packed step{0};
+  PackedRows step{0};
   for (const Row& row : rows) {
     // Our own attention checks these. A provider's clamps them without a word, or does worse.
     if (is_gpu) check_pages(row, page_tokens_, signature_.max_length);

@@ -9,7 +9,18 @@
 namespace kvd {
 namespace {
 
-Index count_results(std::span<const Row> rows, Index most) {
+void check_slots(const Row& row, Index slots) {
+  bool fits = -1 <= row.slot && row.slot < slots;
+  for (Index before = row.position; const auto& [length, slot] : row.saves) {
+    fits = fits && before < length && length <= row.position + std::ssize(row.tokens) &&
+           0 <= slot && slot < slots && slot != row.slot;
+    before = length;
+  }
+  require(fits, Fault::request, "A row does not fit its slots.");
+}
+
+Index count_results(std::span<const Row> rows, const Runner::Sizes& sizes) {
+  const Index most = sizes.max_results;
   Index results = 0;
   for (const Row& row : rows) {
     const Index least = row.sampler != nullptr ? 1 : 0;
@@ -21,6 +32,7 @@ Index count_results(std::span<const Row> rows, Index most) {
             "A row cannot start at position ", row.position, ".");
     require(0 <= row.position_offset && row.position_offset <= last - row.position, Fault::request,
             "A row's positions cannot be shifted by ", row.position_offset, ".");
+    check_slots(row, sizes.slots);
     results += row.results;
   }
   require(results <= most, Fault::request, "A step asks for ", results,
@@ -39,7 +51,7 @@ Runner::Runner(std::shared_ptr<Device> device, Sizes sizes)
 }
 
 const void* Runner::run(std::span<const Row> rows) {
-  count_results(rows, sizes_.max_results);
+  count_results(rows, sizes_);
   on_device_ = false;
   if (!rows.empty()) device_->perform([&] { on_device_ = forward(rows) && !device_->is_host(); });
   return on_device_ ? device_logits_.bytes.data() : nullptr;
@@ -47,7 +59,7 @@ const void* Runner::run(std::span<const Row> rows) {
 
 std::vector<int32_t> Runner::sample(std::span<const Row> rows) {
   const Index width = sizes_.width;
-  const size_t size = count_results(rows, sizes_.max_results) * width * sizeof(float);
+  const size_t size = count_results(rows, sizes_) * width * sizeof(float);
   if (on_device_) {
     device_->perform([&] { device_->download({&device_logits_, logits_.bytes().first(size)}); });
   }
@@ -82,10 +94,15 @@ void Runner::check_pages(const Row& row, Index page_tokens, Index max_length) co
           Fault::request, "A row does not fit its pages.");
 }
 
+Index Runner::size_of(Pool pool) const {
+  if (pool == Pool::slots) return sizes_.slots;
+  return pool == Pool::pages ? sizes_.pages : sizes_.window_pages;
+}
+
 const Runner::Pages& Runner::exposed(size_t cache, Index number) {
-  require(cache < caches_.size() && 0 <= number && number < sizes_.pages, Fault::request,
-          "There is no page ", number, " in cache ", cache, ".");
-  expose(number);
+  require(cache < caches_.size() && 0 <= number && number < size_of(caches_[cache].pool),
+          Fault::request, "There is no page ", number, " in cache ", cache, ".");
+  if (caches_[cache].pool == Pool::pages) expose(number);
   return caches_[cache];
 }
 
@@ -107,12 +124,13 @@ void Runner::write_page(size_t cache, Index number, std::span<std::byte> bytes) 
   });
 }
 
-void Runner::copy_page(Index source, Index target) {
+void Runner::copy_page(Index source, Index target, bool of_windows) {
   device_->perform([&] {
-    exposed(0, source);
-    exposed(0, target);
     const RowRun run{source, target, 1};
-    for (const Pages& pages : caches_) {
+    for (size_t cache = 0; cache < caches_.size(); ++cache) {
+      if (caches_[cache].pool != (of_windows ? Pool::window_pages : Pool::pages)) continue;
+      exposed(cache, source);
+      const Pages& pages = exposed(cache, target);
       pages.device->copy_rows(pages.buffer, pages.buffer, pages.page_bytes, {&run, 1});
     }
   });

@@ -12,6 +12,9 @@
 
 namespace kvd {
 
+// The state after so many tokens of a sequence, and the slot that it goes to.
+using Save = std::pair<Index, Index>;
+
 // For one sequence: feed `tokens` at `position`, and give logits for the last `results` of them.
 struct Row {
   std::vector<int32_t> tokens;
@@ -20,6 +23,9 @@ struct Row {
   Index results;
   const Sampler* sampler;     // draws from the last result, unless it is null
   Index position_offset = 0;  // is added to the position ids, and moves nothing in the cache
+  std::vector<int32_t> window_pages{};  // for caches with a pool of their own; -1 where given back
+  Index slot = -1;                      // has the state at `position`, unless that is zeros
+  std::vector<Save> saves{};            // in order
 
   [[nodiscard]] bool decodes() const { return tokens.size() == 1 && results == 1; }
 };
@@ -31,8 +37,10 @@ class Runner {
  public:
   struct Sizes {
     Index pages;
-    Index width;        // of a row of logits
-    Index max_results;  // in a step
+    Index width;             // of a row of logits
+    Index max_results;       // in a step
+    Index window_pages = 0;  // or 0 if caches with a window use the same pages as the rest
+    Index slots = 0;
   };
 
   Runner(std::shared_ptr<Device> device, Sizes sizes);
@@ -48,6 +56,7 @@ class Runner {
   [[nodiscard]] float* logits() const { return logits_.data<float>(); }
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
 
+  // Those of the signature, then any of the runner's own, then the states, whose pages are slots.
   [[nodiscard]] size_t caches() const { return caches_.size(); }
   // How many KV buffers were ever allocated, and their size in all.
   [[nodiscard]] Index kv_allocations() const { return kv_allocations_; }
@@ -56,13 +65,15 @@ class Runner {
   // One page of one cache. On the host it is the memory itself, else a copy in `copy`.
   std::span<std::byte> read_page(size_t cache, Index number, std::vector<std::byte>& copy);
   void write_page(size_t cache, Index number, std::span<std::byte> bytes);
-  void copy_page(Index source, Index target);
+  void copy_page(Index source, Index target, bool of_windows);
 
  protected:
+  enum class Pool : uint8_t { pages, window_pages, slots };
   struct Pages {
     Device* device;
     Buffer buffer;
     Index page_bytes;
+    Pool pool = Pool::pages;
   };
 
   // Fills logits(), or device_logits() if it returns true.
@@ -75,6 +86,7 @@ class Runner {
   // Refuses a row whose pages do not exist or do not hold it.
   void check_pages(const Row& row, Index page_tokens, Index max_length) const;
 
+  [[nodiscard]] Index size_of(Pool pool) const;
   [[nodiscard]] Device& device() const { return *device_; }
   // On the host, this is the memory of logits().
   [[nodiscard]] const Buffer& device_logits() const { return device_logits_; }

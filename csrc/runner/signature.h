@@ -31,6 +31,9 @@ enum class Role : uint8_t {
   zeros,
   row_starts,
   page_table,
+  window_table,
+  slot_reads,
+  slot_writes,
   result_rows,
   bounds,
 };
@@ -55,6 +58,15 @@ struct Cache {
   std::vector<Index> shape;
   std::optional<size_t> batch_axis;
   size_t time_axis;
+  bool has_window;
+};
+
+struct FixedState {
+  std::string past;
+  std::string present;
+  ort::Type type;
+  std::vector<Index> shape;
+  std::optional<size_t> batch_axis;
 };
 
 struct Call {
@@ -69,6 +81,7 @@ struct Call {
 struct Signature {
   Layout layout;
   std::vector<Cache> caches;
+  std::vector<FixedState> states;
   Call call;
   std::optional<Call> start;
   Index width;

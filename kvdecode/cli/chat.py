@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, echo
 
-from kvdecode.cli import lines, streams
+from kvdecode.cli import lines, print_reply
 from kvdecode.cli.options import Model, ModelOptions, SamplingOptions
 from kvdecode.errors import ContextOverflowError, KVDecodeError, RequestError
 from kvdecode.params import Message, SamplingParams
@@ -109,7 +109,7 @@ class _Chat:
         try:
             turn.append([*opening, {"role": "user", "content": text}])
             with closing(turn.stream(self._params)) as deltas:
-                streams.show(self._adopting(turn, deltas))
+                print_reply.show(self._adopting(turn, deltas))
         except ContextOverflowError:
             raise RequestError(
                 f"That message does not fit: the context holds {capacity} tokens, and the chat "

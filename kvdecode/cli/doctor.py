@@ -8,12 +8,12 @@ from typer import Exit
 from kvdecode.cli.printing import AsJson, show_json, show_lines, size
 
 if TYPE_CHECKING:
-    from kvdecode.runtime.report import DeviceReport, Report
+    from kvdecode.runtime.diagnostics import DeviceReport, Report
 
 
 def doctor(as_json: AsJson = False) -> None:
     """Check ONNX Runtime, the CPU and the devices."""
-    from kvdecode.runtime.report import examine
+    from kvdecode.runtime.diagnostics import examine
 
     report = examine()
     if as_json:

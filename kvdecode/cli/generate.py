@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvdecode.cli import lines, streams
+from kvdecode.cli import lines, print_reply
 from kvdecode.cli.options import Model, ModelOptions, SamplingOptions
 from kvdecode.errors import RequestError
 from kvdecode.files import open_text
@@ -25,7 +25,7 @@ def generate(
         raise RequestError("--system is a chat message. Add --chat, or put it in the prompt.")
     params = sampling.params()
     if prompt == "-":
-        with open_text(lines.stdin(), "stdin", RequestError) as text:
+        with open_text(lines.stdin(), "stdin", RequestError, whole=True) as text:
             prompt = text.read()
     messages = [] if system is None else [{"role": "system", "content": system}]
     messages.append({"role": "user", "content": prompt})
@@ -34,4 +34,4 @@ def generate(
         loading.load(model) as llm,
         closing(llm.stream(messages if chat else prompt, params)) as deltas,
     ):
-        streams.show(deltas)
+        print_reply.show(deltas)

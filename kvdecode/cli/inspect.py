@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def inspect(model: Model, *, options: ModelOptions, as_json: AsJson = False) -> None:
     """Load a model, and say how it is run."""
-    from kvdecode.cli.runner import load_runner
+    from kvdecode.cli.loading import load_runner
 
     loaded = load_runner(model, options)
     with closing(loaded.runner):

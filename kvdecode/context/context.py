@@ -14,6 +14,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from kvdecode.after_fork import on_fork, refuse_forked
 from kvdecode.context.conversation import Conversation, common_length
 from kvdecode.context.embeddings import as_embeddings, stacked
 from kvdecode.context.saved import Saved
@@ -24,7 +25,6 @@ from kvdecode.engine.pages import Namespace, TokenSequence
 from kvdecode.engine.prompts import Prompts, is_chat
 from kvdecode.engine.task import Forward
 from kvdecode.errors import ModelError, RequestError
-from kvdecode.forks import on_fork, refuse_forked
 from kvdecode.params import Message, Prompt, SamplingParams, combine, is_whole
 from kvdecode.results import Completion, Delta
 
@@ -183,11 +183,11 @@ class Context:
     @_all_or_nothing
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens, the conversation and the KV to a file, atomically."""
+        runner, pool, sequence = self._loop.runner, self._loop.pool, self._sequence
+        if runner.limits.slots:  # The next call feeds the last token, so it needs the state before.
+            self._loop.edit(lambda: pool.uncache(sequence, max(len(sequence.tokens) - 1, 0)))
         self._catch_up()
-        runner, sequence = self._loop.runner, self._sequence
-        length, kv = self._loop.edit(
-            lambda: (sequence.cached, runner.read_kv(sequence.pages, sequence.cached))
-        )
+        length, kv = self._loop.edit(lambda: (sequence.cached, runner.read_kv(pool.held(sequence))))
         saved = Saved(
             runner.fingerprint,
             runner.precision,
@@ -294,9 +294,8 @@ def restore(loop: Loop, prompts: Prompts, path: Path, salt: str | None) -> Conte
         loop.pool.classify(sequence)
         length = saved.kv_length
         if loop.scheduler.reserve(sequence, length):
-            if runner.write_kv(sequence.pages, length, saved.kv):
-                sequence.cached, sequence.private = length, True
-            loop.pool.uncache(sequence, sequence.cached)
+            held = loop.pool.adopt(sequence, length)
+            loop.pool.uncache(sequence, length if held and runner.write_kv(held, saved.kv) else 0)
 
     context = Context(loop, prompts, sequence, saved.conversation)
     loop.edit(fill)

@@ -19,7 +19,7 @@ from kvdecode.params import Message
 from kvdecode.weights.formats import dtype_named
 
 FORMAT = "kvdecode-context"
-VERSION = 1
+VERSION = 2
 
 _DTYPES = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL"}
 _DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)

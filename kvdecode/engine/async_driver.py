@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from kvdecode.after_fork import on_fork
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.prompts import Prompts
 from kvdecode.errors import RequestError
-from kvdecode.forks import on_fork
 from kvdecode.params import Prompt, SamplingParams
 from kvdecode.results import Completion, Delta
 

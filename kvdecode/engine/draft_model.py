@@ -6,7 +6,8 @@ from time import perf_counter
 
 from kvdecode.engine.draft_lengths import CHEAP_ROW, FULL_ROW, Offer
 from kvdecode.engine.generation import Generation
-from kvdecode.engine.pages import PagePool, TokenSequence
+from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.snapshots import open_pool
 from kvdecode.errors import KVDecodeError
 from kvdecode.runtime import Row, Runner, Sampler
 
@@ -50,7 +51,7 @@ class Shadow:
 class DraftModel:
     def __init__(self, runner: Runner, target: Runner, prefix_cache: bool) -> None:
         self.runner = runner
-        self.pool = PagePool(runner, prefix_cache)
+        self.pool = open_pool(runner, prefix_cache)
         self.price = _relative_cost(runner, target)
         self._vocab_size = min(runner.vocab_size, target.vocab_size)
         self._tally = _Tally(2.4, 3)
@@ -116,7 +117,7 @@ class DraftModel:
                 continue
             budget -= end - start
             draws = end == length
-            rows[shadow] = sequence.row(end, int(draws), sampler if draws else None)
+            rows[shadow] = self.pool.row(sequence, end, int(draws), sampler if draws else None)
 
         try:
             tokens = self.runner.step([*rows.values()]) if rows else []

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, cast
 
 from kvdecode import runtime
-from kvdecode.engine.pages import PagePool, TokenSequence
+from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.scheduler import Scheduler
+from kvdecode.engine.snapshots import open_pool
 from kvdecode.engine.speculation import Draft, Speculator
 from kvdecode.engine.step_lock import StepLock
 from kvdecode.engine.task import Task
@@ -29,7 +30,7 @@ class Loop:
     ) -> None:
         self.runner = runner
         self.speculator = speculator
-        self.pool = PagePool(runner, prefix_cache)
+        self.pool = open_pool(runner, prefix_cache)
         self.scheduler = Scheduler(runner.limits, self.pool)
         self._lock = StepLock()
         self._arrivals: deque[Task] = deque()
@@ -122,9 +123,9 @@ class Loop:
             max_batch=runner.limits.max_batch,
             kv_bytes=runner.kv_bytes,
             kv_allocations=runner.kv_allocations,
-            pages=self.pool.count,
-            pages_used=self.pool.used,
-            pages_cached=self.pool.idle,
+            pages=self.pool.pages.count,
+            pages_used=len(self.pool.pages.holders),
+            pages_cached=len(self.pool.pages.idle),
             running=len(scheduler.running),
             waiting=scheduler.waiting.count + len(self._arrivals),
             steps=self._steps,
@@ -177,7 +178,9 @@ class Loop:
         self._notes.append(functools.partial(self.scheduler.trim, drafts))
         try:
             rows = [
-                self.scheduler.lengthen(task, row, drafts[task].tokens) if task in drafts else row
+                self.pool.lengthen(task.sequence, row, drafts[task].tokens)
+                if task in drafts
+                else row
                 for task, row in zip(tasks, rows, strict=True)
             ]
         except BaseException:
@@ -244,7 +247,7 @@ class Loop:
 
     def _diagnose(self, row: Row) -> NumericsError:
         end = row.position + len(row.tokens)
-        cache = self.runner.first_bad_cache(row.pages, end)
+        cache = self.runner.first_bad_cache(row)
         where = f"The first cache to go bad is {cache}" if cache else "The KV cache is finite"
         return NumericsError(
             f"The model's logits are NaN, infinite or all the same by position "

@@ -1,12 +1,12 @@
 """Which sequence holds which KV pages, and which pages hold a known prefix."""
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from kvdecode.engine.books import Books
 from kvdecode.runtime import Row, Runner, Sampler
 
 
@@ -30,38 +30,41 @@ class TokenSequence:
     private: bool = False
     """Its KV came from a file, so other requests must not find it."""
 
-    def row(self, end: int, results: int, sampler: Sampler | None) -> Row:
-        """The row that feeds it from what is cached up to `end`."""
-        start, offset = self.cached, self.namespace.position_offset
-        return Row(self.tokens[start:end], start, self.pages, results, sampler, offset)
-
 
 class PagePool:
     """Pages are shared until written. A full page stays findable until its memory is needed."""
 
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
-        self.count = runner.limits.pages
+        self.pages = Books[bytes](runner.limits.pages)
         self.page_tokens = runner.limits.page_tokens
         self.ceiling = runner.signature.ceiling
         self._position_offset = runner.signature.position_offset
         self._copy = runner.copy_page
         self._prefix_cache = prefix_cache
-        self._holders: dict[int, int] = {}
-        self._untouched = 0
-        """The first page that was never used. Those before it are preferred: they are resident."""
-        self._free: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        """Indexed pages that nobody holds, the least recently used first."""
-        self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
 
-    @property
-    def used(self) -> int:
-        return len(self._holders)
+    def row(self, sequence: TokenSequence, end: int, results: int, sampler: Sampler | None) -> Row:
+        """The row that feeds a sequence from what is cached up to `end`."""
+        start, offset = sequence.cached, sequence.namespace.position_offset
+        return Row(sequence.tokens[start:end], start, sequence.pages, results, sampler, offset)
 
-    @property
-    def idle(self) -> int:
-        return len(self._idle)
+    def lengthen(self, sequence: TokenSequence, row: Row, draft: list[int]) -> Row:
+        """Add a draft to a row that decodes. It is cut short rather than take anyone's pages."""
+        end = row.position + 1
+        del draft[self.ceiling(end) - end :]
+        while draft and not self.reserve(sequence, end + len(draft)):
+            draft.pop()
+        if not draft:
+            return row
+        return row._replace(tokens=row.tokens + draft, results=1 + len(draft), sampler=None)
+
+    def held(self, sequence: TokenSequence) -> Row:
+        """Where all that is cached lies, as a row that feeds nothing."""
+        return Row([], sequence.cached, sequence.pages, 0)
+
+    def adopt(self, sequence: TokenSequence, length: int) -> Row | None:
+        """Count a new sequence's reserved pages as cached. The caller fills or uncaches them."""
+        sequence.cached, sequence.private = length, True
+        return self.held(sequence)
 
     def classify(self, sequence: TokenSequence) -> None:
         """Drop the KV of a sequence whose length has changed its namespace, before a feed."""
@@ -74,10 +77,10 @@ class PagePool:
         """Take over indexed pages that continue the sequence, up to `limit` tokens."""
         index = sequence.cached // self.page_tokens
         while digest := self._digest_within(sequence, index, limit):
-            if (page := self._page_of.get(digest)) is None:
+            if (page := self.pages.by_key.get(digest)) is None:
                 return
-            self._hold(page)
-            self._drop_from(sequence, index)
+            self.pages.hold(page)
+            self.pages.drop_from(sequence.pages, index)
             sequence.pages.append(page)
             index += 1
             sequence.cached = index * self.page_tokens
@@ -92,23 +95,9 @@ class PagePool:
 
     def reserve(self, sequence: TokenSequence, length: int) -> bool:
         """Make the sequence writable from its cached length to `length`, or change nothing."""
-        pages = sequence.pages
-        index = sequence.cached // self.page_tokens
-        missing = -(-length // self.page_tokens) - len(pages)
-        written = pages[index] if index < len(pages) else None
-        shared = written is not None and self._holders[written] > 1
-        if missing + shared > self.count - len(self._holders):
-            return False
-        if written is not None and shared:
-            target = self._allocate()
-            self._copy(written, target)
-            pages[index] = target
-            self._drop(written)
-        elif written in self._digest_of:
-            self._forget(written)
-        for _ in range(missing):
-            pages.append(self._allocate())
-        return True
+        if fits := self._has_room(self.pages, sequence.pages, sequence.cached, length):
+            self._extend(self.pages, sequence.pages, sequence.cached, length)
+        return fits
 
     def advance(self, sequence: TokenSequence, count: int) -> None:
         """Record that `count` more tokens are cached, and index the pages that they filled."""
@@ -117,30 +106,26 @@ class PagePool:
         if not self._prefix_cache or sequence.private:
             return
         for index in range(first, sequence.cached // self.page_tokens):
-            digest = self._digest_within(sequence, index, sequence.cached)
             page = sequence.pages[index]
-            if (twin := self._page_of.setdefault(digest, page)) == page:
-                self._digest_of[page] = digest
-            else:
-                self._hold(twin)
-                sequence.pages[index] = twin
-                self._drop(page)
+            if (twin := self.pages.index(self._digest(sequence, index), page)) != page:
+                sequence.pages[index] = self.pages.hold(twin)
+                self.pages.drop(page)
 
     def fork(self, sequence: TokenSequence) -> TokenSequence:
         pages = sequence.pages[: -(-sequence.cached // self.page_tokens)]
         for page in pages:
-            self._hold(page)
+            self.pages.hold(page)
         return replace(sequence, tokens=sequence.tokens.copy(), pages=pages, digests=[])
 
     def uncache(self, sequence: TokenSequence, length: int = 0) -> None:
         """Give up the KV beyond `length` tokens. The tokens stay."""
         sequence.cached = min(sequence.cached, length)
         sequence.private &= sequence.cached > 0
-        self._drop_from(sequence, -(-sequence.cached // self.page_tokens))
+        self.pages.drop_from(sequence.pages, -(-sequence.cached // self.page_tokens))
 
     def trim(self, sequence: TokenSequence, length: int) -> None:
         """Give up what was reserved beyond `length` tokens, none of which is cached."""
-        self._drop_from(sequence, -(-length // self.page_tokens))
+        self.pages.drop_from(sequence.pages, -(-length // self.page_tokens))
 
     def invalidate(self, sequence: TokenSequence, length: int) -> None:
         """Prepare for the tokens beyond `length` to change."""
@@ -153,54 +138,39 @@ class PagePool:
             sequence.cached, sequence.private = 0, False
             sequence.pages.clear()
             sequence.digests.clear()
-        for book in (self._holders, self._free, self._idle, self._page_of, self._digest_of):
-            book.clear()
-        self._untouched = 0
+        self.pages.reset()
+
+    def _has_room(self, books: Books[Any], pages: list[int], start: int, end: int) -> bool:
+        index = start // self.page_tokens
+        shared = index < len(pages) and books.holders[pages[index]] > 1
+        return -(-end // self.page_tokens) - len(pages) + shared <= books.count - len(books.holders)
+
+    def _extend(self, books: Books[Any], pages: list[int], start: int, end: int) -> None:
+        if (index := start // self.page_tokens) < len(pages):
+            if books.holders[written := pages[index]] > 1:
+                target = books.allocate()
+                self._copy(written, target, books is not self.pages)
+                pages[index] = target
+                books.drop(written)
+            elif written in books.key_of:
+                books.forget(written)
+        for _ in range(-(-end // self.page_tokens) - len(pages)):
+            pages.append(books.allocate())
 
     def _digest_within(self, sequence: TokenSequence, index: int, limit: int) -> bytes:
-        """The digest of a page that is full within `limit` tokens, else empty."""
-        size, digests = self.page_tokens, sequence.digests
-        if not self._prefix_cache or (index + 1) * size > limit:
+        """The digest of a page that is full within `limit` tokens and may be shared, else empty."""
+        if not self._prefix_cache or (index + 1) * self.page_tokens > limit:
             return b""
+        return self._digest(sequence, index)
+
+    def _digest(self, sequence: TokenSequence, index: int) -> bytes:
+        size, digests = self.page_tokens, sequence.digests
         for start in range(len(digests) * size, (index + 1) * size, size):
             tokens = array("i", sequence.tokens[start : start + size]).tobytes()
-            before = digests[-1] if digests else _digest(ascii(sequence.namespace).encode())
-            digests.append(_digest(before + tokens))
+            before = digests[-1] if digests else _hash(ascii(sequence.namespace).encode())
+            digests.append(_hash(before + tokens))
         return digests[index]
 
-    def _allocate(self) -> int:
-        if self._free:
-            page = self._free.pop()
-        elif self._untouched < self.count:
-            page = self._untouched
-            self._untouched += 1
-        else:
-            page, _ = self._idle.popitem(last=False)
-            self._forget(page)
-        self._holders[page] = 1
-        return page
 
-    def _forget(self, page: int) -> None:
-        del self._page_of[self._digest_of.pop(page)]
-
-    def _hold(self, page: int) -> None:
-        self._idle.pop(page, None)
-        self._holders[page] = self._holders.get(page, 0) + 1
-
-    def _drop(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page] == 0:
-            del self._holders[page]
-            if page in self._digest_of:
-                self._idle[page] = None
-            else:
-                self._free.append(page)
-
-    def _drop_from(self, sequence: TokenSequence, index: int) -> None:
-        # Last first, so that a prefix outlives its continuations.
-        while len(sequence.pages) > index:
-            self._drop(sequence.pages.pop())
-
-
-def _digest(data: bytes) -> bytes:
+def _hash(data: bytes) -> bytes:
     return blake2b(data, digest_size=32).digest()

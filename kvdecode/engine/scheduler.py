@@ -70,7 +70,7 @@ class Scheduler:
                 spare_results -= results - 1
             sampler = task.sampler if end == task.end else None
             tasks.append(task)
-            rows.append(sequence.row(end, results, sampler))
+            rows.append(self.pool.row(sequence, end, results, sampler))
         return tasks, rows
 
     def reserve(self, sequence: TokenSequence, length: int) -> bool:
@@ -85,15 +85,6 @@ class Scheduler:
                 if self.pool.reserve(sequence, length):
                     return True
         return False
-
-    def lengthen(self, task: Task, row: Row, draft: list[int]) -> Row:
-        """Add a draft to a row that decodes. It is cut short rather than take anyone's pages."""
-        del draft[self.pool.ceiling(task.end) - task.end :]
-        while draft and not self.pool.reserve(task.sequence, task.end + len(draft)):
-            draft.pop()
-        if not draft:
-            return row
-        return row._replace(tokens=row.tokens + draft, results=1 + len(draft), sampler=None)
 
     def trim(self, tasks: Iterable[Task]) -> None:
         """Free the pages that only drafts needed."""

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from kvdecode.after_fork import on_fork, refuse_forked
 from kvdecode.errors import RequestError
-from kvdecode.forks import on_fork, refuse_forked
 
 T = TypeVar("T")
 

@@ -23,14 +23,18 @@ def open_text(
     name: str,
     fault: type[KVDecodeError],
     errors: str = "strict",
+    whole: bool = False,
 ) -> Iterator[TextIO]:
     """UTF-8, UTF-16 or UTF-32, with no byte order mark and `\\n` line ends, as it arrives.
 
-    `source` is a path, or a descriptor that stays open. A `fault` calls it `name`.
+    `source` is a path, or a descriptor that stays open. A `fault` calls it `name`. With
+    `whole` it waits for the end, since a pipe's first piece may be too short to show the encoding.
     """
     try:
         with open(source, "rb", closefd=not isinstance(source, int)) as file:
-            yield io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors)
+            start = file.read() if whole else file.peek()
+            stream = io.BytesIO(start) if whole else file
+            yield io.TextIOWrapper(stream, json.detect_encoding(start), errors)
     except UnicodeDecodeError as error:
         raise fault(
             f"{name} is not valid {error.encoding.upper()} text: it has the bytes "

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import accumulate
+from math import prod
 from pathlib import Path
 from typing import TypeAlias
 
@@ -9,15 +11,23 @@ import numpy as np
 
 from kvdecode.graphs.cpu_packing import TILE, fuse, fused_format, packed_slabs
 from kvdecode.graphs.manifest import KvDtype
-from kvdecode.graphs.signature import PAGED_INPUTS, Cache
+from kvdecode.graphs.signature import PAGED_INPUTS, Cache, FixedState, Input, Role
 from kvdecode.graphs.writer import GraphWriter, new_graph
-from kvdecode.models.modules import Linear, Module, Norm, Paged
+from kvdecode.models.modules import Linear, Module, Norm, Paged, Place, Shape, Taps
 from kvdecode.models.ops import Activation
-from kvdecode.models.parts import Attention
+from kvdecode.models.parts import Attention, Experts, Recurrence
 from kvdecode.models.rotary import Rotary
-from kvdecode.weights.base import Weights
 from kvdecode.weights.formats import PRECISIONS
+from kvdecode.weights.interface import Weights
 from kvdecode.weights.rows import Array, padded
+
+_INPUTS = (
+    *PAGED_INPUTS,
+    Input(name="window_table", role="window_table", dtype="int32", axes=("batch", "any")),
+    Input(name="slot_reads", role="slot_reads", dtype="int32", axes=("batch",)),
+    Input(name="slot_writes", role="slot_writes", dtype="int32", axes=("new",)),
+)
+_Fields: TypeAlias = dict[str, object]
 
 
 def write(weights: Weights, folder: Path) -> None:
@@ -26,11 +36,21 @@ def write(weights: Weights, folder: Path) -> None:
         weights.spec.forward(ops := CpuOps(graph))
     first: KvDtype = "fp32" if weights.precision == "fp32" else "fp16"
     kv_dtypes: list[KvDtype] = [first, "fp32", "fp16", "int8"]
+    inputs = [given for given in _INPUTS if given.name in ops.inputs]
     graphs = {
-        dtype: graph.signature("paged", PAGED_INPUTS, [_cache(s, dtype) for s in ops.states])
+        dtype: graph.signature("paged", inputs, [_cache(c, dtype) for c in ops.caches], ops.states)
         for dtype in kv_dtypes
     }
     graph.save(folder, graphs, weights.precision, capturable=False)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Some or all of the result of a stage. Those are numbered from -1 down."""
+
+    stage: int
+    width: int
+    start: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,28 +66,29 @@ class _Product:
     activation: Activation | None
 
 
-_Value: TypeAlias = int | _Normed | _Product
-"""A number is an input of the node, from 0 up, or the result of a stage, from -1 down. The others
-wait to be used, because one stage computes a product with what surrounds it."""
+_Value: TypeAlias = _Columns | _Normed | _Product
+"""The last two wait to be used, because one stage computes a product with what surrounds it."""
 
 
 class CpuOps:
     """Implements `Ops`. It packs a matrix when a stage needs it, so the file is in that order."""
 
     def __init__(self, graph: GraphWriter) -> None:
-        self.states: list[Paged] = []
+        self.inputs: dict[str, int] = {}
+        self.caches: list[Paged] = []
+        self.states: list[FixedState] = []
         self._graph, self._weights = graph, graph.weights
-        self._inputs = {given.name: place for place, given in enumerate(PAGED_INPUTS)}
-        self._step = {given.role: place for place, given in enumerate(PAGED_INPUTS)}
-        self._stages: list[dict[str, object]] = []
+        self._outputs = {"logits": 0}
+        self._stages: list[_Fields] = []
         self._angles: dict[Rotary, int] = {}
 
     def embed(self, tokens: Module, scale: float, positions: Module | None) -> _Value:
-        def look_up(ids: int, table: Module, **more: object) -> int:
-            return self._stage("embed", ids=ids, **self._matrix([table.weight], False), **more)
+        def look_up(role: Role, table: Module, **more: object) -> _Columns:
+            matrix = self._matrix([table.weight], False)
+            return self._stage("embed", table.shape[1], ids=self._given(role), **matrix, **more)
 
-        x = look_up(self._step["ids"], tokens, scale=scale)
-        return look_up(self._step["positions"], positions, residual=x) if positions else x
+        x = look_up("ids", tokens, scale=scale)
+        return look_up("positions", positions, residual=x) if positions else x
 
     def norm(self, x: _Value, norm: Norm) -> _Value:
         return _Normed(x, norm)
@@ -77,82 +98,185 @@ class CpuOps:
     ) -> _Value:
         return _Product(x, modules, activation)
 
-    def attend(
-        self, qkv: _Value, attention: Attention, state: Paged, norms: Sequence[Norm]
-    ) -> _Value:
-        self.states.append(state)
-        query_norm, key_norm = [self._vector(norm.weight) for norm in norms] or (None, None)
-        return self._stage(
-            "attend",
-            angles=attention.rotary and self._rotate(attention.rotary),
-            qkv=self._computed(qkv),
-            past=self._input(f"past.{state.name}"),
-            present=len(self.states),
-            row_starts=self._step["row_starts"],
-            past_lengths=self._step["past_length"],
-            page_table=self._step["page_table"],
-            query_norm=query_norm,
-            key_norm=key_norm,
-            epsilon=norms[0].epsilon if norms else None,
-            heads=attention.heads,
-            kv_heads=state.heads,
-            head_size=state.head_size,
-            window=state.window,
-            scale=attention.scale,
-            score_cap=attention.score_cap,
-        )
+    def split(self, x: _Value, widths: Sequence[int]) -> list[_Value]:
+        whole = self._computed(x)
+        starts = accumulate(widths, initial=whole.start)
+        return [_Columns(whole.stage, *span) for span in zip(widths, starts, strict=False)]
+
+    def gate(self, x: _Value, by: _Value, activation: Activation | None) -> _Value:
+        gate = self._computed(by)
+        return self._mix(x, gate=gate, gate_width=gate.width, activation=activation)
+
+    def scale(self, x: _Value, factor: float | Module) -> _Value:
+        if isinstance(factor, Module):
+            factor = float(self._weights.vector(factor.weight)[0])
+        return self._mix(x, scale=factor)
 
     def add(self, stream: _Value, branch: _Value, scale: float) -> _Value:
-        more: dict[str, object] = {}
-        if isinstance(branch, _Normed):
-            more = {"post_norm": self._vector(branch.norm.weight), "epsilon": branch.norm.epsilon}
-            branch = branch.x
-        return self._project(branch, residual=self._computed(stream), scale=scale, **more)
+        more: _Fields = {"residual": self._computed(stream), "scale": scale}
+        match branch:
+            case _Normed(_Product() as product, Norm(group=None) as norm):
+                more |= {"post_norm": self._vector(norm), "epsilon": norm.epsilon}
+                return self._project(product, **more)
+            case _Product():
+                return self._project(branch, **more)
+        return self._mix(branch, **more)
+
+    def attend(self, qkv: _Value, attention: Attention, at: Place) -> _Value:
+        cache, norms, size = attention.cache(at), attention.norms(at), attention.head_size
+        self.caches += attention.states(at)
+        query_norm, key_norm, *_ = *map(self._vector, norms), None, None
+        rate, period = attention.growth or (None, None)
+        ones = np.ones(size, np.float32)
+        return self._stage(
+            "attend",
+            attention.heads * size,
+            angles=attention.rotary and self._rotate(attention.rotary),
+            qkv=self._computed(qkv),
+            projections=1 if attention.borrows is not None else 3 - attention.key_is_value,
+            **self._state(cache.name),
+            row_starts=self._given("row_starts"),
+            past_lengths=self._given("past_length"),
+            page_table=self._given("window_table" if cache.window else "page_table"),
+            query_norm=query_norm,
+            key_norm=key_norm,
+            value_norm=self._constant(f"ones.{size}", ones) if attention.value_norm else None,
+            epsilon=norms[0].epsilon if norms else at.epsilon,
+            sinks=self._vector(attention.sinks(at)),
+            heads=attention.heads,
+            kv_heads=cache.heads,
+            head_size=size,
+            window=cache.window,
+            scale=attention.scale,
+            score_cap=attention.score_cap,
+            growth_rate=rate,
+            growth_period=period,
+        )
+
+    def convolve(self, x: _Value, taps: Taps, activation: Activation | None) -> _Value:
+        by_tap = self._weights.vector(taps.weight).reshape(taps.channels, -1).T
+        return self._stage(
+            "convolve",
+            taps.channels,
+            input=self._computed(x),
+            taps=self._constant(taps.weight, by_tap),
+            bias=self._bias(taps),
+            activation=activation,
+            **self._slots(taps.state.name, taps.state.shape),
+        )
+
+    def scan(
+        self,
+        query: _Value,
+        key: _Value,
+        value: _Value,
+        decay: _Value,
+        rate: _Value | None,
+        part: Recurrence,
+        at: Place,
+    ) -> _Value:
+        given = {"query": query, "key": key, "value": value, "decay": decay, "rate": rate}
+        strips = -(-part.value_size // TILE)  # csrc/kernels/recurrent.h gives the layout
+        return self._stage(
+            "scan",
+            part.value_width,
+            **{name: x and self._computed(x) for name, x in given.items()},
+            decay_bias=self._vector(part.decay_bias(at)),
+            decay_log=self._vector(part.decay_log(at)),
+            skip=self._vector(part.skip(at)),
+            heads=part.heads,
+            key_heads=part.key_heads,
+            key_size=part.key_size,
+            value_size=part.value_size,
+            **self._slots(part.matrices(at).name, (part.heads * strips, part.key_size * TILE)),
+        )
+
+    def experts(self, x: _Value, scores: _Value, part: Experts, at: Place) -> _Value:
+        routes = self._stage(
+            "route",
+            part.chosen,
+            scores=self._computed(scores),
+            count=part.count,
+            chosen=part.chosen,
+            weighing=part.weighing,
+            score_scale=part.score_scale,
+            choice_bias=self._vector(part.choice_bias(at)),
+            normalises=int(part.normalises),
+            weight_scale=part.weight_scale,
+            expert_scales=self._vector(part.expert_scales(at)),
+        )
+        alpha, limit = part.clamp or (None, None)
+        share, up, down = part.chosen / part.count, part.gate_and_up(at), part.down(at)
+        self._graph.unused += round(3 * prod(down.shape) * (1 - share))
+        inward = self._product(_Product(x, up, part.activation), share)
+        inward |= {"alpha": alpha, "limit": limit}
+        outward = self._weighted([down], False, share)
+        outward = {f"down.{name}": field for name, field in outward.items()}
+        return self._stage(
+            "experts", at.width, routes=routes, count=part.count, **inward, **outward
+        )
 
     def wanted(self, x: _Value) -> _Value:
-        if not isinstance(x, int):
+        if not isinstance(x, _Columns):
             return replace(x, x=self.wanted(x.x))
-        return self._stage("pick", input=x, rows=self._step["result_rows"])
+        return self._stage("pick", x.width, input=x, width=x.width, rows=self._given("result_rows"))
 
     def logits(self, x: _Value, scale: float, cap: float | None) -> _Value:
+        assert isinstance(x, _Product)
         result = self._project(x, scale=scale, cap=cap)
         attributes = {
             f"{index}.{name}": value
             for index, stage in enumerate(self._stages)
             for name, value in stage.items()
         }
-        outputs = ["logits", *(f"present.{state.name}" for state in self.states)]
-        self._graph.node(
-            "kvdecode", "Stages", [*self._inputs], outputs, count=len(self._stages), **attributes
-        )
+        names = [*self.inputs], [*self._outputs]
+        self._graph.node("kvdecode", "Stages", *names, count=len(self._stages), **attributes)
         return result
 
-    def _computed(self, x: _Value) -> int:
-        return x if isinstance(x, int) else self._project(x)
+    def _computed(self, x: _Value) -> _Columns:
+        if isinstance(x, _Columns):
+            return x
+        return self._project(x) if isinstance(x, _Product) else self._mix(x)
 
-    def _project(self, product: _Value, **after: object) -> int:
-        assert isinstance(product, _Product), "no stage computes a norm without a product"
-        x, modules = product.x, product.modules
+    def _mix(self, x: _Value, **fields: object) -> _Columns:
+        """The stage for all that works on a row without a matrix."""
         if isinstance(x, _Normed):
             norm, x = x.norm, x.x
-            after |= {"norm": norm.kind, "epsilon": norm.epsilon}
-            after["norm_weight"] = self._vector(norm.weight)
-            after["norm_bias"] = self._vector(norm.bias) if norm.has_bias else None
+            assert norm.kind == "rms", "only a product takes a layer norm"
+            fields |= {"norm_weight": self._vector(norm), "epsilon": norm.epsilon}
+            fields["group"] = norm.group or norm.shape[0]
         given = self._computed(x)
-        gated = product.activation is not None and len(modules) == 2
-        if biases := self._graph.biases(modules):
-            after["bias"] = self._constant(modules[0].bias, padded(fuse(biases, gated), TILE))
-        matrices = self._graph.matrices(modules)
-        matrix = self._matrix(matrices, gated)
-        self._graph.step_bytes += self._graph.initializers[matrices[0]].dims[0]
+        return self._stage("mix", given.width, input=given, width=given.width, **fields)
+
+    def _project(self, product: _Product, **after: object) -> _Columns:
+        fields = self._product(product)
+        widths = [module.shape[0] for module in product.modules]
         return self._stage(
-            "project",
-            input=given,
-            gated=int(gated),
-            activation=product.activation,
-            **matrix,
-            **after,
+            "project", widths[0] if fields["gated"] else sum(widths), **fields | after
         )
+
+    def _product(self, product: _Product, share: float = 1) -> _Fields:
+        x = product.x
+        fields: _Fields = {"activation": product.activation}
+        if isinstance(x, _Normed) and x.norm.group in (None, product.modules[0].shape[1]):
+            norm, x = x.norm, x.x
+            fields |= {"norm": norm.kind, "epsilon": norm.epsilon}
+            fields |= {"norm_weight": self._vector(norm), "norm_bias": self._bias(norm)}
+        fields["input"] = self._computed(x)
+        gated = product.activation is not None and len(product.modules) == 2
+        return fields | self._weighted(product.modules, gated, share)
+
+    def _weighted(self, modules: Sequence[Linear], gated: bool, share: float) -> _Fields:
+        """A step reads only that share of the matrices."""
+        graph, experts = self._graph, modules[0].experts
+        fields: _Fields = {"gated": int(gated)}
+        if biases := graph.biases(modules):
+            fused = padded(fuse([bias.reshape(experts, -1).T for bias in biases], gated), TILE)
+            fields["bias"] = self._constant(modules[0].bias, fused.T.ravel())
+        matrices = graph.matrices(modules)
+        fields |= self._matrix(matrices, gated, experts)
+        graph.step_bytes += round(graph.initializers[matrices[0]].dims[0] * share)
+        return fields
 
     def _rotate(self, rotary: Rotary) -> int:
         """The angles of the step's tokens, which layers that rotate alike share."""
@@ -161,41 +285,72 @@ class CpuOps:
             self._graph.rotaries.append(rotary)
             self._angles[rotary] = self._stage(
                 "rotary",
-                ids=self._step["positions"],
+                rotary.pairs,
+                ids=self._given("positions"),
                 first_ids=self._constant(f"{name}.first_ids", np.array([*tables], np.int32)),
                 frequencies=self._constant(name, np.array([*tables.values()], np.float32)),
                 scale=rotary.scale,
-            )
+            ).stage
         return self._angles[rotary]
 
-    def _matrix(self, parts: Sequence[str], gated: bool) -> dict[str, object]:
+    def _matrix(self, parts: Sequence[str], gated: bool, experts: int = 1) -> _Fields:
         """A stage's attributes for these matrices as one, which takes the name of the first."""
         graph, shapes = self._graph, [self._weights.shapes[part] for part in parts]
         if parts[0] not in graph.initializers:
             start = end = graph.next_offset()
-            for packed, values in packed_slabs(self._weights, parts, gated):
+            for packed, values in packed_slabs(self._weights, parts, gated, experts):
                 end = graph.put(end, packed)
                 graph.advance(values)
             graph.external(parts[0], np.dtype(np.uint8), [end - start], start)
         return {
             "weights": self._input(parts[0]),
             "inputs": shapes[0][1],
-            "outputs": shapes[0][0] if gated else sum(outputs for outputs, _ in shapes),
+            "outputs": (shapes[0][0] if gated else sum(rows for rows, _ in shapes)) // experts,
             **asdict(fused_format(self._weights, parts)),
         }
 
-    def _vector(self, name: str) -> int:
-        return self._constant(name, self._weights.vector(name))
+    def _slots(self, name: str, shape: Shape) -> _Fields:
+        ends = {"past": f"past.{name}", "present": f"present.{name}"}
+        self.states.append(FixedState(**ends, dtype="float32", shape=shape, batch_axis=None))
+        roles: list[Role] = ["row_starts", "slot_reads", "slot_writes"]
+        return self._state(name) | {role: self._given(role) for role in roles}
+
+    def _state(self, name: str) -> _Fields:
+        present = self._outputs.setdefault(f"present.{name}", len(self._outputs))
+        return {"past": self._input(f"past.{name}"), "present": present}
+
+    def _vector(self, module: Module | None) -> int | None:
+        if module is None:
+            return None
+        return self._constant(module.weight, self._weights.vector(module.weight))
+
+    def _bias(self, module: Module) -> int | None:
+        name = module.bias
+        return self._constant(name, self._weights.vector(name)) if module.has_bias else None
 
     def _constant(self, name: str, values: Array) -> int:
-        return self._input(self._graph.constant(name, values))
+        if name not in self._graph.initializers:
+            self._graph.constant(name, values)
+        return self._input(name)
+
+    def _given(self, role: Role) -> int:
+        return self._input(next(given.name for given in _INPUTS if given.role == role))
 
     def _input(self, name: str) -> int:
-        return self._inputs.setdefault(name, len(self._inputs))
+        """The node's inputs are numbered from 0 up."""
+        return self.inputs.setdefault(name, len(self.inputs))
 
-    def _stage(self, kind: str, **fields: object) -> int:
-        self._stages.append({"kind": kind} | {k: v for k, v in fields.items() if v is not None})
-        return -len(self._stages)
+    def _stage(self, kind: str, width: int, /, **fields: object) -> _Columns:
+        stage: _Fields = {"kind": kind}
+        for name, value in fields.items():
+            if isinstance(value, _Columns):
+                stage |= {name: value.stage} | (
+                    {f"{name}.start": value.start} if value.start else {}
+                )
+            elif value is not None:
+                stage[name] = value
+        self._stages.append(stage)
+        return _Columns(-len(self._stages), width)
 
 
 def _cache(state: Paged, dtype: KvDtype) -> Cache:

@@ -12,19 +12,25 @@ byte holds it plus 8 in its low nibble, and input 16 + 4g + j in its high one.
 
 A block's header is its scales, and then its zero points if the format has them. With groups of 16
 it has two headers. Weights that were quantised elsewhere keep their values in such formats.
+MXFP4 is laid out as int4 is, with an exponent of one byte for a scale.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise, product
+from typing import TypeAlias
 
 import numpy as np
 
 from kvdecode.errors import ModelError
-from kvdecode.weights.base import Weights
 from kvdecode.weights.formats import BLOCK, FP16, FP32, Format
-from kvdecode.weights.rows import Array, Rows, combined, padded, slabs
+from kvdecode.weights.interface import Weights
+from kvdecode.weights.rows import Array, Rows, combined, padded, slabs, unsigned
 
 TILE = 16
+
+_Piece: TypeAlias = list[tuple[int, int, int]]
+"""Ranges of rows, each with the place of its matrix among those that are fused."""
 
 
 def pack(rows: Rows) -> Array:
@@ -36,11 +42,13 @@ def pack(rows: Rows) -> Array:
         return _by_column(lanes, tiles).reshape(-1)
 
     if format.bits == 4:
-        halves = (values + 8).view(np.uint8).reshape(len(values), -1, 2, BLOCK // 2)
+        halves = unsigned(replace(rows, values=values)).reshape(len(values), -1, 2, BLOCK // 2)
         values = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(values), -1)
     else:
         values = values.view(np.uint8) ^ 0x80
     fields = [field for field in (rows.scales, rows.zeros) if field is not None]
+    if format.grid == "fp4":  # For twice the value, as a signed byte that a float32 can follow.
+        fields = [(fields[0].clip(2) ^ 0x80).view(np.int8)]
     parts = BLOCK // format.group
     headers = np.concatenate([_by_column(padded(f, TILE, parts), tiles) for f in fields], axis=2)
     headers = headers.reshape(tiles, headers.shape[1] // parts, -1)
@@ -72,11 +80,20 @@ def fused_format(weights: Weights, names: Sequence[str]) -> Format:
 
 
 def packed_slabs(
-    weights: Weights, names: Sequence[str], gated: bool
+    weights: Weights, names: Sequence[str], gated: bool, experts: int = 1
 ) -> Iterator[tuple[Array, int]]:
-    """Yield the fused matrix's bytes in order, each piece with the number of values it took."""
+    """Yield the fused matrix's bytes in order, each piece with the number of values it took.
+
+    Each expert's matrix starts a tile of its own.
+    """
     format = fused_format(weights, names)
-    for parts in _gated_slabs(weights, names) if gated else _stacked_slabs(weights, names):
+    sizes, inputs = [weights.shapes[n][0] // experts for n in names], weights.shapes[names[0]][1]
+    pieces = [*(_gated_slabs(sizes[0], inputs) if gated else _stacked_slabs(sizes, inputs))]
+    for expert, piece in product(range(experts), pieces):
+        parts = [
+            weights.rows(names[i], expert * sizes[i] + start, expert * sizes[i] + stop)
+            for i, start, stop in piece
+        ]
         alike = [
             replace(p, format=format, values=np.asarray(p.values, format.dtype)) for p in parts
         ]
@@ -84,18 +101,16 @@ def packed_slabs(
         yield pack(rows), sum(part.values.size for part in parts)
 
 
-def _gated_slabs(weights: Weights, names: Sequence[str]) -> Iterator[list[Rows]]:
-    outputs, inputs = weights.shapes[names[0]]
+def _gated_slabs(outputs: int, inputs: int) -> Iterator[_Piece]:
     for start, stop in slabs(outputs, 2 * inputs, TILE // 2):
-        yield [weights.rows(name, start, stop) for name in names]
+        yield [(0, start, stop), (1, start, stop)]
 
 
-def _stacked_slabs(weights: Weights, names: Sequence[str]) -> Iterator[list[Rows]]:
-    sizes = [weights.shapes[name][0] for name in names]
-    for start, stop in slabs(sum(sizes), weights.shapes[names[0]][1], TILE):
-        parts, first = [], 0
-        for name, size in zip(names, sizes, strict=True):
-            if start < first + size and first < stop:
-                parts.append(weights.rows(name, max(start - first, 0), min(stop - first, size)))
-            first += size
-        yield parts
+def _stacked_slabs(sizes: list[int], inputs: int) -> Iterator[_Piece]:
+    spans = [*enumerate(pairwise([0, *accumulate(sizes)]))]
+    for start, stop in slabs(sum(sizes), inputs, TILE):
+        yield [
+            (i, max(start, first) - first, min(stop, end) - first)
+            for i, (first, end) in spans
+            if start < end and first < stop
+        ]

@@ -8,7 +8,7 @@ have room as well. A norm gives the same result in any unit, once its epsilon is
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from onnx import NodeProto, helper
@@ -19,11 +19,11 @@ from kvdecode.graphs.gpu_attention import CONTRIB, GpuAttention, pick
 from kvdecode.graphs.gpu_weights import add_floats, add_quantised, add_vector
 from kvdecode.graphs.manifest import GpuTarget
 from kvdecode.graphs.writer import GraphWriter, new_graph
-from kvdecode.models.modules import Linear, Module, Norm, Paged
-from kvdecode.models.ops import Activation
-from kvdecode.models.parts import Attention
-from kvdecode.weights.base import Weights
+from kvdecode.models.modules import Linear, Module, Norm, Place
+from kvdecode.models.ops import Activation, Ops
+from kvdecode.models.parts import Attention, Mlp
 from kvdecode.weights.formats import BLOCK, FP16, FP32, INT4, INT8, PRECISIONS, Format
+from kvdecode.weights.interface import Weights
 from kvdecode.weights.rows import Array
 
 _NORMS = {"rms": "SimplifiedLayerNormalization", "layer": "LayerNormalization"}
@@ -39,10 +39,15 @@ def write(weights: Weights, target: GpuTarget, folder: Path) -> None:
     """Write the weights, the target's graph, and the manifest."""
     if target.provider == "webgpu" and target.dtype == "bf16":
         raise DeviceError("WebGPU has no bf16. Use precision auto or fp16.")
+    for block in weights.spec.blocks:
+        mixer = block.mixer
+        is_plain = isinstance(mixer, Attention) and isinstance(block.feed_forward, Mlp)
+        if not is_plain or block.scales_stream or getattr(mixer, "growth", None):
+            raise DeviceError("This model has layers that run only on the CPU. Use device cpu.")
     precision = weights.precision if weights.precision in ("int8", "int4") else target.dtype
     with new_graph(weights, precision, folder) as graph:
         attention = GpuAttention(graph, target)
-        weights.spec.forward(GpuOps(graph, attention, target))
+        weights.spec.forward(cast("Ops[_Value]", GpuOps(graph, attention, target)))
     signature = graph.signature(attention.layout, attention.inputs, attention.caches)
     graph.save(folder, {target.dtype: signature}, precision, attention.capturable)
 
@@ -119,10 +124,9 @@ class GpuOps:
     ) -> _Value:
         return _PendingProduct(x, modules, activation)
 
-    def attend(
-        self, qkv: _Value, attention: Attention, state: Paged, norms: Sequence[Norm]
-    ) -> _Value:
-        return self._attention.add(self._computed(qkv), attention, state, norms)
+    def attend(self, qkv: _Value, attention: Attention, at: Place) -> _Value:
+        cache, norms = attention.cache(at), attention.norms(at)
+        return self._attention.add(self._computed(qkv), attention, cache, norms)
 
     def add(self, stream: _Value, branch: _Value, scale: float) -> _Value:
         assert isinstance(branch, _PendingProduct)

@@ -43,7 +43,7 @@ class GpuAttention:
         self._graph, self._target, self._dtype = graph, target, PRECISIONS[target.dtype]
         # WebGPU computes a window only in GroupQueryAttention, and only with capture off.
         # Anywhere else it gives wrong values, and no error.
-        states = graph.weights.spec.states()
+        states = [each for each in graph.weights.spec.states() if isinstance(each, Paged)]
         is_frail = target.provider == "webgpu" and any(map(self._window, states))
         self._paged = target.form == "paged" and not is_frail
         self._token_axes = [0] if self._paged else [0, 0]  # as Reshape keeps them

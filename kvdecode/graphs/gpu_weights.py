@@ -54,8 +54,10 @@ def add_quantised(
     size += graph.external(f"{name}.scales", dtype.dtype, [outputs, blocks], scales_at)
     for part, rows in _slabs(graph, parts):
         assert rows.scales is not None
-        values = padded(rows.values, 1, BLOCK)
-        unsigned = two_per_byte(values) if format.bits == 4 else values.view(np.uint8) ^ 0x80
+        if format.bits == 4:
+            unsigned = two_per_byte(rows, BLOCK)
+        else:
+            unsigned = padded(rows.values, 1, BLOCK).view(np.uint8) ^ 0x80
         values_at = graph.put(values_at, unsigned)
         scales_at = graph.put(scales_at, _narrowed(rows.scales, dtype, part))
     return size

@@ -9,7 +9,7 @@ import msgspec
 from kvdecode.errors import ModelError
 from kvdecode.graphs.signature import Signature
 
-VERSION = 6
+VERSION = 7
 """Raise this when the manifest, the stages or the packed weight layout changes."""
 
 FILE_NAME = "manifest.json"
@@ -28,6 +28,8 @@ class Manifest:
     digest: str
     """Of the file of weights."""
     parameters: Annotated[int, msgspec.Meta(gt=0)]
+    work: Annotated[int, msgspec.Meta(gt=0)]
+    """The parameters that one token uses."""
     weight_bytes: int
     """The bytes of weights that one decoding step reads."""
     capturable: bool = False

@@ -27,6 +27,9 @@ Role: TypeAlias = Literal[
     # The paged layout packs its sequences end to end, and has these too:
     "row_starts",  # where each sequence's tokens start, and where the last one's end
     "page_table",
+    "window_table",  # the same for caches that have a window, whose pages may be fewer
+    "slot_reads",  # the slot that each sequence starts from, or -1 for zeros
+    "slot_writes",  # for each token, the slot that gets the state after it, or -1
     "result_rows",  # the tokens whose output is needed
     "bounds",  # the most tokens that a sequence feeds, and that it holds
 ]
@@ -93,6 +96,20 @@ class Cache:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FixedState:
+    """State that never grows and cannot be rewound, such as a recurrent layer's. It starts as
+    zeros. In the paged layout one buffer of slots is both past and present.
+    """
+
+    past: str
+    present: str
+    dtype: str
+    shape: tuple[Size, ...]
+    """For one sequence."""
+    batch_axis: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Call:
     """One graph's inputs, other than its caches, and its output."""
 
@@ -111,6 +128,7 @@ class Call:
 class Signature:
     layout: Layout
     caches: tuple[Cache, ...]
+    states: tuple[FixedState, ...] = ()
     call: Call
     start: Call | None = None
     """For a two-file decoder: the graph that starts a sequence. It has presents but no pasts."""

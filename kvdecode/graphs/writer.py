@@ -11,12 +11,12 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from kvdecode.files import read_digest
 from kvdecode.graphs.manifest import WEIGHTS_FILE, KvDtype, Manifest, graph_file
-from kvdecode.graphs.signature import Cache, Call, Input, Layout, Signature
+from kvdecode.graphs.signature import Cache, Call, FixedState, Input, Layout, Signature
 from kvdecode.models.modules import Linear
 from kvdecode.models.rotary import Rotary
 from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.progress import progress
-from kvdecode.weights.base import Weights
+from kvdecode.weights.interface import Weights
 from kvdecode.weights.rows import Array
 
 _ALIGNMENT = 4096
@@ -34,6 +34,8 @@ class GraphWriter:
         self.rotaries: list[Rotary] = []
         """Those that the graph has tables for."""
         self.step_bytes = 0
+        self.unused = 0
+        """The parameters of the experts that a token does not choose."""
         self._file = file
 
     def node(
@@ -82,12 +84,17 @@ class GraphWriter:
         return length
 
     def signature(
-        self, layout: Layout, inputs: Sequence[Input], caches: Sequence[Cache]
+        self,
+        layout: Layout,
+        inputs: Sequence[Input],
+        caches: Sequence[Cache],
+        states: Sequence[FixedState] = (),
     ) -> Signature:
         spec = self.weights.spec
         return Signature(
             layout=layout,
             caches=tuple(caches),
+            states=tuple(states),
             call=Call(inputs=tuple(inputs), output="logits"),
             width=spec.vocab_size,
             max_length=spec.max_length,
@@ -104,12 +111,14 @@ class GraphWriter:
             graph_file(folder, kv_dtype).write_bytes(self._serialised(signature))
         spec = self.weights.spec
         sizes = {name: math.prod(shape) for name, shape in spec.shapes().items()}
+        parameters = sum(sizes.values()) - (sizes[HEAD] if spec.tied else 0)
         Manifest(
             graphs=dict(graphs),
             precision=precision,
             fingerprint=self.weights.fingerprint(),
             digest=read_digest([folder / WEIGHTS_FILE]),
-            parameters=sum(sizes.values()) - (sizes[HEAD] if spec.tied else 0),
+            parameters=parameters,
+            work=parameters - self.unused,
             weight_bytes=self.step_bytes,
             capturable=capturable,
         ).write(folder)
@@ -121,6 +130,12 @@ class GraphWriter:
         rows = ["any"] if signature.layout == "paged" else ["batch", "any"]
         outputs = [_declared(call.output, "float32", [*rows, signature.width])]
         outputs += [_declared(c.present, c.dtype, _axes(signature, c)) for c in caches]
+        for state in signature.states:
+            axes: list[str | int] = ["slots", *state.shape]
+            if signature.layout != "paged":
+                axes = ["batch" if i == state.batch_axis else n for i, n in enumerate(state.shape)]
+            inputs.append(_declared(state.past, state.dtype, axes))
+            outputs.append(_declared(state.present, state.dtype, axes))
         graph = helper.make_graph(
             self.nodes, "decoder", inputs, outputs, [*self.initializers.values()]
         )
@@ -145,7 +160,8 @@ def new_graph(weights: Weights, precision: str, folder: Path) -> Iterator[GraphW
 
 def _axes(signature: Signature, cache: Cache) -> list[str | int]:
     if signature.layout == "paged":
-        return ["pages", *cache.page_shape("page_tokens")]
+        slides = cache.window and any(i.role == "window_table" for i in signature.call.inputs)
+        return ["window_pages" if slides else "pages", *cache.page_shape("page_tokens")]
     named = {cache.batch_axis: "batch", cache.time_axis: "cache_tokens"}
     return [named.get(axis, size) for axis, size in enumerate(cache.shape)]
 

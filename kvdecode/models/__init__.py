@@ -1,5 +1,6 @@
 """From `config.json` to a spec, and a table of where each tensor is stored."""
 
+import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from kvdecode.models.config import Config
 from kvdecode.models.families import FAMILIES
 from kvdecode.models.families.family import Location
+from kvdecode.models.families.towers import WITH_TOWERS
 from kvdecode.models.spec import Spec
 
 _WRAPPERS = (
@@ -32,18 +34,31 @@ class Architecture:
 def describe(values: Mapping[str, Any], where: str) -> Architecture:
     """Interpret a parsed `config.json`, which errors will call `where`."""
     config = Config(values, where)
-    family = config.choice("model_type", FAMILIES)
-    classes = config.get("architectures") or list(family.classes)
-    if not isinstance(classes, list) or not any(
-        re.sub("^(FSDP|DDP)+", "", str(name)) in (*_WRAPPERS, *family.classes) for name in classes
-    ):
-        config.unsupported(
-            "architectures", f"Use a model that generates text: a {family.classes[0]}."
-        )
-    if config.get("quantization_config"):
-        config.unsupported(
-            "quantization_config", "Use the unquantised checkpoint, with precision int8 or int4."
-        )
-    config.require_plain_decoder()
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES | WITH_TOWERS:
+        config.unsupported("model_type", _nearest(str(model_type)))
+    if outer := WITH_TOWERS.get(model_type):
+        config.require_plain_decoder()
+        _check_class(config, (outer.outer_class,))
+        config, family = outer.text_model(config, FAMILIES)
+    else:
+        family = FAMILIES[model_type]
+        _check_class(config, family.classes)
+    config.with_values(**dict.fromkeys(family.heeds)).require_plain_decoder()
     spec = family.read(config.with_defaults(**family.defaults))
     return Architecture(spec, family.locations(spec))
+
+
+def _check_class(config: Config, known: tuple[str, ...]) -> None:
+    classes = config.get("architectures") or list(known)
+    if not isinstance(classes, list) or not any(
+        re.sub("^(FSDP|DDP)+", "", str(name)) in (*_WRAPPERS, *known) for name in classes
+    ):
+        config.unsupported("architectures", f"Use a model that generates text: a {known[0]}.")
+
+
+def _nearest(model_type: str) -> str:
+    names = sorted(FAMILIES | WITH_TOWERS)
+    near = difflib.get_close_matches(model_type[:100].lower(), names, n=1)
+    hint = f"The nearest that is supported is {near[0]}. " if near else ""
+    return f"{hint}Run an ONNX export of this model, or use one of these: {', '.join(names)}."

@@ -21,6 +21,8 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 MAX_LAYERS = 4096
 MAX_HEAD_SIZE = 512  # kMaxHeadSize in csrc/kernels/attention.h
+MAX_EXPERTS = 4096
+MAX_TAPS = 16  # kMaxTaps in csrc/kernels/recurrent.h
 _FLOAT32_RANGE = 1e-37, 1e38
 
 
@@ -97,6 +99,16 @@ class Config:
         if self.get(key, neutral) != neutral:
             self.unsupported(key, f"Use a model in which it is {json.dumps(neutral)}.")
 
+    def whole(self, key: str, default: int, *, at_most: int = 2**31 - 1) -> int:
+        """Like `count`, but it may be 0."""
+        return 0 if self.get(key, default) == 0 else self.count(key, default, at_most=at_most)
+
+    def indices(self, key: str, default: Sequence[int]) -> Sequence[int]:
+        values = self.get(key, list(default))
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            self.invalid(key, "a list of integers")
+        return values
+
     def require_plain_decoder(self) -> None:
         """The settings that transformers heeds in any family."""
         self.require("is_causal", True)
@@ -104,6 +116,9 @@ class Config:
         self.require("add_cross_attention", False)
         self.require("pruned_heads", {})
         self.require("per_layer_config", {})
+        if self.get("quantization_config"):
+            advice = "Use the unquantised checkpoint, with precision int8 or int4."
+            self.unsupported("quantization_config", advice)
 
     def invalid(self, key: str, expected: str) -> NoReturn:
         raise ModelError(

@@ -5,6 +5,8 @@ from typing import Literal, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
 NormKind: TypeAlias = Literal["rms", "layer"]
+Storage: TypeAlias = Literal["any", "floats", "mxfp4"]
+"""A matrix follows the precision, is too sensitive to quantise, or keeps its checkpoint's MXFP4."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,35 @@ class Module:
 class Linear(Module):
     useful_bias: tuple[bool, ...] = (True,)
     """Repeated over the outputs. Where it is False, the bias changes no result of the model."""
+    storage: Storage = "any"
+    experts: int = 1
+    """Its rows are the matrices of so many experts, one after another."""
+
+
+@dataclass(frozen=True)
+class LookupTable(Module):
+    """A matrix whose rows are looked up."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Taps(Module):
+    """Of a causal convolution that keeps its channels apart. Its weight is [channels][taps] as one
+    vector, and the last tap is the current token's.
+    """
+
+    channels: int
+
+    @property
+    def taps(self) -> int:
+        return self.shape[0] // self.channels
+
+    @property
+    def state(self) -> "Slot":
+        """The latest inputs."""
+        return Slot(self.name, (self.taps - 1, self.channels))
+
+    def shapes(self) -> dict[str, Shape]:
+        return {self.weight: self.shape} | ({self.bias: (self.channels,)} if self.has_bias else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +69,8 @@ class Norm(Module):
 
     kind: NormKind
     epsilon: float
+    group: int | None = None
+    """If given, each run of so many values is normalised apart, and the weight repeats."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +82,14 @@ class Paged:
     head_size: int
     window: int | None
     """A query sees only so many tokens, its own included."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """State that never grows. It starts as zeros."""
+
+    name: str
+    shape: Shape
 
 
 @dataclass(frozen=True)
@@ -72,3 +113,6 @@ class Place:
 
     def rms_norm(self, module: str, size: int) -> Norm:
         return Norm(self.name(module), (size,), kind="rms", epsilon=self.epsilon)
+
+    def taps(self, channels: int, taps: int, has_bias: bool) -> Taps:
+        return Taps(self.name("conv"), (channels * taps,), has_bias, channels=channels)

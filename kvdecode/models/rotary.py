@@ -66,11 +66,13 @@ def rope_section(config: Config) -> dict[str, Any]:
 
 
 def read_rotary(config: Config, head_size: int, *, partial: bool) -> Rotary:
+    """`mrope_section` is passed over: its three positions are one and the same for text."""
     rope = _settings(config)
+    if rope.get("rope_type") == "proportional":
+        return _proportional(rope, head_size)
     if not partial:
         rope.require("partial_rotary_factor", 1)
     rope.require("rope_interleaved", False)
-    rope.require("mrope_section", None)
     scaling = rope.choice("rope_type", _SCALINGS, "default")
 
     dimensions = int(head_size * rope.number("partial_rotary_factor", 1))
@@ -91,6 +93,15 @@ def _settings(config: Config) -> Config:
     original = config.get(_ORIGINAL, section.get(_ORIGINAL, config.get("max_position_embeddings")))
     values = {**config.values, "rope_type": section.get("type"), **section, _ORIGINAL: original}
     return Config(values, config.where)
+
+
+def _proportional(rope: Config, head_size: int) -> Rotary:
+    """The frequencies of a whole head, of which only the fastest share turns."""
+    if head_size % 2 or (base := rope.number("rope_theta", 10_000)) <= 1:
+        rope.invalid("rope_theta", "greater than 1, with an even head_dim")
+    frequencies = 1 / _Waves(base, head_size).periods / rope.number("factor", 1)
+    frequencies[int(rope.number("partial_rotary_factor", 1) * head_size // 2) :] = 0
+    return Rotary(_exact(frequencies))
 
 
 def _linear(rope: Config, waves: _Waves) -> Rotary:

@@ -22,7 +22,7 @@ def open_built(folder: Path, options: Options, device: Device | None = None) -> 
     session = Session.built(graph_file(folder, kv_dtype), options, device, manifest.capturable)
     if signature.layout != "paged":
         return DenseRunner(signature, [session], options, identity)
-    runner = PagedRunner(signature, session, options, identity, manifest.parameters)
+    runner = PagedRunner(signature, session, options, identity, manifest.work)
     if device.gpu is None:
         runner.mapped = MappedFiles([folder / WEIGHTS_FILE], manifest.digest)
     return runner

@@ -13,7 +13,16 @@ from kvdecode.errors import DeviceError, RequestError
 from kvdecode.graphs.signature import Cache, Signature
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.options import Options
-from kvdecode.runtime.runner import PAGE_TOKENS, Identity, Limits, Row, Runner, kv_dtype_of
+from kvdecode.runtime.runner import (
+    PAGE_TOKENS,
+    SLOTS_EACH,
+    Identity,
+    Limits,
+    Row,
+    Runner,
+    kv_dtype_of,
+    slot_bytes,
+)
 from kvdecode.runtime.session import Session, explaining_memory
 from kvdecode.weights.formats import dtype_named
 
@@ -62,6 +71,8 @@ class DenseRunner(Runner):
                 banks,
                 bank_tokens,
                 limits.step_results,
+                limits.slots,
+                _state_lanes(signature, limits),
             )
         super().__init__(signature, session, options, identity, limits, native)
 
@@ -81,12 +92,14 @@ class DenseRunner(Runner):
         self.native.set_hidden(np.stack(hidden))
         return self.native.step(indexed)
 
-    def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
-        *caches, fed = page
-        for cache, raw in zip(self.signature.caches, caches, strict=True):
-            cells = raw.view(cache.dtype).reshape(_groups(cache), PAGE_TOKENS, -1)
-            yield cache.past, cells.transpose(1, 0, 2)
-        yield "fed", fed.view("float32" if self.hidden_size else "int32").reshape(PAGE_TOKENS, -1)
+    def _views(self, cache: int, page: NDArray[np.uint8]) -> Iterator[tuple[str, NDArray[Any]]]:
+        if cache == len(self.signature.caches):
+            fed = page.view("float32" if self.hidden_size else "int32")
+            yield "fed", fed.reshape(PAGE_TOKENS, -1)
+            return
+        declared = self.signature.caches[cache]
+        cells = page.view(declared.dtype).reshape(_groups(declared), PAGE_TOKENS, -1)
+        yield declared.past, cells.transpose(1, 0, 2)
 
 
 def rehearse(
@@ -107,14 +120,18 @@ def rehearse(
     pages = {number: list(range(i * each, (i + 1) * each)) for i, number in enumerate(lengths)}
 
     last_only = (signature.start or signature.call).last_only
-    outputs = []
+    outputs, slots = [], dict[int, int]()
     for step in steps:
         rows: list[Row] = []
         for number, fed in step.items():
             tokens: list[int] = fed if isinstance(fed, list) else list(map(Embedding, fed))
             results = 1 if last_only else len(tokens)
-            rows.append(Row(tokens, lengths[number], pages[number], results))
+            rows.append(row := Row(tokens, lengths[number], pages[number], results))
             lengths[number] += len(tokens)
+            if signature.states:  # Each sequence takes turns with two slots.
+                slot, first = slots.get(number, -1), pages[number][0] // each * 2
+                slots[number] = first + (slot == first)
+                rows[-1] = row._replace(slot=slot, saves=[(lengths[number], slots[number])])
         runner.step(rows)
         ends = np.cumsum([row.results for row in rows])
         outputs.append(np.split(runner.logits[: ends[-1]].copy(), ends[:-1]))
@@ -152,6 +169,11 @@ def _groups(cache: Cache) -> int:
     return math.prod(cache.shape[: max(cache.time_axis, cache.batch_axis or 0)])
 
 
+def _state_lanes(signature: Signature, limits: Limits) -> int:
+    """The most sequences in one run."""
+    return min(limits.slots // SLOTS_EACH, limits.max_batch) if signature.states else 1 << 30
+
+
 def _plan(signature: Signature, options: Options, device: Device) -> tuple[Limits, int, int]:
     """Divide the KV budget between pages and banks. Returns the banks' number and tokens too."""
     token_bytes = max(sum(map(_token_bytes, signature.caches)), 4)
@@ -169,12 +191,16 @@ def _plan(signature: Signature, options: Options, device: Device) -> tuple[Limit
     length = options.wanted_length(signature.max_length)
     max_batch = int(options.max_batch or _DEFAULT_BATCH)
     sequences = max(max_batch, _DEFAULT_BATCH)
-    budget = options.kv_budget(device, tokens_for(length) * token_bytes, sequences) // token_bytes
+    fixed = (SLOTS_EACH + 3) * slot_bytes(signature)  # also its lanes, and a slot of zeros
+    budget, shares = options.divide_budget(
+        device, tokens_for(length) * token_bytes, fixed, sequences
+    )
+    budget //= token_bytes
     budget = min([budget, *(device.most_in_buffer(_token_bytes(c)) for c in signature.caches)])
     if budget < tokens_for(length):
         beside_bank = budget - regions * bank_for(0)
         room = beside_bank // (1 if signature.window else 1 + regions)
-        least = tokens_for(PAGE_TOKENS) * token_bytes
+        least = tokens_for(PAGE_TOKENS) * token_bytes + fixed
         length = options.cut_length(length, room - room % PAGE_TOKENS, least)
 
     # A graph that batches needs one bank for decoding and one for prompts. Otherwise each
@@ -195,5 +221,6 @@ def _plan(signature: Signature, options: Options, device: Device) -> tuple[Limit
         page_tokens=PAGE_TOKENS,
         step_tokens=chunk,
         step_results=max_batch + prompt_results,
+        slots=int(shares * SLOTS_EACH),
     )
     return limits, banks, bank_tokens

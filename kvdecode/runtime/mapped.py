@@ -47,7 +47,11 @@ class MappedFiles:
         if now == before and not self._trap.fired:
             return None
         moved = [key[0] for key in now if key in before and _is_suspect(before[key], now[key])]
-        if self._trap.fired or (moved and read_digest(self._files) != self._digest):
+        if len(now) < len(self._files):  # One that is watched by name has gone: judge by time.
+            is_written = any(now[key][0] != before[key][0] for key in now.keys() & before.keys())
+        else:
+            is_written = bool(moved) and read_digest(self._files) != self._digest
+        if self._trap.fired or is_written:
             return self._names[min(moved, default=0)]
         self._seen = now
         return None

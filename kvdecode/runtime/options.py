@@ -71,6 +71,22 @@ class Options:
         one = sequence_bytes if self.max_length else min(sequence_bytes, most)
         return max(min(sequences * sequence_bytes, usual), one)
 
+    def divide_budget(
+        self, device: Device, growing: int, fixed: int, sequences: int
+    ) -> tuple[int, float]:
+        """A sequence takes `growing` bytes at full length, and `fixed` bytes at any length.
+
+        Returns the bytes for the first kind, and how many sequences the second kind is for.
+        """
+        budget = self.kv_budget(device, growing + fixed, sequences)
+        if not fixed:
+            return budget, 0
+        # Most sequences are short. But one of the length that was asked for comes first.
+        share = fixed + max(budget - growing - fixed, 0) // 2
+        share = max(share, 0 if self.max_length else budget // 4)
+        count = min(max(share / fixed, budget / (growing + fixed)), sequences)
+        return budget - int(count * fixed), count
+
     def cut_length(self, wanted: int, room: int, least_bytes: int) -> int:
         """The length of a sequence when the KV budget has room for so many tokens."""
         if room < 1:

@@ -1,7 +1,7 @@
 """The `paged` runner, for the graphs that kvdecode builds."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kvdecode import _core
 from kvdecode.graphs.signature import Signature
 from kvdecode.runtime.options import Options
-from kvdecode.runtime.runner import PAGE_TOKENS, Identity, Limits, Runner
+from kvdecode.runtime.runner import PAGE_TOKENS, SLOTS_EACH, Identity, Limits, Runner, slot_bytes
 from kvdecode.runtime.session import Session, explaining_memory
 from kvdecode.weights.formats import dtype_named
 
@@ -31,16 +31,23 @@ class PagedRunner(Runner):
         session: Session,
         options: Options,
         identity: Identity,
-        parameters: int,
+        work: int,
     ) -> None:
         page_tokens = _CUDA_PAGE_TOKENS if session.device.is_cuda else PAGE_TOKENS
         pages = [replace(cache, shape=cache.page_shape(page_tokens)) for cache in signature.caches]
         self._page_sizes = [math.prod(p.shape) * dtype_named(p.dtype).itemsize for p in pages]
-        limits = _limits(signature, session, options, page_tokens, self._page_sizes, parameters)
+        limits = _limits(signature, session, options, page_tokens, self._page_sizes, work)
         laid_out = replace(signature, caches=tuple(pages), max_length=limits.max_length)
         with explaining_memory(session.device):
             native = _core.NativePagedRunner(
-                laid_out, session, limits.pages, page_tokens, limits.max_batch, limits.step_results
+                laid_out,
+                session,
+                limits.pages,
+                page_tokens,
+                limits.max_batch,
+                limits.step_results,
+                limits.window_pages,
+                limits.slots,
             )
         super().__init__(signature, session, options, identity, limits, native)
 
@@ -48,22 +55,22 @@ class PagedRunner(Runner):
     def token_bytes(self) -> int:
         return sum(self._page_sizes) // self.limits.page_tokens
 
-    def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
+    def _views(self, cache: int, page: NDArray[np.uint8]) -> Iterator[tuple[str, NDArray[Any]]]:
         """As [tokens, KV heads, head size]. csrc/kernels/attention.h gives the CPU's layout."""
-        for cache, raw in zip(self.signature.caches, page, strict=True):
-            (_, layer, *kind), (*_, heads, size) = cache.past.split("."), cache.shape
-            if kind:
-                yield f"{kind[0]}.{layer}", raw.view(cache.dtype).reshape(-1, heads, size)
-                continue
-            planes = raw.view(cache.dtype).reshape(heads, 2, -1)
-            if cache.dtype == "int8":
-                planes, scales = np.split(planes, [-4 * PAGE_TOKENS], axis=2)
-                yield f"key_scale.{layer}", scales[:, 0].view(np.float32).T
-                yield f"value_scale.{layer}", scales[:, 1].view(np.float32).T
-            keys = planes[:, 0].reshape(heads, -1, PAGE_TOKENS).transpose(2, 0, 1)
-            values = planes[:, 1].reshape(heads, PAGE_TOKENS, -1).transpose(1, 0, 2)
-            yield f"key.{layer}", keys[:, :, :size]
-            yield f"value.{layer}", values[:, :, :size]
+        declared = self.signature.caches[cache]
+        (_, layer, *kind), (*_, heads, size) = declared.past.split("."), declared.shape
+        if kind:
+            yield f"{kind[0]}.{layer}", page.view(declared.dtype).reshape(-1, heads, size)
+            return
+        planes = page.view(declared.dtype).reshape(heads, 2, -1)
+        if declared.dtype == "int8":
+            planes, scales = np.split(planes, [-4 * PAGE_TOKENS], axis=2)
+            yield f"key_scale.{layer}", scales[:, 0].view(np.float32).T
+            yield f"value_scale.{layer}", scales[:, 1].view(np.float32).T
+        keys = planes[:, 0].reshape(heads, -1, PAGE_TOKENS).transpose(2, 0, 1)
+        values = planes[:, 1].reshape(heads, PAGE_TOKENS, -1).transpose(1, 0, 2)
+        yield f"key.{layer}", keys[:, :, :size]
+        yield f"value.{layer}", values[:, :, :size]
 
 
 def _limits(
@@ -72,29 +79,48 @@ def _limits(
     options: Options,
     page_tokens: int,
     page_sizes: list[int],
-    parameters: int,
+    work: int,
 ) -> Limits:
     """`page_sizes` has the bytes of a page in each cache."""
-    device, page_bytes = session.device, sum(page_sizes)
-    length = options.wanted_length(signature.max_length)
+    device, length = session.device, options.wanted_length(signature.max_length)
     max_batch = int(options.max_batch or _DEFAULT_BATCH)
     if device.is_cuda:
         max_batch = min(max_batch, _CUDA_BATCH)
+    if device.gpu is None:
+        chunk = min(max(int(_STEP_WORK * options.thread_count() / work), 16), 512)
+    else:
+        chunk = 2048 if device.is_cuda else 256
     # Contexts and the prefix cache need pages too, however small the batch.
     sequences = max(max_batch, _DEFAULT_BATCH)
     padding = int(session.captures)  # a page for the rows that fill up a captured batch
-    sequence_bytes = (-(-length // page_tokens) + padding) * page_bytes
-    pages = options.kv_budget(device, sequence_bytes, sequences) // page_bytes
-    pages = min(pages, device.most_in_buffer(max(page_sizes))) - padding
-    if device.gpu is None:
-        chunk = min(max(int(_STEP_WORK * options.thread_count() / parameters), 16), 512)
+    pages_each = -(-length // page_tokens) + padding
+
+    # Windows get pages of their own, if a sequence can grow beyond those that it would hold.
+    window = max((cache.window or 0 for cache in signature.caches), default=0)
+    window_each = (window + chunk) // page_tokens + 3
+    whole = options.kv_budget(device, pages_each * sum(page_sizes), sequences)
+    has_table = any(given.role == "window_table" for given in signature.call.inputs)
+    if not has_table or window_each >= min(pages_each, whole // sum(page_sizes)):
+        window = window_each = 0
+    sized = zip(signature.caches, page_sizes, strict=True)
+    sliding = sum(size for cache, size in sized if window and cache.window)
+    page_bytes = sum(page_sizes) - sliding
+
+    fixed = window_each * sliding + SLOTS_EACH * slot_bytes(signature)
+    budget, shares = options.divide_budget(device, pages_each * page_bytes, fixed, sequences)
+    if page_bytes:
+        pages = min(budget // page_bytes, device.most_in_buffer(max(page_sizes))) - padding
     else:
-        chunk = 2048 if device.is_cuda else 256
+        pages = sequences * pages_each * (budget >= 0)
+    least = (1 + padding) * page_bytes + fixed
     return Limits(
-        max_length=options.cut_length(length, pages * page_tokens, (1 + padding) * page_bytes),
+        max_length=options.cut_length(length, pages * page_tokens, least),
         max_batch=max_batch,
         pages=pages,
         page_tokens=page_tokens,
         step_tokens=chunk,
         step_results=max_batch + _PROMPT_RESULTS,
+        window=window,
+        window_pages=int(shares * window_each),
+        slots=int(shares * SLOTS_EACH) if signature.states else 0,
     )

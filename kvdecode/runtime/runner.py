@@ -1,5 +1,6 @@
 """What the engine sees of any runner."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode import _core
-from kvdecode.graphs.signature import Signature
+from kvdecode.graphs.signature import FixedState, Signature
 from kvdecode.runtime.array_sampler import cupy_sampler
 from kvdecode.runtime.mapped import MappedFiles
 from kvdecode.runtime.options import Options
 from kvdecode.runtime.sampler import Sampler
 from kvdecode.runtime.session import Session
+from kvdecode.weights.formats import dtype_named
 
 PAGE_TOKENS = _core.PAGE_TOKENS
+SLOTS_EACH = 3
+"""For each sequence: the one that a step reads, the one that it writes, and a snapshot."""
 _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
@@ -33,6 +37,12 @@ class Row(NamedTuple):
     """Draws from the last result."""
     position_offset: int = 0
     """As `Signature.position_offset` gives it. It moves nothing in the cache."""
+    window_pages: Sequence[int] = ()
+    """If caches with a window have pages of their own. Those that were given back are -1."""
+    slot: int = -1
+    """It has the fixed-size state at `position`. -1 stands for zeros."""
+    saves: Sequence[tuple[int, int]] = ()
+    """Lengths in order, each with another slot that gets the state at that length."""
 
 
 class Identity(NamedTuple):
@@ -54,6 +64,10 @@ class Limits:
     """The most tokens in one step."""
     step_results: int
     """The most rows of logits in one step."""
+    window: int = 0
+    window_pages: int = 0
+    """If not 0, caches that read only a `window` of tokens have so many pages of their own."""
+    slots: int = 0
 
 
 class Runner(ABC):
@@ -99,9 +113,10 @@ class Runner(ABC):
             self._draw = None  # it borrows the device's stream
             del self.native, self.logits, self.session, self.mapped
 
-    def first_bad_cache(self, pages: list[int], length: int) -> str | None:
-        """The name of the first cache that holds a NaN or an infinity for this sequence."""
-        kv = self.read_kv(pages, length)
+    def first_bad_cache(self, row: Row) -> str | None:
+        """The name of the first cache that holds a NaN or an infinity after this row."""
+        slot = row.saves[-1][1] if row.saves else -1
+        kv = self.read_kv(row._replace(position=row.position + len(row.tokens), slot=slot))
         return next((name for name, cells in kv.items() if not np.isfinite(cells).all()), None)
 
     def step(self, rows: Sequence[Row]) -> list[int]:
@@ -130,44 +145,76 @@ class Runner(ABC):
                 return self.native.step(rows, tokens)
         return self.native.step(rows)
 
-    def copy_page(self, source: int, target: int) -> None:
-        self.native.copy_page(source, target)
+    def copy_page(self, source: int, target: int, of_windows: bool) -> None:
+        self.native.copy_page(source, target, of_windows)
 
-    def read_kv(self, pages: list[int], length: int) -> dict[str, NDArray[Any]]:
-        """A sequence's first `length` tokens of KV, tokens first, whatever the kernels' layout."""
+    def read_kv(self, held: Row) -> dict[str, NDArray[Any]]:
+        """The state before a row. KV has its tokens first, whatever the kernels' layout, and only
+        the last of them if the others' pages were given back.
+        """
         kv = {}
-        for page, tokens in self._spans(pages, length):
-            for name, cells in self._views(self._page(page)):
-                if name not in kv:
-                    kv[name] = np.empty((length, *cells.shape[1:]), cells.dtype)
-                kv[name][tokens] = cells[: tokens.stop - tokens.start]
+        for cache, spans in self._spans(held):
+            for page, tokens in spans:
+                for name, cells in self._views(cache, self.native.page(cache, page)):
+                    if name not in kv:
+                        kv[name] = np.empty((spans[-1][1].stop, *cells.shape[1:]), cells.dtype)
+                    kv[name][tokens] = cells[: tokens.stop - tokens.start]
+        for cache, name, state in self._states(held):
+            cells = self.native.page(cache, held.slot).view(dtype_named(state.dtype))
+            kv[name] = cells.reshape(state.shape).copy()
         return kv
 
-    def write_kv(self, pages: list[int], length: int, kv: Mapping[str, NDArray[Any]]) -> bool:
-        """The reverse of `read_kv`. False if `kv` has another layout or dtype."""
-        blank = [np.zeros_like(cache) for cache in self._page(0)]
-        views = dict(self._views(blank))
-        layout = {name: ((length, *cells.shape[1:]), cells.dtype) for name, cells in views.items()}
-        if {name: (array.shape, array.dtype) for name, array in kv.items()} != layout:
-            return False
-        for page, tokens in self._spans(pages, length):
+    def write_kv(self, held: Row, kv: Mapping[str, NDArray[Any]]) -> bool:
+        """The reverse of `read_kv`. False if `kv` lacks a part, or has another layout or dtype."""
+        for cache, spans in self._spans(held):
+            blank = np.zeros_like(self.native.page(cache, 0))
+            needed = spans[-1][1].stop if spans else 0
+            views = dict(self._views(cache, blank))
             for name, cells in views.items():
-                cells[: tokens.stop - tokens.start] = kv[name][tokens]
-            for cache, cells in enumerate(blank):
-                self.native.write_page(cache, page, cells)
+                given = kv.get(name, cells[:0])
+                if (given.ndim, given.shape[1:], given.dtype) != (
+                    cells.ndim,
+                    cells.shape[1:],
+                    cells.dtype,
+                ):
+                    return False
+                if not needed <= len(given) <= held.position:
+                    return False
+            for page, tokens in spans:
+                for name, cells in views.items():
+                    cells[: tokens.stop - tokens.start] = kv[name][-needed:][tokens]
+                self.native.write_page(cache, page, blank)
+        for cache, name, state in self._states(held):
+            if name not in kv or (kv[name].shape, kv[name].dtype.name) != (
+                state.shape,
+                state.dtype,
+            ):
+                return False
+            self.native.write_page(cache, held.slot, kv[name].reshape(-1).view(np.uint8))
         return True
 
-    def _spans(self, pages: list[int], length: int) -> Iterator[tuple[int, slice]]:
-        size = self.limits.page_tokens
-        for page, start in zip(pages, range(0, length, size), strict=False):
-            yield page, slice(start, min(start + size, length))
+    def _spans(self, held: Row) -> Iterator[tuple[int, list[tuple[int, slice]]]]:
+        """For each cache, its pages with their tokens, counted from the first that it still has."""
+        size, caches = self.limits.page_tokens, self.signature.caches
+        for cache in range(self.native.caches - len(self.signature.states)):
+            slides = self.limits.window_pages and caches[cache].window
+            pages = [page for page in held.window_pages if page >= 0] if slides else held.pages
+            count = held.position - size * held.window_pages.count(-1) * bool(slides)
+            starts = zip(pages, range(0, count, size), strict=False)
+            yield cache, [(page, slice(start, min(start + size, count))) for page, start in starts]
 
-    def _page(self, number: int) -> list[NDArray[np.uint8]]:
-        return [self.native.page(cache, number) for cache in range(self.native.caches)]
+    def _states(self, held: Row) -> Iterator[tuple[int, str, FixedState]]:
+        states = self.signature.states if held.slot >= 0 else ()
+        for cache, state in enumerate(states, self.native.caches - len(states)):
+            yield cache, f"state.{state.past.removeprefix('past.')}", state
 
     @abstractmethod
-    def _views(self, page: Sequence[NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[Any]]]:
-        """From the bytes of a page in each cache, named views of them with the tokens first."""
+    def _views(self, cache: int, page: NDArray[np.uint8]) -> Iterator[tuple[str, NDArray[Any]]]:
+        """From the bytes of one cache's page, named views of them with the tokens first."""
+
+
+def slot_bytes(signature: Signature) -> int:
+    return sum(math.prod(s.shape) * dtype_named(s.dtype).itemsize for s in signature.states)
 
 
 def kv_dtype_of(signature: Signature) -> str:

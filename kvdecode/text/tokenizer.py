@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kvdecode.after_fork import no_fork
 from kvdecode.errors import RequestError
-from kvdecode.forks import no_fork
 from kvdecode.text._stream import TextStream
 from kvdecode.text.token_bytes import Spelling
 from kvdecode.text.tokenizer_config import named_tokens, read_templates

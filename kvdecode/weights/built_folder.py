@@ -5,19 +5,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.files import TEMPLATE_FOLDER, text_files_in
 from kvdecode.files.atomic import atomic_folder
 from kvdecode.models.modules import Shape
 from kvdecode.models.spec import HEAD, Spec
 from kvdecode.progress import progress
-from kvdecode.weights.base import Weights, finite
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
-from kvdecode.weights.formats import INT4, INT8, Format
+from kvdecode.weights.conversion import format_at
+from kvdecode.weights.formats import FP32, INT4, INT8, Format
+from kvdecode.weights.interface import Weights, finite
 from kvdecode.weights.quantise import RANGES
-from kvdecode.weights.rows import Array, Rows, slabs, two_per_byte
+from kvdecode.weights.rows import Array, Rows, nibbles_of, slabs, two_per_byte
 from kvdecode.weights.tensor_files import FLOAT_CODES, Tensor, TensorWriter, open_file
 
 WEIGHTS_FILE = "weights.safetensors"
@@ -46,6 +45,8 @@ class BuiltFolder:
         return self._record.fingerprint
 
     def format(self, name: str) -> Format:
+        if (usual := format_at(self.precision, self.spec, name, FP32, False)).grid == "fp4":
+            return usual
         tensor = self._tensor(name)
         tensor.check(tensor.shape, *_FORMATS)
         return _FORMATS[tensor.dtype]
@@ -55,12 +56,13 @@ class BuiltFolder:
         values = tensor.read(start, stop)
         if not format.is_integer:
             return Rows(format, finite(values, tensor))
+        scales = self._tensor(_scales_name(name))
+        if format.grid == "fp4":
+            return Rows(format, nibbles_of(values), scales.read(start, stop))
         if format == INT4:
-            nibbles = np.stack([values & 15, values >> 4], axis=-1).reshape(len(values), -1)
-            values = nibbles[:, : self.shapes[name][1]].view(np.int8) - 8
+            values = nibbles_of(values)[:, : self.shapes[name][1]] - 8
         elif values.min() < RANGES[format][0]:
             raise ModelError(f"{tensor} holds -128, which is out of range. Build a new folder.")
-        scales = self._tensor(_scales_name(name))
         return Rows(format, values, finite(scales.read(start, stop), scales))
 
     def vector(self, name: str) -> Array:
@@ -91,8 +93,7 @@ def write(weights: Weights, folder: Path, doing: str = "Writing") -> None:
                 continue
             for start, stop in slabs(*shape):
                 rows = weights.rows(name, start, stop)
-                int4 = rows.format == INT4
-                writer.append(name, two_per_byte(rows.values) if int4 else rows.values)
+                writer.append(name, two_per_byte(rows) if rows.format.bits == 4 else rows.values)
                 if rows.scales is not None:
                     writer.append(_scales_name(name), rows.scales)
                 advance(rows.values.size)
@@ -144,9 +145,11 @@ def _entries(weights: Weights, name: str) -> dict[str, tuple[str, Shape]]:
     if len(shape) == 1:
         return {name: ("F32", shape)}
     (outputs, inputs), format = shape, weights.format(name)
-    entries = {name: (_CODES[format], (outputs, (inputs + 1) // 2) if format == INT4 else shape)}
+    halved = "U8", (outputs, (inputs + 1) // 2)
+    entries = {name: halved if format.bits == 4 else (_CODES[format], shape)}
     if format.is_integer:
-        entries[_scales_name(name)] = ("F16", (outputs, math.ceil(inputs / format.group)))
+        groups = math.ceil(inputs / format.group)
+        entries[_scales_name(name)] = "U8" if format.grid == "fp4" else "F16", (outputs, groups)
     return entries
 
 

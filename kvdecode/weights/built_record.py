@@ -12,7 +12,7 @@ from kvdecode.files import checked, read_json
 from kvdecode.weights.formats import PRECISIONS
 
 RECORD_FILE = "kvdecode.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Every later release must still read the folders of every earlier version."""
 
 _CURE = "Build a new folder."
@@ -41,7 +41,7 @@ class BuiltRecord:
         path = folder / RECORD_FILE
         fields = read_json(path)
         version = checked(fields.get("version"), int, f"The version in {path}", _CURE)
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise ModelError(
                 f"{path} has format version {version}, and this kvdecode reads up to version "
                 f"{FORMAT_VERSION}. Upgrade kvdecode, or build a new folder from the checkpoint."

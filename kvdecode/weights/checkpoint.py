@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 
 from kvdecode.errors import ModelError
-from kvdecode.files import refuse_adapter_tensors
 from kvdecode.models import Architecture
 from kvdecode.models.modules import Shape
 from kvdecode.models.spec import EMBEDDING, HEAD
-from kvdecode.weights.base import finite
 from kvdecode.weights.conversion import Conversion
 from kvdecode.weights.fingerprint import fingerprint
-from kvdecode.weights.formats import Format
-from kvdecode.weights.rows import Array, slabs
-from kvdecode.weights.tensor_files import FLOAT_CODES, Tensor, open_checkpoint
-from kvdecode.weights.trainer_names import usual_names
+from kvdecode.weights.formats import MXFP4, Format
+from kvdecode.weights.interface import finite
+from kvdecode.weights.rows import Array, Rows, nibbles_of, slabs
+from kvdecode.weights.stored_tensors import find_tensors
+from kvdecode.weights.tensor_files import FLOAT_CODES, open_checkpoint
 
 
 class Checkpoint(Conversion):
@@ -30,9 +29,8 @@ class Checkpoint(Conversion):
     ) -> None:
         self.spec = architecture.spec
         self._config = config
-        self._locations = architecture.locations
         self._stored = open_checkpoint(folder)
-        self._tensors = self._find_tensors(folder)
+        self._tensors = find_tensors(self._stored, architecture, str(folder))
         self._requested = precision
 
         self._tied = self.spec.tied and self._head_is_embedding()
@@ -42,44 +40,33 @@ class Checkpoint(Conversion):
     def fingerprint(self) -> str:
         return fingerprint(self._config, self._stored)
 
+    def rows(self, name: str, start: int, stop: int) -> Rows:
+        format, found = self.format(name), self._tensors[name]
+        if format.grid != "fp4":
+            return super().rows(name, start, stop)
+        exponents = self._tensors[f"{name}_scales"].read(start, stop)
+        if exponents.max() == 255:
+            raise ModelError(f"{found} holds NaN. Use a checkpoint that is not damaged.")
+        return Rows(
+            format, nibbles_of(found.read(start, stop).reshape(stop - start, -1)), exponents
+        )
+
     def vector(self, name: str) -> Array:
         values = self._read(name, 0, self.shapes[name][0]).astype(np.float32)
-        return values + 1 if self._locations[name].less_one else values
+        return values + 1 if self._tensors[name].at.less_one else values
 
     def _stored_format(self, name: str) -> Format:
-        return FLOAT_CODES[self._tensors[name].dtype]
+        return FLOAT_CODES.get(self._tensors[name].pieces[0].dtype, MXFP4)
 
     def _origin(self, name: str) -> str:
         return str(self._tensors[name])
 
     def _read(self, name: str, start: int, stop: int) -> Array:
-        tensor, at = self._tensors[name], self._locations[name]
-        runs = [tensor.read(*rows, transposed=at.transposed) for rows in at.runs(start, stop)]
-        return finite(np.concatenate(runs) if runs[1:] else runs[0], tensor)
-
-    def _find_tensors(self, folder: Path) -> dict[str, Tensor]:
-        refuse_adapter_tensors(self._stored, str(folder))
-        usual = usual_names(self._stored, self._locations, str(folder))
-        tensors = {}
-        for name, location in self._locations.items():
-            names = location.names
-            if self.spec.tied and name in (EMBEDDING, HEAD):
-                # Savers keep either of two tied tensors.
-                names += self._locations[EMBEDDING].names + self._locations[HEAD].names
-            found = next((self._stored[usual[each]] for each in names if each in usual), None)
-            if found is None:
-                raise ModelError(
-                    f"{folder} has no tensor {names[0]}, which config.json implies. "
-                    f"Its first is {min(self._stored, default='missing too')}. "
-                    "Use a complete checkpoint with its own config.json."
-                )
-            found.check(location.shape, *FLOAT_CODES)
-            tensors[name] = found
-        return tensors
+        return finite(self._tensors[name].read(start, stop), self._tensors[name])
 
     def _head_is_embedding(self) -> bool:
         """A stored head that differs is used whatever the config says, as in transformers 5."""
-        return self._tensors[HEAD] == self._tensors[EMBEDDING] or all(
+        return self._tensors[HEAD].pieces == self._tensors[EMBEDDING].pieces or all(
             np.array_equal(self._read(HEAD, *rows), self._read(EMBEDDING, *rows))
             for rows in slabs(self.spec.vocab_size, self.spec.width)
         )
@@ -87,5 +74,6 @@ class Checkpoint(Conversion):
     def _commonest_format(self) -> str:
         values: Counter[str] = Counter()
         for name, shape in self.spec.shapes().items():
-            values[str(self.format(name))] += math.prod(shape)
+            if not (format := self.format(name)).is_integer:
+                values[str(format)] += math.prod(shape)
         return values.most_common(1)[0][0]

@@ -1,25 +1,30 @@
 """Which format each matrix takes at a precision, and its conversion as it is read."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 
 from kvdecode.errors import ModelError
-from kvdecode.models.modules import Norm, Shape
+from kvdecode.models.modules import Linear, LookupTable, Norm, Shape
 from kvdecode.models.spec import EMBEDDING, HEAD, POSITIONS, Spec
-from kvdecode.weights.formats import BF16, FP16, INT4, INT8, PRECISIONS, Format
+from kvdecode.weights.formats import BF16, FP16, INT4, INT8, MXFP4, PRECISIONS, Format
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import Array, Rows
 
 
 def format_at(precision: str, spec: Spec, name: str, stored: Format, tied: bool) -> Format:
-    wanted = PRECISIONS.get(precision, stored)
-    if precision == "auto" or not wanted.is_integer:
+    wanted, module = PRECISIONS.get(precision, stored), spec.modules[name]
+    quantises = precision != "auto" and wanted.is_integer
+    storage = module.storage if isinstance(module, Linear) and name == module.weight else "any"
+    if storage == "mxfp4":  # Where floats were asked for, its inputs keep 15 bits.
+        return replace(MXFP4, passes=1 if quantises else 2)
+    if not quantises:
         return wanted
-    if name == POSITIONS:
+    if name == POSITIONS or storage == "floats":
         return stored
     if spec.sensitive_head and (name == HEAD or (name == EMBEDDING and tied)):
         return BF16 if stored == BF16 else FP16
-    return INT8 if name == EMBEDDING else wanted
+    return INT8 if isinstance(module, LookupTable) else wanted
 
 
 class Conversion(ABC):

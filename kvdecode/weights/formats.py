@@ -10,7 +10,8 @@ import numpy as np
 class Format:
     """A weight is a value on the grid, less its group's zero point, times its group's scale."""
 
-    grid: Literal["float", "bfloat", "integer"]
+    grid: Literal["float", "bfloat", "integer", "fp4"]
+    """fp4 is MXFP4's: a value is a place in `FP4_VALUES`, and a scale is 127 plus an exponent."""
     bits: int
     group: int = 0
     """So many consecutive inputs of one output share a scale. Floats have none."""
@@ -23,11 +24,14 @@ class Format:
     what that lost, which makes 15."""
 
     def __str__(self) -> str:
-        return {"float": "fp", "bfloat": "bf", "integer": "int"}[self.grid] + str(self.bits)
+        return {"float": "fp", "bfloat": "bf", "integer": "int", "fp4": "mxfp"}[self.grid] + str(
+            self.bits
+        )
 
     @property
     def is_integer(self) -> bool:
-        return self.grid == "integer"
+        """Whether it is multiplied in integers. Twice an fp4 value is one too."""
+        return self.grid in ("integer", "fp4")
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -52,6 +56,8 @@ BLOCK = 32
 
 FP32, FP16, BF16 = Format("float", 32), Format("float", 16), Format("bfloat", 16)
 INT8, INT4 = (Format("integer", bits, BLOCK, scale_bits=16) for bits in (8, 4))
+MXFP4 = Format("fp4", 4, BLOCK, scale_bits=8)
+FP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 FLOATS = FP32, FP16, BF16
 PRECISIONS = {str(format): format for format in (*FLOATS, INT8, INT4)}
 """The formats that users can ask for, by name."""

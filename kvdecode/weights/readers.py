@@ -7,10 +7,10 @@ from typing import Any
 from kvdecode.errors import ModelError
 from kvdecode.files import Source, read_json, refuse_lfs_pointer, text_files_among, text_files_in
 from kvdecode.models import Architecture, describe
-from kvdecode.weights.base import Weights
 from kvdecode.weights.built_folder import WEIGHTS_FILE, BuiltFolder
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
 from kvdecode.weights.checkpoint import Checkpoint
+from kvdecode.weights.interface import Weights
 
 _CONFIG = "config.json"
 

@@ -1,13 +1,13 @@
 """Rows of a matrix as plain values: the form that every device's packing starts from."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvdecode.weights.formats import FLOATS, Format
+from kvdecode.weights.formats import FLOATS, FP4_VALUES, Format
 
 Array = NDArray[Any]
 
@@ -27,6 +27,10 @@ class Rows:
 
     def floats(self) -> Array:
         """The float32 values that they stand for."""
+        if self.format.grid == "fp4" and self.scales is not None:
+            exponents = self.scales.astype(np.int32).repeat(self.format.group, axis=1) - 127
+            widened: Array = np.ldexp(FP4_VALUES[self.values], exponents)
+            return widened
         values = self.values.astype(np.float32)
         for field, apply in ((self.zeros, np.subtract), (self.scales, np.multiply)):
             if field is not None:
@@ -67,10 +71,22 @@ def padded(array: Array, *multiples: int) -> Array:
     return result
 
 
-def two_per_byte(values: Array) -> Array:
-    """int4 [rows, inputs] as nibbles of each value plus 8, with even inputs in the low ones."""
-    nibbles = (padded(values, 1, 2) + 8).view(np.uint8)
+def unsigned(rows: Rows) -> Array:
+    """The values of 4-bit rows as nibbles. An integer's is its value plus 8."""
+    offset = np.uint8(8 if rows.format.grid == "integer" else 0)
+    nibbles: Array = rows.values.view(np.uint8) + offset
+    return nibbles
+
+
+def two_per_byte(rows: Rows, multiple: int = 2) -> Array:
+    """Even inputs go in the low nibbles. They are first filled up with zeros to a multiple."""
+    nibbles = unsigned(replace(rows, values=padded(rows.values, 1, multiple)))
     return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+
+
+def nibbles_of(pairs: Array) -> Array:
+    """From bytes that hold two, the low one first."""
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1).view(np.int8)
 
 
 def all_finite(array: Array) -> bool:

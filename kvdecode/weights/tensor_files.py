@@ -8,7 +8,7 @@ import json
 import math
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -52,6 +52,12 @@ class Tensor:
                 if file.readinto(run.view(np.uint8).data) < run.nbytes:
                     raise ModelError(f"{self} has been cut short. Fetch the model again.")
         return values.T.copy() if transposed else values
+
+    def parts(self) -> list["Tensor"]:
+        """One for each place along the first axis."""
+        size, shape = self.size // self.shape[0], self.shape[1:]
+        starts = range(self.offset, self.offset + self.size, size)
+        return [replace(self, shape=shape, offset=start, size=size) for start in starts]
 
     def chunks(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:

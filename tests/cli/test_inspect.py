@@ -39,6 +39,7 @@ def test_a_variant_of_an_export():
     assert (found["runner"], found["precision"]) == ("shared", "int4")
     assert found["kv_bytes_per_token"] == 2 * layers * heads * head * 4
     assert len(found["contract"]["caches"]) == 2 * layers
+    assert {"layout", "call", "states", "max_length", "switch", "batches"} <= {*found["contract"]}
     assert found["eos_ids"] == [config["eos_token_id"]]
 
 

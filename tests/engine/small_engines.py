@@ -5,6 +5,7 @@ from collections import Counter
 from functools import cache
 
 from kvdecode import LLM
+from kvdecode.engine.snapshots import SnapshotPool
 
 PAGE = 32
 PAGE_BYTES = 16 << 10  # of the tiny Llama
@@ -20,6 +21,22 @@ def small(folder, pages, step_tokens=512, **options):
     options = {"max_length": min(pages * PAGE, 512), "threads": 1} | options
     llm = LLM(folder, kv_memory=pages * PAGE_BYTES, **options)
     assert llm.stats().pages == pages
+    return _tuned(llm, step_tokens)
+
+
+def cramped(folder, pages, step_tokens=512, *, max_length, **options):
+    """For a model with slots or windows, of which it then has few too."""
+    llm = LLM(folder, threads=1, **options)
+    limits, pool = llm._loop.runner.limits, llm._loop.pool
+    assert limits.slots or limits.window_pages
+    limits.max_length = llm._prompts.max_length = max_length
+    pool.ceiling, pool.pages.count = lambda _: max_length, pages
+    pool.slots.count = min(pool.slots.count, 2 * pages - 5)
+    pool.windows.count = min(pool.windows.count, pages)
+    return _tuned(llm, step_tokens)
+
+
+def _tuned(llm, step_tokens):
     llm._loop.scheduler.limits.step_tokens = step_tokens
     if speculator := llm._loop.speculator:  # Draft in any batch, and whatever the clock said.
         speculator.cheap_rows = 64
@@ -42,17 +59,26 @@ def finish(engine):
     return done
 
 
+def audit_books(books, holdings):
+    assert Counter(number for held in holdings for number in held if number >= 0) == books.holders
+    assert sorted([*books.holders, *books._free, *books.idle]) == list(range(books._untouched))
+    assert books._untouched <= books.count
+    assert {number: key for key, number in books.by_key.items()} == books.key_of
+    assert set(books.idle) == set(books.key_of) - set(books.holders)
+
+
 def audit(llm):
     pool, scheduler = llm._loop.pool, llm._loop.scheduler
     tasks = [*scheduler.running, *scheduler.waiting]
     assert len(set(tasks)) == len(tasks)
     assert set(tasks) == llm._loop._unfinished
     sequences = {*scheduler.kept, *(task.sequence for task in tasks)}
-    assert Counter(page for sequence in sequences for page in sequence.pages) == pool._holders
-    assert sorted([*pool._holders, *pool._free, *pool._idle]) == list(range(pool._untouched))
-    assert pool._untouched <= pool.count
-    assert {page: digest for digest, page in pool._page_of.items()} == pool._digest_of
-    assert set(pool._idle) == set(pool._digest_of) - set(pool._holders)
+    audit_books(pool.pages, [sequence.pages for sequence in sequences])
+    if isinstance(pool, SnapshotPool):
+        passing = pool._passing.values()
+        assert pool._passing.keys() <= sequences
+        audit_books(pool.windows, [own.window_pages for own in passing])
+        audit_books(pool.slots, [[own.slot, *own.before, *own.spares] for own in passing])
     prefixes = {}
     for sequence in sequences:
         assert sequence.cached <= len(sequence.tokens) <= scheduler.limits.max_length
@@ -64,7 +90,7 @@ def audit(llm):
     if speculator and speculator.model and not speculator._torn:
         shadows = [request.shadow.sequence for request in speculator._requests.values()]
         held = Counter(page for sequence in shadows for page in sequence.pages)
-        assert held == speculator.model.pool._holders
+        assert held == speculator.model.pool.pages.holders
 
 
 def assert_idle(llm):

@@ -11,7 +11,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from small_engines import REPETITIVE, SAMPLED, assert_idle, audit, cold, ids, small
+from small_engines import REPETITIVE, SAMPLED, assert_idle, audit, cold, cramped, ids, small
 
 LENGTH = 128
 lengths = st.sampled_from([1, 2, 20, 31, 32, 33, 63, 64, 65, 96, 120, 127])
@@ -21,9 +21,13 @@ with_context = precondition(lambda self: self.contexts)
 
 
 @pytest.mark.parametrize("drafter", [None, "ngram", "model"])
-def test_random_use(folder, cousin, tmp_path, drafter):
+@pytest.mark.parametrize("kind", ["dense", "recurrent", "windowed"])
+def test_random_use(request, cousin, tmp_path, kind, drafter):
+    folder = request.getfixturevalue("folder" if kind == "dense" else kind)
     alone = cold(folder, LENGTH)
-    options = {"max_length": LENGTH, "speculate": cousin if drafter == "model" else drafter}
+    draft = cousin if kind == "dense" else request.getfixturevalue(f"{kind}_cousin")
+    options = {"max_length": LENGTH, "speculate": draft if drafter == "model" else drafter}
+    load = small if kind == "dense" else cramped
     sampled = REPETITIVE if drafter == "ngram" else SAMPLED
     totals = []
 
@@ -32,7 +36,7 @@ def test_random_use(folder, cousin, tmp_path, drafter):
             pages=st.integers(4, 7), chunk=st.sampled_from([16, 50, 512]), reuse=st.booleans()
         )
         def load(self, pages, chunk, reuse):
-            self.llm = small(folder, pages, chunk, max_batch=3, prefix_cache=reuse, **options)
+            self.llm = load(folder, pages, chunk, max_batch=3, prefix_cache=reuse, **options)
             self.requests, self.cancelled = {}, set()
             self.contexts = [(self.llm.context(), [])]
 

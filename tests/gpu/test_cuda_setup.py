@@ -35,7 +35,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 ASK = """
 import ctypes, json, os, pathlib, sys
 from kvdecode import DeviceError
-from kvdecode.runtime import cuda, report
+from kvdecode.runtime import cuda, diagnostics
 root = pathlib.Path(sys.argv[1])
 sys.path[:] = [str(root / "site"), *(place for place in sys.path if "-packages" not in place)]
 cuda._PCI_DEVICES, cuda._TOOLKIT = root / "pci", str(root / "cuda")
@@ -59,7 +59,7 @@ else:
     ctypes.CDLL(root / "site/onnxruntime/capi/libonnxruntime_providers_cuda.so")
 maps = pathlib.Path("/proc/self/maps").read_text().splitlines()
 answer["loaded"] = sorted({line.split(f"{root}/")[1] for line in maps if f"{root}/" in line})
-answer["doctor"] = [vars(device) for device in report._cuda_devices([])]
+answer["doctor"] = [vars(device) for device in diagnostics._cuda_devices([])]
 print(json.dumps(answer, default=str))
 """
 LINKED = {

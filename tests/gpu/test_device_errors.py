@@ -16,7 +16,7 @@ from kvdecode import LLM, DeviceError
 from kvdecode.context import Conversation
 from kvdecode.context.saved import Saved
 from kvdecode.runtime import cuda
-from kvdecode.runtime.report import examine
+from kvdecode.runtime.diagnostics import examine
 from kvdecode.weights.formats import dtype_named
 
 START = "import os, sys\nfrom kvdecode import LLM, DeviceError\nfolder, device = sys.argv[1:]\n"

@@ -65,11 +65,11 @@ def test_the_cpu_restores_what_a_gpu_saved(pair, models, tmp_path):
 def test_the_tolerance_notices_a_fault(both, fault):
     context = both.llm.context()
     context.append(ids(40, 11))
-    pages = context._sequence.pages
-    kv = both.runner.read_kv(pages, 39)
+    held = both.llm._loop.pool.held(context._sequence)
+    kv = both.runner.read_kv(held)
     first = next(iter(kv))
     kv[first] = np.zeros_like(kv[first]) if "lost" in fault else np.roll(kv[first], 1, axis=0)
-    assert both.runner.write_kv(pages, 39, kv)
+    assert both.runner.write_kv(held, kv)
     context.append([5])
     assert distance(context.logits(), both.cpu.logits(context.token_ids)[-1]) > 2 * TOLERANCE
 

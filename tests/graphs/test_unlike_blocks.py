@@ -67,12 +67,14 @@ def runner(tmp_path):
 def test_the_cpu_computes_what_numpy_does_through_a_saved_state(runner):
     weights = RandomWeights()
     with workers(1) as run:
-        ops = NumpyOps(weights, [IDS], run, lambda _, of: [weights.values[m.weight] for m in of])
+        ops = NumpyOps(
+            weights, [IDS], run, lambda _, of, __: [weights.values[m.weight] for m in of]
+        )
         expected = ops.evaluate(weights.spec.forward(ops))
 
     runner.step([Row(IDS[:37], 0, [0, 1], 37)])
     np.testing.assert_allclose(runner.logits[:37], expected[:37], atol=1e-4)
-    assert runner.write_kv([5, 3], 37, runner.read_kv([0, 1], 37))
+    assert runner.write_kv(Row([], 37, [5, 3], 0), runner.read_kv(Row([], 37, [0, 1], 0)))
     runner.step([Row(IDS[37:], 37, [5, 3], 13)])
     np.testing.assert_allclose(runner.logits[:13], expected[37:], atol=1e-4)
 

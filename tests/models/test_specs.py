@@ -47,12 +47,15 @@ def test_the_table_names_every_tensor_of_the_model(tmp_path, model_type, config)
     model = tiny(model_type, tmp_path, **config)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     locations = describe(model.config.to_dict(), "config.json").locations.values()
-    found = {name: at.shape for at in locations for name in at.names if name in shapes}
-    assert found == shapes
-    assert all(found.keys() & at.names for at in locations)
+    places = [[at, *filter(None, [at.other])] for at in locations]
+    found = [{n: at.shape for at in each for n in at.names if n in shapes} for each in places]
+    assert all(found)
+    assert {name: shape for each in found for name, shape in each.items()} == shapes
 
 
-@pytest.mark.parametrize("model_type", [*FAMILIES, "gemma3"])
+@pytest.mark.parametrize(
+    "model_type", [*FAMILIES, "gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe"]
+)
 def test_absent_keys_take_the_defaults_of_transformers(model_type):
     explicit = transformers.AutoConfig.for_model(model_type).to_dict()
     assert spec_of(model_type) == spec_of(**explicit)
@@ -147,7 +150,7 @@ def test_activation_names_mean_what_they_do_in_transformers(name):
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ("llama", {"rope_parameters": {"rope_type": "axial"}}, "axial"),
         ("llama", {"rope_parameters": {"full_attention": {}}}, "rope_parameters"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
@@ -160,7 +163,6 @@ def test_activation_names_mean_what_they_do_in_transformers(name):
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ("llama", {"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config"),
         ("llama", {"rope_theta": 1}, "rope_theta"),
-        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [8]}}, "mrope_section"),
         ("qwen3", {"layer_types": ["linear_attention"] * 32}, "layer_types.*linear_attention"),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types.*each of 32 layers"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),
@@ -196,7 +198,7 @@ VALUES = SCALARS | st.lists(SCALARS) | st.dictionaries(st.sampled_from(list(LLAM
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(
-    st.sampled_from([*FAMILIES, "gemma3"]),
+    st.sampled_from([*FAMILIES, "gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe"]),
     st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3),
 )
 def test_any_json_gives_a_spec_or_a_model_error(model_type, config):

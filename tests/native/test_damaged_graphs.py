@@ -67,7 +67,7 @@ def test_the_undamaged_graph_runs(entry):
         ("project", "inputs", 73, "has shape"),
         ("project", "inputs", 1 << 62, "inputs is"),
         ("project", "inputs", "wide", None),
-        ("project", "outputs", 121, "has shape"),
+        ("project", "outputs", 119, "has shape"),
         ("project", "outputs", -16, "outputs is -16"),
         ("project", "gated", 1, "has shape"),
         ("project", "gated", 2, "gated is 2"),
@@ -185,6 +185,8 @@ def test_a_manifest_that_disagrees_with_its_graph_is_an_error(entry, change):
         (([5], 9, [1], 1, None, 2**31 - 9), RequestError),
         (([5], 0, [1], 2, None, 0), RequestError),
         (([5], 0, [1], -1, None, 0), RequestError),
+        (([5], 0, [1], 1, None, 0, [], 0), RequestError),
+        (([5], 0, [1], 1, None, 0, [], -1, [(1, 0)]), RequestError),
         (([5] * 70, 0, [1, 2, 3], 70, None, 0), RequestError),
     ],
 )
@@ -193,7 +195,7 @@ def test_a_bad_row_is_an_error_and_the_runner_goes_on(entry, row, error):
     assert runner.native.step([ROW]) != [UNSOUND]
     expected = runner.logits[0].copy()
     with pytest.raises(error):
-        runner.native.step([ROW, row])
+        runner.native.step([ROW, Row(*row)])
     runner.native.step([ROW])
     np.testing.assert_array_equal(runner.logits[0], expected)
 

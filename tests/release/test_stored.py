@@ -8,6 +8,7 @@ import json
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ CHAT = [{"role": "user", "content": "the cat sat on the mat and the dog ate a ba
 REPLY = {"role": "assistant", "content": "the dog watched"}
 NEXT = {"role": "user", "content": "and the cat"}
 EXPORT = Path(__file__).parents[1] / "exports/data/genai-phi3-int4"
+LONG_IDS = [3 + i * 7 % 300 for i in range(100)]
 EXPORT_IDS = list(range(3, 43))
 
 
@@ -67,6 +69,17 @@ def test_a_context_of_an_export_opens_on_either_runner(release, saved, rewrite):
         np.testing.assert_allclose(logits, llm.logits(EXPORT_IDS)[-1], atol=0.1)
 
 
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/layers-*/")), ids=lambda path: path.name)
+def test_other_kinds_of_layers_open_with_their_state(folder):
+    then = json.loads(folder.with_suffix(".json").read_text())
+    with LLM(folder) as llm:
+        np.testing.assert_allclose(llm.logits(LONG_IDS)[-1], then, atol=0.02)
+        computed = llm.stats().computed_tokens
+        context = llm.restore(folder.with_suffix(".safetensors"))
+        np.testing.assert_allclose(context.logits(), then, atol=0.02)
+        assert llm.stats().computed_tokens == computed + 1
+
+
 def test_the_formats_that_are_written_today_have_a_stored_sample(tmp_path):
     def versions(folder, context):
         with safe_open(context, "numpy") as file:
@@ -103,6 +116,31 @@ def write(release):
             context.append(CHAT)
             context.save(release / f"context-{kv_dtype}.safetensors")
     write_export(release)
+    write_other_layers(release)
+
+
+def write_other_layers(release):
+    import torch
+    from checkpoints import tiny, tiny_mxfp4
+
+    from kvdecode.files import locate
+    from kvdecode.weights import build
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    sizes |= {"tie_word_embeddings": True, "max_position_embeddings": 4096, "dtype": torch.bfloat16}
+    for name in ("gemma4_text", "granitemoehybrid", "lfm2_moe", "qwen3_next", "mxfp4"):
+        make = tiny_mxfp4 if name == "mxfp4" else partial(tiny, name)
+        folder = release / f"layers-{name}"
+        with tempfile.TemporaryDirectory() as source:
+            model = make(Path(source), **sizes).float()
+            build(locate(source), folder, "auto")
+        logits = model(torch.tensor([LONG_IDS]), use_cache=False).logits[0, -1]
+        folder.with_suffix(".json").write_text(
+            json.dumps(logits.double().numpy().round(5).tolist())
+        )
+        with LLM(folder) as llm, llm.context() as context:
+            context.append(LONG_IDS)
+            context.save(folder.with_suffix(".safetensors"))
 
 
 def write_export(release):

@@ -257,7 +257,7 @@ def test_precisions_are_checked(llama, out):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2.*Upgrade"), ({"precision": []}, r"precision.*Build a new")],
+    [({"version": 3}, "version 3.*Upgrade"), ({"precision": []}, r"precision.*Build a new")],
 )
 def test_a_record_that_cannot_be_read_is_refused_even_when_cached(llama, out, change, message):
     build(locate(llama), out, "auto")

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 import tokenizers
 import torch
-from checkpoints import VOCAB_SIZE, tiny, tiny_gpt2, tiny_llama
+from checkpoints import FAMILIES, VOCAB_SIZE, tiny, tiny_gpt2, tiny_llama
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
@@ -112,13 +112,15 @@ def test_any_shape_and_dead_inputs_round_within_range(inputs, tokens, magnitude)
         partial(tiny_llama, attention_bias=True, mlp_bias=True, head_dim=20, hidden_act="relu"),
         tiny_gpt2,
         partial(tiny_gpt2, scale_attn_by_inverse_layer_idx=True, activation_function="gelu"),
-        *(pytest.param(make, id=name) for name, make in gpu_families.MODELS.items()),
+        *(pytest.param(partial(tiny, name), id=name) for name in FAMILIES),
+        *(pytest.param(make, id=name) for name, make in gpu_families.MODELS.items() if " " in name),
     ],
 )
 def test_the_numpy_back_end_computes_what_transformers_does(make, tmp_path):
-    def unrounded(inputs, modules):
+    def unrounded(inputs, modules, expert):
         names = [m.weight if m.weight in weights.shapes else EMBEDDING for m in modules]
-        return [weights.rows(name, 0, weights.shapes[name][0]).floats() for name in names]
+        whole = [weights.rows(name, 0, weights.shapes[name][0]).floats() for name in names]
+        return [np.split(matrix, modules[0].experts)[expert] for matrix in whole]
 
     model, sequences = make(tmp_path), [RANDOM[0], RANDOM[1][:1], RANDOM[2][:9]]
     weights, _ = open_weights(locate(tmp_path), "auto")
@@ -132,7 +134,19 @@ def test_the_numpy_back_end_computes_what_transformers_does(make, tmp_path):
     np.testing.assert_allclose(found, torch.cat(expected), atol=5e-3 if exact_gelu else 1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "gpt_neox", "granite", "phi3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "gpt2",
+        "gemma3_text",
+        "gpt_neox",
+        "granite",
+        "phi3",
+        "granitemoehybrid",
+        "qwen3_moe",
+    ],
+)
 def test_self_calibration_is_nearer_to_the_checkpoint_than_plain_int4(family, tmp_path):
     """As in a trained model, a few of the inputs that a norm gives a matrix are much larger."""
     folder = tmp_path / "model"
@@ -180,6 +194,16 @@ def test_the_tables_take_the_bits_that_are_left(make, layers, tied, embedding, h
     table.copy_(torch.tensor(convert(table.numpy(), PRECISIONS[embedding]).floats()))
     rival.save_pretrained(tmp_path / "rival")
     with LLM(tmp_path / "out") as llm, LLM(tmp_path / "rival", precision="int4") as plain:
+        assert divergence(model, llm, RANDOM) < divergence(model, plain, RANDOM)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "lfm2", "qwen3_next"])
+def test_every_kind_of_layer_can_be_calibrated(family, tmp_path):
+    model = tiny(family, tmp_path / "model")
+    weights = calibrate(tmp_path / "model", tmp_path / "out")
+    routers = [name for name in weights.shapes if name.endswith("router.weight")]
+    assert [str(weights.format(name)) for name in routers] == ["fp32"] * len(routers)
+    with LLM(tmp_path / "out") as llm, LLM(tmp_path / "model", precision="int4") as plain:
         assert divergence(model, llm, RANDOM) < divergence(model, plain, RANDOM)
 
 

@@ -30,10 +30,20 @@ inline Floats activate(Activation activation, Floats x) {
       return times_sigmoid(x, x * fma(x * x, splat(0.0713548163F), splat(1.5957691216F)));
     case Activation::relu:
       return max(splat(0), x);
+    case Activation::sigmoid:
+      return times_sigmoid(splat(1), x);
     case Activation::none:
       break;
   }
   return x;
+}
+
+// A tile's gates times its ups, in its first 8 lanes.
+inline Floats gate(const Linear& linear, Floats x) {
+  if (linear.limit == 0) return activate(linear.activation, x) * upper_half(x);
+  const Floats bounded = min(splat(linear.limit), x);
+  const Floats up = max(splat(-linear.limit), upper_half(bounded)) + splat(1);
+  return times_sigmoid(bounded, bounded * splat(linear.alpha)) * up;
 }
 
 }  // namespace kvd::KVD_ISA

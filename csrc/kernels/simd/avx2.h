@@ -147,6 +147,11 @@ class ByteDot {
   using Weights = Bytes;
 
   static Weights load(const std::byte* from) { return {read(from), read(from + 32)}; }
+  static Weights look_up(Weights nibbles, const uint8_t* table) {
+    const __m256i both =
+        _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table)));
+    return {_mm256_shuffle_epi8(both, nibbles.low), _mm256_shuffle_epi8(both, nibbles.high)};
+  }
 
   explicit ByteDot(int32_t start = 0) : low_(_mm256_set1_epi32(start)), high_(low_) {}
 

@@ -110,6 +110,10 @@ class ByteDot {
   };
 
   static Weights load(const std::byte* from) { return {read(from)}; }
+  static Weights look_up(Weights nibbles, const uint8_t* table) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+    return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytes), nibbles.all)};
+  }
 
   explicit ByteDot(int32_t start = 0) : total_(_mm512_set1_epi32(start)) {}
 

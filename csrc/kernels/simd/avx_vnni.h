@@ -15,6 +15,9 @@ class ByteDot {
   using Weights = Bytes;
 
   static Weights load(const std::byte* from) { return avx2::ByteDot::load(from); }
+  static Weights look_up(Weights nibbles, const uint8_t* table) {
+    return avx2::ByteDot::look_up(nibbles, table);
+  }
 
   explicit ByteDot(int32_t start = 0) : low_(_mm256_set1_epi32(start)), high_(low_) {}
 

@@ -48,7 +48,7 @@ KVD_INLINE inline void add_floats(const Operands& in, Sums<Rows, Width>& sums) {
 }
 
 template <Format F>
-using DotOf = std::conditional_t<F.has_nibbles(), NibbleDot, ByteDot>;
+using DotOf = std::conditional_t<F.multiplies_nibbles(), NibbleDot, ByteDot>;
 
 // Calls add(unpack, offset, group) for each group of four inputs in one part of a block. The
 // group's weights are unpack(values + offset). `fetch()` is called once for each line.
@@ -56,8 +56,11 @@ template <Format F, class Fetch, class Add>
 KVD_INLINE inline void for_each_group(int part, Fetch fetch, Add add) {
   using Dot = DotOf<F>;
   constexpr int lines = F.has_nibbles() ? 4 : 8 / F.parts();
-  const auto low = [](const std::byte* at) KVD_INLINE { return NibbleDot::low(at); };
-  const auto high = [](const std::byte* at) KVD_INLINE { return NibbleDot::high(at); };
+  const auto weights = [](NibbleDot::Weights nibbles) KVD_INLINE {
+    return F.grid == Grid::fp4 ? ByteDot::look_up(nibbles, kFp4Bytes.data()) : nibbles;
+  };
+  const auto low = [&](const std::byte* at) KVD_INLINE { return weights(NibbleDot::low(at)); };
+  const auto high = [&](const std::byte* at) KVD_INLINE { return weights(NibbleDot::high(at)); };
   unroll<lines>([&](Index line) KVD_INLINE {
     const Index offset = 64 * (F.has_nibbles() ? line : Index{part} * lines + line);
     if (!F.has_nibbles() || part == 0) fetch();
@@ -77,6 +80,10 @@ template <Format F>
 KVD_INLINE inline Floats add_scaled(Floats sum, Floats dots, const std::byte* header,
                                     const QuantizedBlock& input) {
   using Scale = std::conditional_t<F.scale_bits == 32, float, Half>;
+  if constexpr (F.grid == Grid::fp4) {
+    const Floats scales = power_of_two(load(reinterpret_cast<const int8_t*>(header)));
+    return fma(dots, scales * splat(input.scale), sum);
+  }
   if constexpr (F.zero_point) {
     // The correction is the inputs' sum times a power of two, so this is exact.
     const Floats zeros = load(reinterpret_cast<const int8_t*>(header + F.scale_bytes()));
@@ -164,11 +171,10 @@ template <Format F, int Rows, int Width>
     if (linear.bias != nullptr) x = x + load(linear.bias + tile * kTile);
     if (linear.gated && count == kTile / 2 && linear.residual == nullptr) {
       // With a constant count, the compiler drops the work on the lanes that are not stored.
-      store_some(linear.output + at, activate(linear.activation, x) * upper_half(x), kTile / 2);
+      store_some(linear.output + at, gate(linear, x), kTile / 2);
       continue;
     }
-    Floats y = activate(linear.activation, x);
-    if (linear.gated) y = y * upper_half(x);
+    Floats y = linear.gated ? gate(linear, x) : activate(linear.activation, x);
     if (linear.residual != nullptr) y = y + load_some(linear.residual + at, count);
     store_some(linear.output + at, y, count);
   }

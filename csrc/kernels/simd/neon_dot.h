@@ -163,6 +163,11 @@ struct ByteDot : Dot {
   static Weights load(const std::byte* from) {
     return each([](int8x16_t x) { return veorq_s8(x, vdupq_n_s8(-128)); }, read(from));
   }
+  static Weights look_up(Weights nibbles, const uint8_t* table) {
+    const int8x16_t bytes = vreinterpretq_s8_u8(veorq_u8(vld1q_u8(table), vdupq_n_u8(128)));
+    return each([bytes](int8x16_t x) { return vqtbl1q_s8(bytes, vreinterpretq_u8_s8(x)); },
+                nibbles);
+  }
 };
 
 // A nibble is a signed byte as it stands, so it keeps its offset and needs the correction.

@@ -134,6 +134,13 @@ class Dot {
 struct ByteDot : Dot {
   using Dot::Dot;
   static Weights load(const std::byte* from) { return fields(from, 0, 255); }
+  // Each nibble's byte in a table of 16.
+  static Weights look_up(Weights nibbles, const uint8_t* table) {
+    for (Floats& x : nibbles) {
+      for (int i = 0; i < 16; ++i) x[i] = table[static_cast<int>(x[i])];
+    }
+    return nibbles;
+  }
 };
 
 struct NibbleDot : Dot {

@@ -48,7 +48,7 @@ class NormalizedRow {
 
 inline void quantize(Floats low, Floats high, const Format& format, QuantizedBlock& block) {
   const auto reach = [&format](Floats x) {
-    return format.has_nibbles() ? abs(x) : max(abs(x), abs(x + swap_pairs(x)));
+    return format.multiplies_nibbles() ? abs(x) : max(abs(x), abs(x + swap_pairs(x)));
   };
   const float largest = max_of(max(reach(low), reach(high)));
   const Floats factor = splat(largest > 1e-30F ? 127 / largest : 0);

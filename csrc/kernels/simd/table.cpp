@@ -6,6 +6,7 @@
 #include "kernels/simd/logits.h"
 #include "kernels/simd/multiply.h"
 #include "kernels/simd/prepare.h"
+#include "kernels/simd/recurrent.h"
 #include "kernels/simd/rows.h"
 
 namespace kvd::KVD_ISA {
@@ -18,6 +19,9 @@ const Kernels table{
     .remember = remember,
     .attend = attend,
     .merge = merge,
+    .convolve = convolve,
+    .scan = scan,
+    .mix = mix,
     .normalize = normalize,
     .cap = cap,
     .extremes = extremes,

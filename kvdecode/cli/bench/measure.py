@@ -10,8 +10,8 @@ from time import perf_counter
 import numpy as np
 
 from kvdecode import runtime
+from kvdecode.cli.loading import load_runner
 from kvdecode.cli.options import ModelOptions
-from kvdecode.cli.runner import load_runner
 from kvdecode.exports.files.onnx_file import data_files
 from kvdecode.graphs.manifest import Manifest
 from kvdecode.llm import LLM

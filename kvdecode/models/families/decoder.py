@@ -1,9 +1,19 @@
 """The decoder that Llama made usual, of which most families are a variation."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from kvdecode.models.config import ACTIVATIONS, MAX_HEAD_SIZE, MAX_LAYERS, Config
-from kvdecode.models.parts import Attention, Mlp
+from kvdecode.models.config import (
+    ACTIVATIONS,
+    MAX_EXPERTS,
+    MAX_HEAD_SIZE,
+    MAX_LAYERS,
+    MAX_TAPS,
+    Config,
+)
+from kvdecode.models.families.family import Bare
+from kvdecode.models.ops import Activation
+from kvdecode.models.parts import Attention, Experts, Mlp
 from kvdecode.models.rotary import read_rotary
 from kvdecode.models.spec import Block, Spec
 
@@ -16,27 +26,52 @@ DEFAULTS = {
     "max_position_embeddings": 2048,
 }
 """Llama's values for absent keys. Other families list where theirs differ."""
-MODULES = {
-    "embedding": "model.embed_tokens",
-    "layers.{}.attention_norm": "model.layers.{}.input_layernorm",
-    "layers.{}.query": "model.layers.{}.self_attn.q_proj",
-    "layers.{}.key": "model.layers.{}.self_attn.k_proj",
-    "layers.{}.value": "model.layers.{}.self_attn.v_proj",
-    "layers.{}.query_norm": "model.layers.{}.self_attn.q_norm",
-    "layers.{}.key_norm": "model.layers.{}.self_attn.k_norm",
-    "layers.{}.output": "model.layers.{}.self_attn.o_proj",
-    "layers.{}.mlp_norm": "model.layers.{}.post_attention_layernorm",
-    "layers.{}.gate": "model.layers.{}.mlp.gate_proj",
-    "layers.{}.up": "model.layers.{}.mlp.up_proj",
-    "layers.{}.down": "model.layers.{}.mlp.down_proj",
-    "final_norm": "model.norm",
-    "head": "lm_head",
-}
+
+
+def in_layers(**stored: str) -> dict[str, str]:
+    """Entries of `Family.modules`, from the names that modules have within a layer."""
+    return {
+        f"layers.{{}}.{ours}": type(its)("model.layers.{}." + its) for ours, its in stored.items()
+    }
+
+
+def fused_experts(at: str) -> dict[str, str]:
+    """As transformers holds experts in memory, and as some checkpoints store them."""
+    both, down = Bare(f"{at}.gate_up_proj"), Bare(f"{at}.down_proj")
+    return in_layers(expert_gate=both, expert_up=both, expert_down=down)
+
+
+def separate_experts(at: str, gate: str, up: str, down: str) -> dict[str, str]:
+    names = {"expert_gate": gate, "expert_up": up, "expert_down": down}
+    return in_layers(**{ours: f"{at}.*.{its}" for ours, its in names.items()})
+
+
+MODULES = {"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
+MODULES |= in_layers(
+    attention_norm="input_layernorm",
+    query="self_attn.q_proj",
+    key="self_attn.k_proj",
+    value="self_attn.v_proj",
+    query_norm="self_attn.q_norm",
+    key_norm="self_attn.k_norm",
+    output="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    gate="mlp.gate_proj",
+    up="mlp.up_proj",
+    down="mlp.down_proj",
+)
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
 
 
 def read_block(config: Config, *, biases: Sequence[str] = (), partial: bool = False) -> Block:
     """`biases` are the flags that the family heeds, and `partial` lets part of a head rotate."""
+    mlp = read_mlp(config, "intermediate_size")
+    has_bias = "mlp_bias" in biases and config.flag("mlp_bias", False)
+    attention = read_attention(config, biased="attention_bias" in biases, partial=partial)
+    return Block(attention, replace(mlp, bias=has_bias))
+
+
+def read_attention(config: Config, *, biased: bool = False, partial: bool = False) -> Attention:
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -44,22 +79,45 @@ def read_block(config: Config, *, biases: Sequence[str] = (), partial: bool = Fa
     head_size = config.count(
         "head_dim", config.count("hidden_size") // heads, at_most=MAX_HEAD_SIZE
     )
-    biased = {key for key in biases if config.flag(key, False)}
-    attention = Attention(
+    biased = biased and config.flag("attention_bias", False)
+    return Attention(
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
         scale=head_size**-0.5,
-        qkv_bias="attention_bias" in biased,
-        output_bias="attention_bias" in biased,
+        qkv_bias=biased,
+        output_bias=biased,
         rotary=read_rotary(config, head_size, partial=partial),
     )
-    mlp = Mlp(
-        width=config.count("intermediate_size"),
-        activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
-        bias="mlp_bias" in biased,
+
+
+def read_mlp(config: Config, width: str) -> Mlp:
+    return Mlp(width=config.count(width), activation=read_activation(config))
+
+
+def read_activation(config: Config) -> Activation:
+    return config.choice("hidden_act", ACTIVATIONS, "silu")
+
+
+def read_experts(config: Config, width: str, chosen: str = "num_experts_per_tok") -> Experts:
+    """transformers takes either name for their number. A family's default is `experts`."""
+    names = "num_local_experts", "num_experts"
+    key = next((name for name in names if config.get(name) is not None), names[0])
+    count = config.count(key, config.get("experts"), at_most=MAX_EXPERTS)
+    if count < 2:
+        config.invalid(key, "at least 2")
+    return Experts(
+        count=count,
+        chosen=config.count(chosen, at_most=count),
+        width=config.count(width),
+        activation=read_activation(config),
     )
-    return Block(attention, mlp)
+
+
+def read_taps(config: Config, key: str) -> int:
+    if (taps := config.count(key, at_most=MAX_TAPS)) < 2:
+        config.invalid(key, "at least 2")
+    return taps
 
 
 def depth(config: Config) -> int:

@@ -5,18 +5,20 @@ from dataclasses import replace
 from kvdecode.models.config import ACTIVATIONS, Config
 from kvdecode.models.families import decoder
 from kvdecode.models.families.family import Family
+from kvdecode.models.parts import Attention, Mlp
 from kvdecode.models.spec import Block, Spec
 
 
-def read_block(config: Config) -> Block:
+def read_attention(config: Config) -> Attention:
     config.require("use_bidirectional_attention", False)
-    block = decoder.read_block(config.with_values(hidden_act=None), biases=["attention_bias"])
+    attention = decoder.read_attention(config, biased=True)
+    return replace(attention, scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
+
+
+def read_block(config: Config, attention: Attention) -> Block:
     activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
-    return Block(
-        replace(block.mixer, scale=config.number("query_pre_attn_scalar", 256) ** -0.5),
-        replace(block.feed_forward, activation=activation),
-        post_norms=True,
-    )
+    mlp = Mlp(width=config.count("intermediate_size"), activation=activation)
+    return Block(attention, mlp, post_norms=True)
 
 
 def read_spec(config: Config, blocks: list[Block]) -> Spec:
@@ -26,7 +28,7 @@ def read_spec(config: Config, blocks: list[Block]) -> Spec:
 
 
 def _read(config: Config) -> Spec:
-    block = read_block(config).with_mixer(
+    block = read_block(config, read_attention(config)).with_mixer(
         score_cap=config.optional_number("attn_logit_softcapping")
     )
     return read_spec(config, decoder.windowed(config, block, lambda index: index % 2 == 0))

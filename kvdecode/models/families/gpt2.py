@@ -74,5 +74,5 @@ GPT2 = Family(
         "head": "lm_head",
     },
     other_prefixes={"transformer.": ""},
-    transposed_layers=True,
+    transposed="layers",
 )

@@ -14,9 +14,9 @@ def _read(config: Config) -> Spec:
     config = config.with_values(**given, num_key_value_heads=None, head_dim=None)
     if (width := config.count("hidden_size")) % config.count("num_attention_heads"):
         config.invalid("num_attention_heads", f"a divisor of hidden_size ({width})")
-    usual = decoder.read_block(config, biases=["attention_bias"], partial=True)
-    mlp = replace(usual.feed_forward, gated=False, bias=True)
-    block = Block(usual.mixer, mlp, parallel=config.flag("use_parallel_residual", True))
+    attention = decoder.read_attention(config, biased=True, partial=True)
+    mlp = replace(decoder.read_mlp(config, "intermediate_size"), gated=False, bias=True)
+    block = Block(attention, mlp, parallel=config.flag("use_parallel_residual", True))
     spec = decoder.read_spec(config, decoder.uniform(config, block))
     epsilon = config.number("layer_norm_eps", 1e-5)
     return replace(spec, norm="layer", epsilon=epsilon, sensitive_head=True)
@@ -50,5 +50,5 @@ GPT_NEOX = Family(
         "head": "embed_out",
     },
     other_prefixes={"embed_out.": "lm_head."},
-    stacked_by_head=True,
+    turns={"query": lambda block: block.mixer.heads},
 )

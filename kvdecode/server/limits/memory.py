@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from kvdecode.forks import on_fork
+from kvdecode.after_fork import on_fork
 from kvdecode.server.errors import ApiError
 
 _CONNECTION = 64 * 1024

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from kvdecode.forks import on_fork
+from kvdecode.after_fork import on_fork
 
 T = TypeVar("T")
 

@@ -55,14 +55,16 @@ def _check_message(given: object, where: str) -> Message:
             break
     if message.get("tool_calls"):
         message.setdefault("content", "")  # Many templates add it to a string.
+    if media := next(filter(message.get, ("images", "image", "audio", "videos")), None):
+        raise RequestError(f"{where} has {media}. Only text is supported: leave that out.")
     content = message.get("content")
     if isinstance(content, list | tuple):
         for i, part in enumerate(content):
             is_text = isinstance(part, Mapping) and part.get("type") == "text"
             if not is_text or not isinstance(part.get("text"), str):
                 raise RequestError(
-                    f"{where}['content'][{i}] is not a text part. Only text is supported: "
-                    'write it as {"type": "text", "text": "Hello"}.'
+                    f"{where}['content'][{i}] is not a text part. Only text is supported, not "
+                    'images or audio: write it as {"type": "text", "text": "Hello"}.'
                 )
     elif not isinstance(content, str):
         raise RequestError(

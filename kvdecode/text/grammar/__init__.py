@@ -5,8 +5,8 @@ llguidance does the matching. It is optional, and is imported by the first reque
 
 from typing import TYPE_CHECKING
 
+from kvdecode.after_fork import no_fork
 from kvdecode.errors import RequestError
-from kvdecode.forks import no_fork
 from kvdecode.text import Tokenizer
 from kvdecode.text.grammar.calling import Calling
 from kvdecode.text.grammar.guide import Guide

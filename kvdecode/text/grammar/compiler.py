@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
+from kvdecode.after_fork import no_fork
 from kvdecode.errors import RequestError
-from kvdecode.forks import no_fork
 from kvdecode.text import Tokenizer
 from kvdecode.text.grammar.guide import Guide
 from kvdecode.text.grammar.lark import GrammarSource

@@ -12,15 +12,16 @@ import numpy as np
 
 from kvdecode.errors import ModelError
 from kvdecode.models.modules import Linear, Shape
-from kvdecode.models.spec import EMBEDDING, HEAD, POSITIONS
-from kvdecode.weights.base import Weights
+from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights.calibration import VERSION
 from kvdecode.weights.calibration.gptq import Rounding
-from kvdecode.weights.calibration.numpy_ops import NumpyOps
+from kvdecode.weights.calibration.numpy_ops import Lazy, NumpyOps
 from kvdecode.weights.calibration.threads import Run
-from kvdecode.weights.formats import BF16, FP16, FP32, INT4, INT8, Format
+from kvdecode.weights.conversion import format_at
+from kvdecode.weights.formats import FP32, INT4, INT8, Format
+from kvdecode.weights.interface import Weights
 from kvdecode.weights.quantise import convert
-from kvdecode.weights.rows import Array, Rows
+from kvdecode.weights.rows import Array, Rows, combined
 
 MOST_BITS = 5.5
 _DAMPING = 0.01
@@ -43,8 +44,9 @@ class Calibrated:
         )
         self._ops = NumpyOps(exact, sequences, run, self._round)
         self._streams = self.spec.streams(self._ops)
-        self._block: dict[str, Rows] = {}
-        """The rounded matrices of the block that the samples have just passed."""
+        self._stream: Lazy | None = None
+        self._block: dict[str, list[Rows]] = {}
+        """The rounded matrices of the block that the samples have just passed, by expert."""
 
     def fingerprint(self) -> str:
         """Not the checkpoint's, because KV that other int4 values computed does not fit these."""
@@ -55,33 +57,42 @@ class Calibrated:
         return self._formats[name]
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
-        if name not in (EMBEDDING, POSITIONS, HEAD):
+        format, module = self.format(name), self.spec.modules[name]
+        if format == INT4 and isinstance(module, Linear) and name != HEAD:
             if name not in self._block:
-                self._block = {}
+                self._block, self._stream = {}, None
                 self._stream = next(self._streams)
-            return self._block[name].part(start, stop)
-        values = self._exact.rows(name, start, stop).floats()
+            if self._block[name][1:]:
+                self._block[name] = [combined(self._block[name], np.concatenate)]
+            return self._block[name][0].part(start, stop)
+        exact = self._exact.rows(name, start, stop)
+        if format.grid == "fp4":
+            return exact
         with self._explaining_overflow(name):
-            if name == self._head and self.format(name) == INT4:
-                return self._head_rounding.round(values)
-            return convert(values, self.format(name))
+            if name == self._head and format == INT4:
+                return self._head_rounding.round(exact.floats())
+            return convert(exact.floats(), format)
 
     def vector(self, name: str) -> Array:
         return self._exact.vector(name)
 
-    def _round(self, inputs: Array, modules: Sequence[Linear]) -> list[Array]:
-        parts = [self._exact.rows(m.weight, 0, m.shape[0]).values for m in modules]
-        with self._explaining_overflow(modules[0].weight):
-            rounding = Rounding(inputs, _DAMPING, self._run)
-            stacked = rounding.round(np.concatenate(parts, dtype=np.float32))
-        ends = pairwise([0, *accumulate(map(len, parts))])
-        self._block |= {
-            m.weight: stacked.part(*span) for m, span in zip(modules, ends, strict=True)
-        }
-        return [self._block[module.weight].floats() for module in modules]
+    def _round(self, inputs: Array, modules: Sequence[Linear], expert: int) -> list[Array]:
+        sizes = {m.weight: m.shape[0] // m.experts for m in modules}
+        parts = [self._exact.rows(name, expert * n, (expert + 1) * n) for name, n in sizes.items()]
+        if self.format(modules[0].weight) == INT4:
+            with self._explaining_overflow(modules[0].weight):
+                rounding = Rounding(inputs, _DAMPING, self._run)
+                stacked = rounding.round(
+                    np.concatenate([p.values for p in parts], dtype=np.float32)
+                )
+            parts = [stacked.part(*span) for span in pairwise([0, *accumulate(sizes.values())])]
+            for name, part in zip(sizes, parts, strict=True):
+                self._block.setdefault(name, []).append(part)
+        return [part.floats() for part in parts]
 
     @cached_property
     def _head_rounding(self) -> Rounding:
+        assert self._stream is not None
         inputs = self._ops.evaluate(self._ops.norm(self._stream, self.spec.final_norm))
         return Rounding(inputs, _DAMPING if self._head == HEAD else _SHARED_DAMPING, self._run)
 
@@ -102,11 +113,13 @@ def _formats(exact: Weights, head: str) -> dict[str, Format]:
     The embedding comes first because it is only looked up, so nothing can make up for its errors.
     """
     sizes = {name: math.prod(shape) for name, shape in exact.shapes.items()}
-    formats = {name: INT4 if len(shape) == 2 else FP32 for name, shape in exact.shapes.items()}
-    if POSITIONS in formats:
-        formats[POSITIONS] = exact.format(POSITIONS)
-    if exact.spec.sensitive_head:
-        formats[head] = BF16 if exact.format(head) == BF16 else FP16
+    formats = {
+        name: format_at("int4", exact.spec, name, exact.format(name), head == EMBEDDING)
+        if len(shape) == 2
+        else FP32
+        for name, shape in exact.shapes.items()
+    }
+    formats |= {name: INT4 for name, format in formats.items() if format == INT8}  # the tables
     for name in (EMBEDDING, head):
         wider = formats | {name: INT8}
         bits = sum(wider[each].stored_bits * n for each, n in sizes.items()) / sum(sizes.values())

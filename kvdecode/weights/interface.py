@@ -8,7 +8,6 @@ from kvdecode.models.modules import Shape
 from kvdecode.models.spec import Spec
 from kvdecode.weights.formats import Format
 from kvdecode.weights.rows import Array, Rows, all_finite
-from kvdecode.weights.tensor_files import Tensor
 
 
 class Weights(Protocol):
@@ -29,7 +28,7 @@ class Weights(Protocol):
         """A bias or a norm's weight, in float32."""
 
 
-def finite(values: Array, origin: Tensor) -> Array:
+def finite(values: Array, origin: object) -> Array:
     if not all_finite(values):
         raise ModelError(f"{origin} holds NaN or infinity. Use a checkpoint that is not damaged.")
     return values

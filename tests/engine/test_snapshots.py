@@ -1,0 +1,130 @@
+"""What a model with recurrent layers or windows reuses, and what memory that takes."""
+
+import pytest
+from safetensors import safe_open
+from small_engines import REPETITIVE, SAMPLED, assert_idle, audit, cold, ids
+
+from kvdecode import LLM, RequestError
+
+
+@pytest.fixture(params=["recurrent", "windowed"])
+def stateful(request):
+    return request.getfixturevalue(request.param)
+
+
+def cached(llm, folder, prompt, count=3):
+    done = llm.generate(prompt, max_tokens=count, **SAMPLED)
+    assert done.token_ids == cold(folder).generate(prompt, max_tokens=count, **SAMPLED).token_ids
+    audit(llm)
+    return done.cached_tokens
+
+
+@pytest.mark.parametrize("length", [195, 300])
+def test_a_second_turn_reuses_the_first_with_or_without_its_reply(stateful, length):
+    llm, prompt = LLM(stateful, threads=1), ids(length)
+    reply = llm.generate(prompt, max_tokens=1500, **SAMPLED).token_ids
+    assert cached(llm, stateful, prompt + reply + ids(9, 1)) > length + 1500 - 33
+    assert cached(llm, stateful, prompt[:-6] + ids(50, 2)) > length - 16 - 32
+    assert_idle(llm)
+
+
+def test_a_batch_reads_its_common_prefix_once(stateful):
+    llm = LLM(stateful, threads=1)
+    prompts = [ids(700) + ids(40, seed) for seed in range(1, 9)]
+    done = llm.generate_batch(prompts, max_tokens=2, **SAMPLED)
+    assert [each.cached_tokens for each in done] == [0] + [672] * 7
+    assert (
+        done[3].token_ids == cold(stateful).generate(prompts[3], max_tokens=2, **SAMPLED).token_ids
+    )
+
+
+def test_a_place_where_requests_branch_is_kept(stateful):
+    llm = LLM(stateful, threads=1)
+    found = [cached(llm, stateful, ids(200) + ids(1300, seed)) for seed in range(1, 4)]
+    assert found == [0, 0, 192]
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_short_rewind_computes_little_again(stateful, prefix_cache):
+    llm = LLM(stateful, threads=1, prefix_cache=prefix_cache)
+    with llm.context() as context:
+        context.append(ids(1300))
+        context.generate(max_tokens=10, **SAMPLED)
+        for length, most in [(1305, 32), (1100, 1100 - 1024)]:
+            before = llm.stats().computed_tokens
+            context.rewind(length)
+            assert (context.logits() == cold(stateful).logits(context.token_ids)[-1]).all()
+            assert llm.stats().computed_tokens - before <= most
+    pool = llm._loop.pool
+    assert bool(pool.slots.idle or pool.windows.idle) == prefix_cache
+
+
+def test_a_snapshot_serves_only_its_own_salt(stateful):
+    llm = LLM(stateful, threads=1)
+    found = [llm.generate(ids(99), max_tokens=1, cache_salt=s).cached_tokens for s in "aba"]
+    assert found == [0, 0, 96]
+
+
+def test_a_restored_context_computes_nothing_again_and_serves_nobody_else(stateful, tmp_path):
+    with LLM(stateful, threads=1) as llm, llm.context() as context:
+        context.append(ids(1000))
+        expected = context.logits()
+        context.save(tmp_path / "saved")
+    with LLM(stateful, threads=2) as llm, llm.restore(tmp_path / "saved") as context:
+        assert (context.logits() == expected).all()
+        assert llm.stats().computed_tokens == 1
+        context.generate(max_tokens=40, **SAMPLED)
+        assert llm.stats().computed_tokens == 41
+        assert cached(llm, stateful, context.token_ids) == 0
+
+
+def test_a_saved_window_is_short_and_opens_without_a_pool_for_windows(windowed, tmp_path):
+    with LLM(windowed, threads=1) as llm, llm.context() as context:
+        context.append(ids(300))
+        context.save(tmp_path / "saved")
+        expected = context.logits()
+    with safe_open(tmp_path / "saved", "numpy") as file:
+        assert [len(file.get_tensor(f"kv.key.{layer}")) for layer in (0, 1)] == [299 - 256, 299]
+    with LLM(windowed, threads=1, max_length=320) as llm:
+        assert not llm._loop.runner.limits.window_pages
+        assert (llm.restore(tmp_path / "saved").logits() == expected).all()
+
+
+def test_drafts_change_no_token(stateful):
+    llm = LLM(stateful, threads=1, speculate="ngram")
+    done = llm.generate(ids(50), max_tokens=300, **REPETITIVE)
+    assert (
+        done.token_ids == cold(stateful).generate(ids(50), max_tokens=300, **REPETITIVE).token_ids
+    )
+    assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
+    assert_idle(llm)
+
+
+def test_a_long_context_costs_what_its_full_layers_cost(windowed):
+    full, sliding = 8192 * 2 * 4 * 32, 2 * 2 * 4 * 16  # in all, and for each token
+    memory = full + 700 * sliding
+    with LLM(windowed, threads=2, max_length=8192, kv_memory=memory) as llm:
+        assert (llm.stats().max_length, llm.stats().kv_bytes <= memory) == (8192, True)
+        cached(llm, windowed, ids(8000), 100)
+
+
+def test_a_long_reply_touches_little_memory(stateful):
+    llm = LLM(stateful, threads=1)
+    llm.generate(ids(20), max_tokens=3000, **SAMPLED)
+    pool = llm._loop.pool
+    assert pool.slots._untouched <= 6
+    assert pool.windows._untouched <= 1024 // 32 + 5
+
+
+def test_slots_lie_within_kv_memory_and_are_allocated_once(recurrent):
+    with pytest.raises(RequestError, match=r"needs (\d+) bytes") as refusal:
+        LLM(recurrent, kv_memory=20_000)
+    least = int(str(refusal.value).split()[-2])
+    with LLM(recurrent, kv_memory=least, threads=1) as llm:
+        before = llm.stats()
+        done = llm.generate_batch([ids(9, seed) for seed in range(5)], max_tokens=9, **SAMPLED)
+        assert (
+            done[4].token_ids
+            == cold(recurrent).generate(ids(9, 4), max_tokens=9, **SAMPLED).token_ids
+        )
+        assert (before.kv_bytes, before.kv_allocations) == (least, llm.stats().kv_allocations)
