@@ -73,9 +73,8 @@ def padded(array: Array, *multiples: int) -> Array:
 
 def unsigned(rows: Rows) -> Array:
     """The values of 4-bit rows as nibbles. An integer's is its value plus 8."""
-    offset = np.uint8(8 if rows.format.grid == "integer" else 0)
-    nibbles: Array = rows.values.view(np.uint8) + offset
-    return nibbles
+    offset = 8 if rows.format.grid == "integer" else 0
+    return np.asarray(rows.values + offset).view(np.uint8)
 
 
 def two_per_byte(rows: Rows, multiple: int = 2) -> Array:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_CHOICES = 128
 _MAX_LOGPROBS = 20
@@ -49,6 +49,13 @@ class ContentPart(BaseModel):
 class Text(ContentPart):
     type: Literal["text"]
     text: str
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _is_text(cls, given: object) -> object:
+        if given != "text":
+            raise ValueError("only text is supported, not images, audio or files")
+        return given
 
 
 class CalledFunction(ContentPart):
