@@ -23,7 +23,7 @@ from kvdecode.graphs.manifest import Manifest
 from kvdecode.runtime.machine import usable_cores
 from kvdecode.weights.built_folder import WEIGHTS_FILE
 
-PROSE = ROOT / "tests" / "model" / "prose.txt"
+PROSE = ROOT / "tests" / "llm" / "prose.txt"
 WINDOW = 512
 
 

@@ -5,12 +5,10 @@ It needs Linux, 9 GB of memory and 16 GB of disk, which it frees again.
 """
 
 import argparse
-import json
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from math import prod
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -18,55 +16,20 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from unittest.mock import patch
 
-import ml_dtypes
-import numpy as np
-
 from benchmarks.environments import STORE
 from benchmarks.processes import MODEL
+from benchmarks.shapes import SHAPES, write_checkpoint
 from benchmarks.startup import largest_tensor
 from kvdecode import LLM
 from kvdecode.cli.bench.measure import Figures, ModelSizes, measure, peak_memory
 from kvdecode.cli.options import ModelOptions
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
-from kvdecode.models import describe
 from kvdecode.runtime.bandwidth import memory_bandwidth
 from kvdecode.runtime.machine import usable_cores
 
-PHI3_MINI = {
-    "model_type": "phi3",
-    "vocab_size": 32064,
-    "hidden_size": 3072,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "max_position_embeddings": 4096,
-    "sliding_window": 2047,
-}
+PHI3_MINI = SHAPES["Phi-3-mini"]
 PROMPT_TOKENS = 16
-
-
-def write_checkpoint(folder: Path, layers: int) -> int:
-    """In bf16, a thousand rows at a time. Returns the number of parameters."""
-    config = PHI3_MINI | {"num_hidden_layers": layers}
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    shapes = {at.names[0]: at.shape for at in describe(config, "config.json").locations.values()}
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-
-    random = np.random.default_rng(0)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for rows, *columns in shapes.values():
-            for start in range(0, rows, 1000):
-                noise = random.standard_normal((min(rows - start, 1000), *columns), np.float32)
-                file.write((0.02 * noise + (0 if columns else 1)).astype(ml_dtypes.bfloat16))
-    return end // 2
 
 
 def build(model: str, precision: str) -> tuple[float, int]:
@@ -112,7 +75,8 @@ def main() -> None:
     STORE.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=STORE) as work:
         large = f"{work}/checkpoint"
-        parameters = write_checkpoint(Path(large), args.layers)
+        Path(large).mkdir()
+        parameters = write_checkpoint(Path(large), PHI3_MINI | {"num_hidden_layers": args.layers})
         print(f"{parameters / 1e9:.2f} billion parameters, {args.threads} threads")
         bound, peaks = 1e9 + 3 * largest_tensor(large), []
         for precision in args.precisions:

@@ -72,7 +72,7 @@ class Worker:
 
 
 def slug(model: str | Path) -> str:
-    return str(model).strip("/").replace("/", "-")
+    return "-".join(Path(model).parts[-2:]).strip("/")
 
 
 def located(model: str) -> str:

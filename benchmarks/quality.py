@@ -60,7 +60,7 @@ def _reference(model: str, threads: int, tokens: int) -> tuple[list[int], np.nda
     path = STORE / f"reference-{slug(model)}-{tokens}.npz"
     if not path.exists():
         with LLM(model, precision="fp32", device="cpu", threads=threads) as llm:
-            ids = llm.tokenize((ROOT / "tests" / "model" / "prose.txt").read_text())[:tokens]
+            ids = llm.tokenize((ROOT / "tests" / "llm" / "prose.txt").read_text())[:tokens]
             with atomic_file(path) as draft, draft.open("wb") as file:
                 np.savez(file, ids=ids, logprobs=_log_softmax(llm.logits(ids)))
     with np.load(path) as saved:

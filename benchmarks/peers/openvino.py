@@ -22,7 +22,8 @@ def convert(source: str, precision: str, folder: str) -> None:
 
     import nncf
 
-    shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*model.*"))
+    others = shutil.ignore_patterns("*model.*", "quality-*")
+    shutil.copytree(source, folder, dirs_exist_ok=True, ignore=others)
     # Its default of 128 inputs in a group does not divide the widths of small models.
     int4 = {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 64}
     model = openvino.Core().read_model(Path(source, _GRAPH))

@@ -80,7 +80,8 @@ def unsigned(rows: Rows) -> Array:
 def two_per_byte(rows: Rows, multiple: int = 2) -> Array:
     """Even inputs go in the low nibbles. They are first filled up with zeros to a multiple."""
     nibbles = unsigned(replace(rows, values=padded(rows.values, 1, multiple)))
-    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    pairs: Array = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    return pairs
 
 
 def nibbles_of(pairs: Array) -> Array:

@@ -87,7 +87,8 @@ class Batch {
     attention.epsilon = 1e-3F;
     attention.query_norm = layout_.norms ? query_norm_.data() : nullptr;
     attention.key_norm = layout_.norms ? key_norm_.data() : nullptr;
-    attention.qkv = qkv.data();
+    attention.qkv = {qkv.data(), std::ssize(qkv) / width_, width_};
+    attention.projections = 3;
     attention.rotary = rotary.data();
     attention.rotary_pairs = layout_.rotary_pairs;
     attention.cumulative_lengths = cumulative;

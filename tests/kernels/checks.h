@@ -19,6 +19,7 @@ struct Mismatch {
 // Each throws the first Mismatch that it finds.
 void check_linear(const Kernels& tested);
 void check_attention(const Kernels& tested);
+void check_recurrent(const Kernels& tested);
 void check_logits(const Kernels& tested);
 
 const Kernels& reference();

@@ -63,6 +63,7 @@ std::string verdict(const Kernels& tested) {
     check_logits(tested);
     check_linear(tested);
     check_attention(tested);
+    check_recurrent(tested);
   } catch (const Mismatch& mismatch) {
     return mismatch.message;
   }

@@ -32,13 +32,15 @@ std::vector<std::byte> random_weights(const Matrix& matrix, Random& random) {
       put(random.real(reach));
     } else if (matrix.format->grid == Grid::floating) {
       put(narrow(random.real(reach)));
-    } else if (matrix.format.grid == Grid::bfloat) {
+    } else if (matrix.format->grid == Grid::bfloat) {
       put(narrow_bfloat(random.real(reach)));
     } else if (const Index place = at % matrix.format->block_bytes();
                place >= matrix.format->values_start()) {
       put(static_cast<uint8_t>(at % 64 < 4 ? 255 : random.below(256)));
     } else if (place % matrix.format->header_bytes() >= matrix.format->scale_bytes()) {
       put(static_cast<int8_t>(random.below(2 * offset) - offset));
+    } else if (matrix.format->grid == Grid::fp4) {
+      put(static_cast<int8_t>(-6 - random.below(3)));
     } else if (matrix.format->scale_bits == 32) {
       put(random.real(reach / static_cast<float>(offset)));
     } else {
@@ -87,6 +89,8 @@ class Layer {
     linear_.epsilon = 1e-5F;
     linear_.activation = activation;
     linear_.gated = gated;
+    linear_.limit = activation == Activation::sigmoid ? 1.5F : 0;
+    linear_.alpha = 1.702F;
 
     input_ = format.is_integer() && norm != Norm::none ? exact_rows(shape.inputs, random)
                                                        : random.reals(kRows * shape.inputs, 2);
@@ -155,8 +159,9 @@ class Layer {
 void check_options(const Kernels& tested, const Format& format, Random& random) {
   size_t turn = &format - kFormats.data();
   for (const Norm norm : {Norm::none, Norm::rms, Norm::layer}) {
-    for (const Activation activation : {Activation::none, Activation::silu, Activation::gelu,
-                                        Activation::gelu_tanh, Activation::relu}) {
+    for (const Activation activation :
+         {Activation::none, Activation::silu, Activation::gelu, Activation::gelu_tanh,
+          Activation::relu, Activation::sigmoid}) {
       for (const bool gated : {false, true}) {
         Layer layer(format, norm, activation, gated, kShapes[turn++ % kShapes.size()], random);
         const Values whole = layer.check_whole(tested);

@@ -99,3 +99,17 @@ def test_a_cached_model_needs_neither_the_network_nor_its_download(tmp_path, mon
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert subprocess.check_output([sys.executable, "-c", code, MODELS[1]], text=True) == expected
+
+
+def test_a_mixture_of_experts():
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode(PROSE)[:384]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = logits_of(model, ids)
+    del model
+    for precision, bound in [("auto", 1e-3), ("int8", 0.01)]:
+        with LLM(name, precision=precision, device="cpu") as llm:
+            assert llm.tokenize(PROSE)[: len(ids)] == ids
+            divergence = mean_kl(expected, llm.logits(ids))
+            print(f"{name} at {precision}: KL {divergence:.2e}")
+            assert divergence < bound

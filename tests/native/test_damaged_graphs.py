@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import onnx
 import pytest
+from checkpoints import tiny
 from onnx import helper, numpy_helper
 
 from kvdecode import ModelError, RequestError
@@ -14,6 +16,7 @@ from kvdecode.graphs import prepare
 from kvdecode.runtime import UNSOUND, Options, Row, open_built
 
 GRAPH = "kv-fp32.onnx"
+OTHER_STAGES = ["mix", "convolve", "scan", "route", "experts"]
 ROW = Row([5, 6, 7], 0, [0], 1)
 
 
@@ -136,6 +139,28 @@ def test_a_missing_operand_is_an_error(entry, stage, name):
 def test_a_scalar_in_place_of_any_operand_is_an_error(entry, stage, name, dtype):
     with pytest.raises(ModelError, match=name):
         run_damaged(entry, stage, name, np.zeros((), dtype))
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "granitemoehybrid", "qwen3_next"])
+def test_no_number_in_the_other_stages_crashes(tmp_path, family):
+    tiny(family, tmp_path / "model")
+    entry = shutil.copytree(prepare(locate(tmp_path / "model"), "fp32"), tmp_path / "entry")
+    model = onnx.load(entry / GRAPH, load_external_data=False)
+    fields = model.graph.node[0].attribute
+    kinds = {each.s: each.name[:-4] for each in fields if each.name.endswith(".kind")}
+    prefixes = tuple(kinds.get(kind.encode(), "-") for kind in OTHER_STAGES)
+    numbers = [each for each in fields if each.name.startswith(prefixes) and each.type == each.INT]
+    refused = 0
+    for field, change in product(numbers, [-1, 1, 1 << 20]):
+        field.i += change
+        (entry / GRAPH).write_bytes(model.SerializeToString())
+        field.i -= change
+        try:
+            runner = open_built(entry, Options(max_length=64, kv_memory=1 << 20, threads=1))
+            runner.native.step([ROW._replace(saves=[(3, 0)] if runner.limits.slots else [])])
+        except ModelError:
+            refused += 1
+    assert refused > 2 * len(numbers)
 
 
 @pytest.mark.parametrize("name", [GRAPH, "weights.bin"])
