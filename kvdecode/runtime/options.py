@@ -81,6 +81,9 @@ class Options:
         budget = self.kv_budget(device, growing + fixed, sequences)
         if not fixed:
             return budget, 0
+        if self.kv_memory is None:  # One long sequence must not leave room for no other.
+            usual, most = device.kv_room()
+            budget = max(budget, min(growing + min(sequences * fixed, usual), most))
         # Most sequences are short. But one of the length that was asked for comes first.
         share = fixed + max(budget - growing - fixed, 0) // 2
         share = max(share, 0 if self.max_length else budget // 4)
