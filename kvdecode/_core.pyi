@@ -107,7 +107,10 @@ class NativeSession:
         config: Mapping[str, str | bytes] = ...,
         gpu: Gpu | None = None,
         capture: bool = False,
-    ) -> None: ...
+        ort_threads: int = 1,
+    ) -> None:
+        """`threads` are kvdecode's own, which run its stages and draw a batch's tokens."""
+
     def placements(self) -> list[tuple[str, str]]:
         """Each node's operator and provider."""
 

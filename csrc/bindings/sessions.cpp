@@ -42,10 +42,10 @@ void bind_sessions(py::module_& module) {
   py::class_<Graph, std::shared_ptr<Graph>>(module, "NativeSession")
       .def(py::init([](const py::object& graph, int threads, bool optimize,
                        std::map<std::string, std::string> config, const std::shared_ptr<Gpu>& gpu,
-                       bool capture) {
+                       bool capture, int ort_threads) {
              ort::SessionSettings settings{
                  {},
-                 threads,
+                 ort_threads,
                  optimize ? ort::Optimization::all : ort::Optimization::none,
                  std::move(config),
                  {}};
@@ -55,12 +55,12 @@ void bind_sessions(py::module_& module) {
                settings.graph = graph.cast<std::filesystem::path>();
              }
              return without_gil([&] {
-               return std::make_shared<Graph>(std::move(settings), gpu ? gpu : host_device(),
-                                              capture);
+               return std::make_shared<Graph>(std::move(settings), threads,
+                                              gpu ? gpu : host_device(), capture);
              });
            }),
            "graph"_a, "threads"_a, "optimize"_a = false, "config"_a = py::dict(),
-           "gpu"_a = py::none(), "capture"_a = false)
+           "gpu"_a = py::none(), "capture"_a = false, "ort_threads"_a = 1)
       .def("run", run, "feeds"_a, "outputs"_a)
       .def("placements", [](const Graph& graph) { return graph.session().placements(); })
       .def_property_readonly("captures", &Graph::captures)

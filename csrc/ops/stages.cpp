@@ -2,36 +2,8 @@
 
 #include <map>
 
-#ifdef __SANITIZE_THREAD__
-#include <sanitizer/tsan_interface.h>
-#endif
-
 namespace kvd::ops {
 namespace {
-
-void on_ort_threads(void* context, Index count, Workers::Body body, void* state) {
-  ort::check(ort::api().KernelContext_ParallelFor(static_cast<const OrtKernelContext*>(context),
-                                                  body, count, 0, state));
-}
-
-#ifdef __SANITIZE_THREAD__
-// ORT is not instrumented, so the sanitizer has to be told that its pool forks and joins.
-void parallel_for(void* context, Index count, Workers::Body body, void* state) {
-  using Job = std::pair<Workers::Body, void*>;
-  Job job{body, state};
-  __tsan_release(&job.first);
-  const Workers::Body watched = [](void* address, size_t worker) {
-    Job& job = *static_cast<Job*>(address);
-    __tsan_acquire(&job.first);
-    job.first(job.second, worker);
-    __tsan_release(&job.second);
-  };
-  on_ort_threads(context, count, watched, &job);
-  __tsan_acquire(&job.second);
-}
-#else
-constexpr Workers::Launch parallel_for = on_ort_threads;
-#endif
 
 std::unique_ptr<Stage> make_stage(Attributes& given) {
   constexpr std::array makers{embed_stage, project_stage,  pick_stage, rotary_stage, attend_stage,
@@ -79,7 +51,7 @@ void Stages::share_memory(const std::vector<Index>& last_readers) {
 }
 
 void Stages::run(OrtKernelContext* context) {
-  Workers(threads_, context, parallel_for).keep_ready([&](const Workers& workers) {
+  threads_.lend([&](const Workers& workers) {
     for (size_t index = 0; index < stages_.size(); ++index) {
       const Step step(context, std::span(results_).first(index + 1), workers, scratch_);
       in_stage(index, [&] { stages_[index]->run(step); });

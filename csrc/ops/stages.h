@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "kernels/thread_pool.h"
 #include "ops/stage.h"
 
 namespace kvd::ops {
@@ -18,7 +19,7 @@ class Stages {
   // Gives each result memory that no other needs until its last reader has run.
   void share_memory(const std::vector<Index>& last_readers);
 
-  Index threads_;
+  ThreadPool threads_;
   std::vector<std::unique_ptr<Stage>> stages_;
   std::vector<Result> results_;
   std::deque<Reservation> memory_;

@@ -104,7 +104,6 @@ using PathChar = std::filesystem::path::value_type;
   X(208, void, ReleaseCUDAProviderOptions, (OrtCUDAProviderOptionsV2*)) \
   X(225, void, MemoryInfoGetDeviceType, (const OrtMemoryInfo*, int*)) \
   X(263, Status, UpdateCUDAProviderOptionsWithValue, (OrtCUDAProviderOptionsV2*, const char*, void*)) \
-  X(274, Status, KernelContext_ParallelFor, (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*)) \
   X(301, Status, RegisterExecutionProviderLibrary, (OrtEnv*, const char*, const PathChar*)) \
   X(303, Status, GetEpDevices, (const OrtEnv*, const OrtEpDevice* const**, size_t*)) \
   X(304, Status, SessionOptionsAppendExecutionProvider_V2, (OrtSessionOptions*, OrtEnv*, const OrtEpDevice* const*, size_t, const char* const*, const char* const*, size_t)) \

@@ -16,8 +16,7 @@ constexpr Index kPromptTokensPerRun = 6;
 }  // namespace
 
 DenseRunner::DenseRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results)
-    : Runner(signature.call.graph->device(),
-             {sizes.pages, signature.width, max_results, 0, sizes.slots}),
+    : Runner(*signature.call.graph, {sizes.pages, signature.width, max_results, 0, sizes.slots}),
       signature_(std::move(signature)),
       history_{{}, 4 * std::max<Index>(signature_.hidden_size, 1)},
       banks_(signature_, device(), sizes, [this](size_t size) { return allocate_kv(size); }),

@@ -6,12 +6,13 @@
 
 namespace kvd {
 
-Graph::Graph(ort::SessionSettings settings, std::shared_ptr<Device> device, bool capture)
-    : device_(std::move(device)), made_to_capture_(capture), captures_(capture) {
+Graph::Graph(ort::SessionSettings settings, Index threads, std::shared_ptr<Device> device,
+             bool capture)
+    : device_(std::move(device)), threads_(threads), made_to_capture_(capture), captures_(capture) {
   settings.attach = [&](OrtSessionOptions* options) {
     device_->attach(options, capture ? Purpose::captured_model : Purpose::model);
     if (!device_->is_host()) return;
-    ort::check(ort::api().AddCustomOpDomain(options, domain_.emplace(settings.threads).handle()));
+    ort::check(ort::api().AddCustomOpDomain(options, domain_.emplace(threads).handle()));
   };
   device_->perform([&] { session_ = std::make_unique<ort::Session>(settings); });
 }

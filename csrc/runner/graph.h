@@ -24,7 +24,8 @@ class Graph {
   // A run whose shapes may be any.
   static constexpr int kAnyShapes = -1;
 
-  Graph(ort::SessionSettings settings, std::shared_ptr<Device> device, bool capture);
+  // `threads` are kvdecode's own, for stages and sampling. The settings have ORT's.
+  Graph(ort::SessionSettings settings, Index threads, std::shared_ptr<Device> device, bool capture);
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
   ~Graph();
@@ -37,6 +38,7 @@ class Graph {
 
   [[nodiscard]] const std::shared_ptr<Device>& device() const { return device_; }
   [[nodiscard]] const ort::Session& session() const { return *session_; }
+  [[nodiscard]] Index threads() const { return threads_; }
   [[nodiscard]] bool captures() const { return captures_; }
   // How many runs went through a captured graph.
   [[nodiscard]] Index captured_runs() const { return captured_runs_; }
@@ -48,6 +50,7 @@ class Graph {
   const OrtRunOptions* options_for(int kind);
 
   std::shared_ptr<Device> device_;
+  Index threads_;
   std::optional<ops::Domain> domain_;
   std::unique_ptr<ort::Session> session_;
   int process_ = process_id();

@@ -80,7 +80,7 @@ struct PackedRows {
 
 PagedRunner::PagedRunner(signature::Signature signature, Sizes sizes, Index page_tokens,
                          Index max_batch)
-    : Runner(signature.call.graph->device(), sizes),
+    : Runner(*signature.call.graph, sizes),
       signature_(std::move(signature)),
       graph_(*signature_.call.graph),
       page_tokens_(page_tokens),

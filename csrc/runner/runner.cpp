@@ -1,6 +1,7 @@
 #include "runner/runner.h"
 
 #include <algorithm>
+#include <exception>
 #include <limits>
 
 #include "base/error.h"
@@ -40,10 +41,20 @@ Index count_results(std::span<const Row> rows, const Runner::Sizes& sizes) {
   return results;
 }
 
+int32_t token_of(const Row& row, const float* results, Index width) {
+  std::span<const float> logits;
+  for (Index i = 0; i < row.results; ++i) {
+    logits = {results + i * width, static_cast<size_t>(width)};
+    if (!is_sound(logits)) return kUnsound;
+  }
+  return row.sampler != nullptr ? row.sampler->draw(logits) : kNoToken;
+}
+
 }  // namespace
 
-Runner::Runner(std::shared_ptr<Device> device, Sizes sizes)
-    : device_(std::move(device)),
+Runner::Runner(const Graph& graph, Sizes sizes)
+    : device_(graph.device()),
+      threads_(graph.threads()),
       sizes_(sizes),
       logits_(sizes.width * sizes.max_results * sizeof(float)),
       device_logits_{nullptr, logits_.bytes()} {
@@ -64,18 +75,23 @@ std::vector<int32_t> Runner::sample(std::span<const Row> rows) {
     device_->perform([&] { device_->download({&device_logits_, logits_.bytes().first(size)}); });
   }
 
-  std::vector<int32_t> tokens;
-  const float* next = logits();
-  for (const Row& row : rows) {
-    bool sound = true;
-    for (Index i = 0; i < row.results; ++i, next += width) {
-      sound = sound && is_sound({next, next + width});
-    }
-    if (!sound) {
-      tokens.push_back(kUnsound);
-    } else {
-      tokens.push_back(row.sampler != nullptr ? row.sampler->draw({next - width, next}) : kNoToken);
-    }
+  if (rows.size() == 1) return {token_of(rows[0], logits(), width)};
+
+  std::vector<const float*> results{logits()};
+  for (const Row& row : rows) results.push_back(results.back() + row.results * width);
+  std::vector<int32_t> tokens(rows.size());
+  std::vector<std::exception_ptr> errors(rows.size());
+  threads_.lend([&](const Workers& workers) {
+    workers.share(std::ssize(rows), [&](Index row, Index) {
+      try {
+        tokens[row] = token_of(rows[row], results[row], width);
+      } catch (...) {
+        errors[row] = std::current_exception();
+      }
+    });
+  });
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
   }
   return tokens;
 }

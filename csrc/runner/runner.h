@@ -8,6 +8,8 @@
 #include "base/numbers.h"
 #include "base/platform.h"
 #include "device/device.h"
+#include "kernels/thread_pool.h"
+#include "runner/graph.h"
 #include "sampling/sampler.h"
 
 namespace kvd {
@@ -43,7 +45,7 @@ class Runner {
     Index slots = 0;
   };
 
-  Runner(std::shared_ptr<Device> device, Sizes sizes);
+  Runner(const Graph& graph, Sizes sizes);
   virtual ~Runner() = default;
 
   // A step is `run` and then `sample`. One that is repeated gives the same result, so one that
@@ -95,6 +97,7 @@ class Runner {
   const Pages& exposed(size_t cache, Index number);
 
   std::shared_ptr<Device> device_;
+  ThreadPool threads_;
   Sizes sizes_;
   Reservation logits_;
   Buffer device_logits_;

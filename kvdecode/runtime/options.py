@@ -26,7 +26,10 @@ class Options:
     kv_dtype: str = "auto"
     threads: int | None = None
     spins: bool = True
-    """Whether its threads stay awake between steps. Not if another model needs the cores."""
+    """Whether an export's threads stay awake between steps. Not if another model needs the cores.
+
+    Built models share their threads, so it means nothing to them.
+    """
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or not _DEVICE.fullmatch(self.device):

@@ -26,8 +26,13 @@ class Session(_core.NativeSession):
         optimize: bool = True,
         capture: bool = False,
         spins: bool = True,
+        is_built: bool = False,
     ) -> None:
-        """`data_folder` is where the external data of a graph given as bytes lies."""
+        """`data_folder` is where the external data of a graph given as bytes lies.
+
+        On the CPU, a graph that `is_built` runs on kvdecode's threads, and any other on ONNX
+        Runtime's. There it has only one kind, since the two would fight over the cores.
+        """
         library.start()
         self.device = device or Device()
         config: dict[str, str | bytes] = {}
@@ -37,8 +42,11 @@ class Session(_core.NativeSession):
             config["session.model_external_initializers_file_folder_path"] = bytes(data_folder)
         if self.device.gpu is not None:
             config["session.record_ep_graph_assignment_info"] = "1"
+        ours = theirs = threads
+        if self.device.gpu is None:
+            ours, theirs = (threads, 1) if is_built else (1, threads)
         with explaining_memory(self.device):
-            super().__init__(graph, threads, optimize, config, self.device.gpu, capture)
+            super().__init__(graph, ours, optimize, config, self.device.gpu, capture, theirs)
 
     @classmethod
     def built(cls, graph: Path, options: Options, device: Device, capturable: bool) -> "Session":
@@ -46,11 +54,13 @@ class Session(_core.NativeSession):
         threads = options.thread_count()
         if capturable and os.environ.get("KVDECODE_CAPTURE") != "0":
             try:
-                return cls(graph, threads, device=device, optimize=False, capture=True)
+                return cls(
+                    graph, threads, device=device, optimize=False, capture=True, is_built=True
+                )
             except ModelError:
                 pass
         try:
-            return cls(graph, threads, device=device, optimize=False, spins=options.spins)
+            return cls(graph, threads, device=device, optimize=False, is_built=True)
         except ModelError as error:
             if device.gpu is not None:
                 raise DeviceError(f"{device.name} cannot load {graph}: {error}") from None

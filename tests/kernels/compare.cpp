@@ -2,7 +2,7 @@
 //
 // It stands in for kernels/table.cpp, since an emulated set must run where the CPU lacks it.
 #include <cstdio>
-#include <thread>
+#include <map>
 
 #include "checks.h"
 
@@ -29,11 +29,8 @@ const Kernels& reference() { return portable::table; }
 void use(const Kernels& set) { in_use = &set; }
 
 Workers threads(Index count) {
-  return {count, nullptr, [](void*, Index count, Workers::Body body, void* state) {
-            std::vector<std::thread> running;
-            for (Index i = 0; i < count; ++i) running.emplace_back(body, state, i);
-            for (std::thread& thread : running) thread.join();
-          }};
+  static std::map<Index, Team> teams;
+  return Workers(teams.try_emplace(count, count).first->second);
 }
 
 void expect(bool condition, const std::string& what) {
