@@ -25,7 +25,9 @@ class Compiler:
     """Threads can share one. Compiling takes no lock, and releases the GIL."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
-        vocabulary = LLTokenizer(TokenizerWrapper(Vocabulary(tokenizer, vocab_size, eos_ids)))
+        tokens = TokenizerWrapper(Vocabulary(tokenizer, vocab_size, eos_ids))
+        with no_fork:  # llguidance holds a lock of its own here, without the GIL.
+            vocabulary = LLTokenizer(tokens)
         self._compiled = lru_cache(32)(partial(_compile, vocabulary, vocab_size))
 
     def compile(self, source: GrammarSource, salt: str | None = None) -> Guide:
