@@ -12,6 +12,7 @@ from checkpoints import tiny_llama
 from references import tokens
 
 from kvdecode import LLM, _core
+from kvdecode.runtime import Row
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets affinity")
 RESIDENT = """
@@ -134,9 +135,7 @@ def test_python_runs_while_a_step_does(long_context):
     def seen_inside():
         native = LLM(long_context, threads=1)._loop.runner.native
         first, last = native.page(0, 0).data, native.page(1, 0).data
-        step = threading.Thread(
-            target=native.step, args=[[(tokens(2048), 0, [*range(64)], 1, None, 0)]]
-        )
+        step = threading.Thread(target=native.step, args=[[Row(tokens(2048), 0, [*range(64)], 1)]])
         empty, seen = bytes(len(first)), False
         step.start()
         while step.is_alive():
