@@ -11,6 +11,7 @@ from kvdecode.runtime.runner import Row
 PAGE_TOKENS: int
 NO_TOKEN: int
 UNSOUND: int
+RACE_COLUMNS: int
 
 def load_ort(library: os.PathLike[str], /) -> str:
     """Load ONNX Runtime, once, and return its version."""
@@ -19,6 +20,9 @@ def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def choose_instruction_set(name: str, /) -> None: ...
 def read_bandwidth(threads: int, size: int, /) -> float: ...
+def arithmetic_peak(threads: int, kind: str, /) -> float:
+    """Multiply-adds a second, of "fp32" or "int8" values, with the kernels in use."""
+
 def logprobs(
     logits: NDArray[np.float32], token: int, count: int, /
 ) -> tuple[float, list[tuple[int, float]]]:
@@ -82,8 +86,8 @@ class NativeSampler:
         the repetition penalty, and what is then taken off.
         """
 
-    def uniform(self) -> float:
-        """The current position's random number, at least 0 and below 1."""
+    def key(self) -> int:
+        """The 64 bits that the current position's random numbers come from."""
 
 class Gpu:
     def free_memory(self) -> int | None: ...

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 #include <future>
+#include <numeric>
 #include <vector>
 
 #include "base/error.h"
@@ -15,6 +16,7 @@ namespace {
 constexpr size_t kLine = 64;
 constexpr size_t kReadStreams = 4;
 constexpr int kPasses = 5;
+constexpr std::chrono::milliseconds kPassTime{30};
 constexpr int kSweeps = 2;  // in a pass, so that starting its threads takes no part worth counting
 
 // Memory moves whole cache lines, so one byte of each is enough, whatever the instruction set.
@@ -56,6 +58,22 @@ double read_bandwidth(size_t threads, size_t bytes) {
       for (int i = 0; i < kSweeps; ++i) sweep(part(thread), stream_bytes);
     });
     best = std::max(best, static_cast<double>(kSweeps * buffer.size()) / seconds);
+  }
+  return best;
+}
+
+double peak_rate(size_t threads, const std::function<double()>& work) {
+  require(threads > 0, Fault::request, "Measuring the peak needs at least one thread.");
+  double best = 0;
+  for (int pass = 0; pass < kPasses; ++pass) {
+    std::vector<double> done(threads);
+    const auto end = std::chrono::steady_clock::now() + kPassTime;
+    const double seconds = seconds_on(threads, [&](size_t thread) {
+      double sum = work();
+      while (std::chrono::steady_clock::now() < end) sum += work();
+      done[thread] = sum;
+    });
+    best = std::max(best, std::accumulate(done.begin(), done.end(), 0.0) / seconds);
   }
   return best;
 }

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "base/bandwidth.h"
+#include "base/names.h"
 #include "base/truncation.h"
 #include "bindings/bindings.h"
 #include "kernels/attention.h"
@@ -22,6 +23,12 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
+double arithmetic_peak(size_t threads, const std::string& name) {
+  constexpr Index rounds = 1 << 16;
+  const auto kind = static_cast<Arithmetic>(place_of("arithmetic", name, {"fp32", "int8"}));
+  return peak_rate(threads, [&] { return static_cast<double>(kernels().exercise(kind, rounds)); });
+}
+
 }  // namespace
 }  // namespace kvd
 
@@ -33,6 +40,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("instruction_set", [] { return kvd::kernels().name; });
   module.def("choose_instruction_set", kvd::choose_instruction_set);
   module.def("read_bandwidth", kvd::read_bandwidth);
+  module.def("arithmetic_peak", kvd::arithmetic_peak);
   pybind11::class_<kvd::TruncationTrap>(module, "TruncationTrap")
       .def(pybind11::init<const std::vector<std::filesystem::path>&>())
       .def_property_readonly("fired", &kvd::TruncationTrap::fired);

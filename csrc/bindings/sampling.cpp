@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "bindings/bindings.h"
+#include "kernels/table.h"
 #include "runner/runner.h"
 #include "sampling/ranking.h"
 
@@ -63,6 +64,7 @@ std::optional<Mask> mask(const Sampler& sampler) {
 void bind_sampling(py::module_& module) {
   module.attr("NO_TOKEN") = kNoToken;
   module.attr("UNSOUND") = kUnsound;
+  module.attr("RACE_COLUMNS") = kColumns;
   module.def("logprobs", logprobs);
   const py::class_<Rule, std::shared_ptr<Rule>> rule(module, "Rule");
   py::class_<PhraseBias, std::shared_ptr<PhraseBias>>(module, "PhraseBias", rule)
@@ -89,7 +91,7 @@ void bind_sampling(py::module_& module) {
       .def("allow", allow)
       .def("mask", mask)
       .def("edits", edits)
-      .def("uniform", &Sampler::uniform)
+      .def("key", &Sampler::key)
       .def("draw", [](const Sampler& sampler, const Logits& logits) {
         return without_gil([&, row = row_of(logits)] { return sampler.draw(row); });
       });

@@ -40,6 +40,12 @@ struct Extremes {
   bool has_nan;
 };
 
+// A draw sees the vocabulary as rows of so many tokens. Seeded samples depend on it.
+inline constexpr Index kColumns = 256;
+
+// What a product multiplies.
+enum class Arithmetic : uint8_t { fp32, int8 };
+
 struct Kernels {
   const char* name;
 
@@ -69,6 +75,13 @@ struct Kernels {
   Index (*find)(std::span<const float> values, float most);
   // Returns the sum of exp((value - most) x factor), and writes the terms unless `terms` is null.
   double (*exponentiate)(std::span<const float> values, float most, float factor, float* terms);
+  // Writes kColumns sums, of the values that are at least `least`.
+  void (*sum_columns)(std::span<const float> values, float least, float* sums);
+  // Writes the places of the values from `low` up to but not `high`, and counts them.
+  size_t (*select)(std::span<const float> values, float low, float high, int32_t* places);
+
+  // Multiplies and adds as fast as it can, to no purpose. Returns how many products it made.
+  Index (*exercise)(Arithmetic kind, Index rounds);
 };
 
 const Kernels& kernels();

@@ -2,44 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "kernels/table.h"
-#include "sampling/ranking.h"
+#include "sampling/nucleus.h"
+#include "sampling/race.h"
 
 namespace kvd {
 namespace {
-
-// The finaliser of SplitMix64.
-uint64_t scramble(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-  return x ^ (x >> 31);
-}
-
-template <class Iterator>
-double mass(Iterator begin, Iterator end, std::span<const float> weights) {
-  return std::accumulate(begin, end, 0.0,
-                         [&](double sum, int32_t id) { return sum + weights[id]; });
-}
-
-// The least likely of the fewest best tokens that together weigh `wanted`, found by bisection.
-int32_t last_of_nucleus(std::vector<int32_t> ids, Better better, std::span<const float> weights,
-                        double wanted) {
-  auto begin = ids.begin();
-  auto end = ids.end();
-  while (end - begin > 1) {
-    const auto middle = begin + (end - begin) / 2;
-    std::nth_element(begin, middle, end, better);
-    if (const double ahead = mass(begin, middle, weights); ahead >= wanted) {
-      end = middle;
-    } else {
-      wanted -= ahead;
-      begin = middle;
-    }
-  }
-  return *begin;
-}
 
 // Tokens beyond the mask are ruled out too. Most of a mask's bytes are all ones or all zeros.
 void rule_out(std::span<float> logits, std::span<const uint8_t> mask) {
@@ -87,11 +56,8 @@ float Sampler::penalty(int32_t count) const {
   return settings_.presence_penalty + settings_.frequency_penalty * static_cast<float>(count);
 }
 
-double Sampler::uniform() const {
-  constexpr uint64_t stride = 0x9e3779b97f4a7c15;
-  const uint64_t position = prompt_length_ + generated_;
-  const uint64_t bits = scramble(scramble(settings_.seed + stride) + position * stride);
-  return static_cast<double>(bits >> 11) * 0x1p-53;
+uint64_t Sampler::key() const {
+  return random_bits(random_bits(settings_.seed, 0), prompt_length_ + generated_);
 }
 
 void Sampler::accept(int32_t token) {
@@ -159,40 +125,20 @@ int32_t Sampler::draw(std::span<const float> logits) const {
   return sample(logits, range.most);
 }
 
-// Applies top-k, top-p and min-p in that order, then walks what is left in order of id.
+// Applies top-k, top-p and min-p in that order, and what is left races.
 int32_t Sampler::sample(std::span<const float> logits, float most) const {
   thread_local std::vector<float> weights;
   weights.resize(logits.size());
   const auto factor = static_cast<float>(std::clamp(1 / settings_.temperature, 1e-30, 1e30));
-  double total = kernels().exponentiate(logits, most, factor, weights.data());
+  const double total = kernels().exponentiate(logits, most, factor, weights.data());
 
-  std::vector<int32_t> ids;
+  auto least = static_cast<float>(settings_.min_p);
   if (0 < settings_.top_k && settings_.top_k < std::ssize(logits)) {
-    ids = best_tokens(logits, settings_.top_k);
-    std::ranges::sort(ids);
-    total = mass(ids.begin(), ids.end(), weights);
-  } else {
-    // Tokens that each weigh this little cannot, even all together, reach into the nucleus.
-    const double floor =
-        std::min(0.5, (1 - settings_.top_p) * total / static_cast<double>(logits.size()));
-    for (int32_t id = 0; id < std::ssize(logits); ++id) {
-      if (weights[id] > floor) ids.push_back(id);
-    }
+    keep_best(logits, weights, settings_.top_k, settings_.top_p);
+  } else if (settings_.top_p < 1) {
+    least = std::max(least, keep_nucleus(logits, weights, total, settings_.top_p));
   }
-  if (settings_.top_p < 1) {
-    const Better better{logits};
-    const int32_t last = last_of_nucleus(ids, better, weights, settings_.top_p * total);
-    std::erase_if(ids, [&](int32_t id) { return better(last, id); });
-  }
-  // The best token weighs exactly 1, so it always stays.
-  std::erase_if(ids, [&](int32_t id) { return weights[id] < settings_.min_p || weights[id] == 0; });
-
-  double rest = uniform() * mass(ids.begin(), ids.end(), weights);
-  for (const int32_t id : ids) {
-    rest -= weights[id];
-    if (rest < 0) return id;
-  }
-  return ids.back();
+  return race(weights, least, key());  // The best token weighs exactly 1, so it is always in.
 }
 
 }  // namespace kvd

@@ -53,7 +53,7 @@ class Sampler {
   // What the current position's draw depends on, for making that draw where the logits are.
   [[nodiscard]] std::unordered_map<int32_t, Edit> edits(size_t vocab_size) const;
   [[nodiscard]] std::span<const uint8_t> mask() const { return mask_; }
-  [[nodiscard]] double uniform() const;
+  [[nodiscard]] uint64_t key() const;  // of the race
 
  private:
   [[nodiscard]] std::span<const float> adjusted(std::span<const float> logits,

@@ -30,6 +30,10 @@ class Manifest:
     parameters: Annotated[int, msgspec.Meta(gt=0)]
     work: Annotated[int, msgspec.Meta(gt=0)]
     """The parameters that one token uses."""
+    block_work: int = 0
+    """Those of them in the blocks' matrices, which each token of a prompt is multiplied by."""
+    head_work: int = 0
+    """Those in the output head, which only a token whose logits are wanted is multiplied by."""
     weight_bytes: int
     """The bytes of weights that one decoding step reads."""
     capturable: bool = False

@@ -112,6 +112,7 @@ class GraphWriter:
         spec = self.weights.spec
         sizes = {name: math.prod(shape) for name, shape in spec.shapes().items()}
         parameters = sum(sizes.values()) - (sizes[HEAD] if spec.tied else 0)
+        matrices = {module for module in spec.modules.values() if isinstance(module, Linear)}
         Manifest(
             graphs=dict(graphs),
             precision=precision,
@@ -119,6 +120,8 @@ class GraphWriter:
             digest=read_digest([folder / WEIGHTS_FILE]),
             parameters=parameters,
             work=parameters - self.unused,
+            block_work=sum(math.prod(m.shape) for m in matrices) - sizes[HEAD] - self.unused,
+            head_work=sizes[HEAD],
             weight_bytes=self.step_bytes,
             capturable=capturable,
         ).write(folder)

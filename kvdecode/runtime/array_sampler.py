@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kvdecode._core import NO_TOKEN, UNSOUND
+from kvdecode._core import NO_TOKEN, RACE_COLUMNS, UNSOUND
 from kvdecode.errors import DeviceError
 from kvdecode.runtime.sampler import Sampler
 
@@ -82,11 +82,11 @@ def _rule_out(xp: Any, logits: Array, samplers: Sequence[Sampler]) -> Array:
 
 
 def _sample(xp: Any, logits: Array, most: Array, best: Array, samplers: Sequence[Sampler]) -> Array:
-    """Applies top-k, top-p and min-p in that order, then walks what is left in order of id."""
+    """Applies top-k, top-p and min-p in that order, and what is left races."""
     vocab = logits.shape[1]
     settings = np.array([_settings(sampler, vocab) for sampler in samplers], np.float64)
     table = xp.asarray(settings)
-    factor, top_k, top_p, min_p, uniform = (table[:, i : i + 1] for i in range(5))
+    factor, top_k, top_p, min_p = (table[:, i : i + 1] for i in range(4))
     factor = xp.asarray(factor, dtype=xp.float32)
 
     def weigh(values: Array) -> Array:
@@ -106,18 +106,40 @@ def _sample(xp: Any, logits: Array, most: Array, best: Array, samplers: Sequence
     if any(sampler.min_p for sampler in sampling):
         weights = xp.where(weights < min_p, 0, weights)
 
-    mass = xp.cumulative_sum(weights, axis=1, dtype=xp.float64)
-    drawn = _count(xp, mass <= uniform * mass[:, -1:])[:, 0]
+    drawn = _race(xp, weights, [sampler.key() for sampler in samplers])
     return xp.where((factor[:, 0] > 0) & (most < math.inf), drawn, best)
 
 
+def _race(xp: Any, weights: Array, keys: Sequence[int]) -> Array:
+    """As in csrc/sampling/race.h: the columns race by their sums, and then the winner's tokens."""
+    batch, vocab = weights.shape
+    if padding := -vocab % RACE_COLUMNS:
+        weights = xp.concat([weights, xp.zeros((batch, padding), dtype=weights.dtype)], axis=1)
+    rows = weights.shape[1] // RACE_COLUMNS
+    times = _exponentials(xp, keys, RACE_COLUMNS + rows)
+    sums = xp.sum(xp.reshape(weights, (batch, rows, RACE_COLUMNS)), axis=1)
+    column = xp.argmax(sums / times[:, :RACE_COLUMNS], axis=1)
+    entrants = xp.take_along_axis(weights, column[:, None] + RACE_COLUMNS * xp.arange(rows), axis=1)
+    return column + RACE_COLUMNS * xp.argmax(entrants / times[:, RACE_COLUMNS:], axis=1)
+
+
+def _exponentials(xp: Any, keys: Sequence[int], count: int) -> Array:
+    """For each key, from the start of its SplitMix64 sequence."""
+    places = xp.arange(1, count + 1, dtype=xp.uint64)
+    bits = xp.asarray(np.array(keys, np.uint64))[:, None] + places * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    bits = (bits ^ (bits >> 31)) >> 12
+    return -xp.log((xp.asarray(bits, dtype=xp.float64) + 0.5) * 2.0**-52)
+
+
 def _settings(sampler: Sampler, vocab: int) -> tuple[float, ...]:
-    """What multiplies the logits (0 for a greedy row), top-k, top-p, min-p and the draw."""
+    """What multiplies the logits (0 for a greedy row), top-k, top-p and min-p."""
     if not sampler.temperature:
-        return 0, 1, 1, 0, 0
+        return 0, 1, 1, 0
     factor = min(max(1 / sampler.temperature, 1e-30), 1e30)
     top_k = min(sampler.top_k or vocab, vocab)
-    return factor, top_k, sampler.top_p, sampler.min_p, sampler.uniform()
+    return factor, top_k, sampler.top_p, sampler.min_p
 
 
 def _ranks_up_to(xp: Any, logits: Array, ranked: Array, last: Array) -> Array:

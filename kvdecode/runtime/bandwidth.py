@@ -1,9 +1,10 @@
-"""The speed of a device's memory, which bounds the speed of decoding."""
+"""A device's limits: the speed of its memory bounds decoding, and its arithmetic prompts."""
 
 import importlib
 from time import perf_counter
 
 from kvdecode import _core
+from kvdecode.runtime import library
 from kvdecode.runtime.machine import usable_memory
 
 _BUFFER_BYTES = 1 << 30
@@ -19,6 +20,19 @@ def memory_bandwidth(device: str, threads: int) -> float | None:
         return _copy_bandwidth(int(device.partition(":")[2] or 0))
     except (ImportError, MemoryError, OSError, RuntimeError):
         return None
+
+
+def arithmetic_of(precision: str) -> str:
+    """What the CPU's kernels multiply, for weights of this precision."""
+    return "int8" if precision.startswith("int") else "fp32"
+
+
+def arithmetic_peak(device: str, threads: int, arithmetic: str) -> float | None:
+    """Operations a second, measured now. A multiply-add is two. None on a GPU."""
+    if device != "cpu":
+        return None
+    library.start()  # which chooses the instruction set
+    return 2 * _core.arithmetic_peak(threads, arithmetic)
 
 
 def _copy_bandwidth(index: int) -> float:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from checkpoints import tiny
 
 from kvdecode import RequestError, _core
 from kvdecode.cli.bench import measure
@@ -32,6 +33,33 @@ def test_figures_when_each_step_takes_a_second(llama, monkeypatch, batch):
     assert figures.first_token_ms == figures.inter_token_p50_ms == 1000
     kv = batch * footprint.token_bytes * (11 + 12 + 13 + 14) / 4
     assert figures.decode_gb_per_second * 1e9 == pytest.approx(footprint.weight_bytes + kv)
+
+
+def test_work_is_that_of_the_matrices_that_a_token_uses(tmp_path):
+    model = tiny("mixtral", tmp_path)
+    config, sizes = model.config, {n: p.numel() for n, p in model.named_parameters() if p.ndim > 1}
+    chosen = config.num_experts_per_tok / config.num_local_experts
+    blocks = sum(
+        size * (chosen if "experts" in name else 1)
+        for name, size in sizes.items()
+        if ".layers." in name
+    )
+    footprint = measure.ModelSizes.of(str(tmp_path), ModelOptions(device="cpu"))
+    assert footprint.prompt_work == pytest.approx(blocks)
+    assert footprint.decode_work == pytest.approx(blocks + config.vocab_size * config.hidden_size)
+
+
+def test_recurrent_state_is_read_and_written_for_each_sequence(tmp_path, monkeypatch):
+    config = tiny("lfm2", tmp_path).config
+    options = ModelOptions(device="cpu", prefix_cache=False)
+    footprint = measure.ModelSizes.of(str(tmp_path), options)
+    floats = config.layer_types.count("conv") * (config.conv_L_cache - 1) * config.hidden_size
+    assert footprint.state_bytes == 2 * 4 * floats
+    with options.load(str(tmp_path)) as llm:
+        monkeypatch.setattr(measure, "perf_counter", lambda: llm.stats().steps)
+        figures = measure.measure(llm, footprint, batch=3, context=10, tokens=1)
+    each = 11 * footprint.token_bytes + footprint.state_bytes
+    assert figures.decode_gb_per_second * 1e9 == pytest.approx(footprint.weight_bytes + 3 * each)
 
 
 def test_prompts_that_take_several_steps_stay_out_of_decoding(llama, monkeypatch):
@@ -63,7 +91,14 @@ def test_an_export_as_json():
     assert facts["weight_bytes"] == sum(f.stat().st_size for f in folder.glob("model.onnx*"))
     rewritten = json.loads(bench(folder, *options).stdout)
     assert rewritten["weight_bytes"] < facts["weight_bytes"] / 2, "a step reads no embedding table"
+    (row,) = rewritten["rows"]
+    sizes, peak = measure.ModelSizes.of(str(folder), ModelOptions()), 1e9 * rewritten["peak_gops"]
+    for phase, work in [("prompt", sizes.prompt_work), ("decode", sizes.decode_work)]:
+        operations = 2 * work * row[f"{phase}_tokens_per_second"]
+        assert row[f"{phase}_peak_share"] == pytest.approx(operations / peak)
+    assert rewritten["arithmetic"] == "int8"
     (row,) = facts["rows"]
+    assert row["prompt_peak_share"] is row["decode_peak_share"] is None
     share = row["decode_gb_per_second"] / facts["bandwidth_gb_per_second"]
     assert row["bandwidth_share"] == pytest.approx(share)
     if sys.platform == "linux":
@@ -84,6 +119,14 @@ def test_bad_options(llama, arguments, message):
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("arithmetic", ["fp32", "int8"])
+def test_the_peak_is_of_work_that_was_really_done(isa, arithmetic):
+    """No core makes a thousand products in a cycle, but a loop that was optimised away would."""
+    assert 0 < _core.arithmetic_peak(1, arithmetic) < 2e12
+    with pytest.raises(RequestError, match="at least one thread"):
+        _core.arithmetic_peak(0, arithmetic)
 
 
 def test_bandwidth_with_more_threads_than_lines_or_none():

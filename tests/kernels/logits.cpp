@@ -19,6 +19,18 @@ void check_row(const Kernels& tested, const Values& row) {
   if (!actual.has_nan) {
     expect(tested.find(row, actual.most) == std::ranges::max_element(row) - row.begin(),
            name + ": not the first largest");
+
+    Values sums(kColumns + 1), expected_sums(sums);
+    std::vector<int32_t> places(row.size()), expected_places;
+    const float low = std::min(row.back(), 15.0F), high = 21;
+    for (int32_t i = 0; i < std::ssize(row); ++i) {
+      if (row[i] >= low) expected_sums[i % kColumns] += row[i];
+      if (row[i] >= low && row[i] < high) expected_places.push_back(i);
+    }
+    tested.sum_columns(row, low, sums.data());
+    expect_same(sums, expected_sums, name + ", columns");
+    places.resize(tested.select(row, low, high, places.data()));
+    expect(places == expected_places, name + ": other values were selected");
   }
 
   // The widest factor reaches where the exponential is cut to zero.

@@ -8,6 +8,7 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
 
 from kvdecode import RequestError
+from kvdecode._core import RACE_COLUMNS
 from kvdecode.runtime import NO_TOKEN, Sampler, logprobs
 
 NEUTRAL = {
@@ -105,6 +106,41 @@ def test_the_nucleus_of_a_real_vocabulary_is_exact(isa, top_p):
     logits[rng.choice(len(logits), 30, replace=False)] = 11 + rng.random(30)
     draws = [sampler(seed=seed, top_p=top_p).draw(logits) for seed in range(600)]
     assert_follows(draws, distribution(logits, top_p=top_p))
+
+
+@pytest.mark.parametrize("chosen", [{}, {"top_p": 0.9}, {"top_k": 50}, {"min_p": 0.1}], ids=str)
+def test_tokens_that_share_a_column_or_a_row_of_the_race_keep_their_odds(chosen):
+    ids = np.add.outer(RACE_COLUMNS * np.arange(4), [0, 1, 5]).ravel()
+    logits = np.full(ids[-1] + 1, -INF, np.float32)
+    logits[ids] = SPREAD[: len(ids)]
+    draws = [sampler(seed=seed, **chosen).draw(logits) for seed in range(10_000)]
+    assert_follows(draws, distribution(logits, **chosen))
+
+
+@pytest.mark.parametrize("coarse", [False, True], ids=["distinct", "tied"])
+@pytest.mark.parametrize("top_p", [0.05, 0.5, 0.95, 0.999])
+def test_a_wide_nucleus_ends_at_the_right_token(isa, top_p, coarse):
+    """It draws as if all other tokens were ruled out, which shows a token too many or few."""
+    logits = np.random.default_rng(2).standard_normal(1501, np.float32) * 0.7
+    logits = logits.round(1) if coarse else logits
+    cut = np.where(distribution(logits, top_p=top_p) > 0, logits, -INF)
+    for seed in range(3000):
+        assert sampler(seed=seed, top_p=top_p).draw(logits) == sampler(seed=seed).draw(cut)
+
+
+@pytest.mark.parametrize("chosen", [{}, {"top_p": 0.9}], ids=str)
+def test_like_logits_mostly_draw_the_same_token(chosen):
+    """One race for all tokens would agree at least (1 - d) / (1 + d) of the time, at distance d."""
+    rng = np.random.default_rng(3)
+    same, bounds = [], []
+    for seed in range(400):
+        target = 3 * rng.standard_normal(5000, np.float32)
+        draft = target + 0.3 * rng.standard_normal(5000, np.float32)
+        distance = abs(distribution(target, **chosen) - distribution(draft, **chosen)).sum() / 2
+        bounds.append((1 - distance) / (1 + distance))
+        draw = sampler(seed=seed, **chosen).draw
+        same.append(draw(target) == draw(draft))
+    assert np.mean(same) > np.mean(bounds) > 0.75
 
 
 def test_neighbouring_positions_and_seeds_draw_independently():

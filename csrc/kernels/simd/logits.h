@@ -47,4 +47,32 @@ inline Index find(std::span<const float> values, float most) {
   return total;
 }
 
+[[gnu::flatten]] inline void sum_columns(std::span<const float> values, float least, float* sums) {
+  const Index size = std::ssize(values);
+  const auto add = [&](Index column, Floats x) KVD_INLINE {
+    store(sums + column, load(sums + column) + where_less(x, splat(least), splat(0), x));
+  };
+  std::fill_n(sums, kColumns, 0.0F);
+  Index row = 0;
+  for (; row + kColumns <= size; row += kColumns) {
+    for (Index i = 0; i < kColumns; i += kLanes) add(i, load(&values[row + i]));
+  }
+  for (Index i = row; i < size; i += kLanes) add(i - row, load_some(&values[i], size - i));
+}
+
+[[gnu::flatten]] inline size_t select(std::span<const float> values, float low, float high,
+                                      int32_t* places) {
+  const Index size = std::ssize(values);
+  size_t count = 0;
+  for (Index start = 0; start < size; start += kLanes) {
+    const Floats x = load_some(&values[start], size - start);
+    if (max_of(where_less(x, splat(high), x, splat(-kInfinity))) < low) continue;
+    for (Index i = start; i < std::min(size, start + kLanes); ++i) {
+      places[count] = static_cast<int32_t>(i);
+      count += static_cast<size_t>(low <= values[i]) & static_cast<size_t>(values[i] < high);
+    }
+  }
+  return count;
+}
+
 }  // namespace kvd::KVD_ISA

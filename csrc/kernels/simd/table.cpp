@@ -5,6 +5,7 @@
 #include "kernels/simd/attention.h"
 #include "kernels/simd/logits.h"
 #include "kernels/simd/multiply.h"
+#include "kernels/simd/peak.h"
 #include "kernels/simd/prepare.h"
 #include "kernels/simd/recurrent.h"
 #include "kernels/simd/rows.h"
@@ -27,6 +28,9 @@ const Kernels table{
     .extremes = extremes,
     .find = find,
     .exponentiate = exponentiate,
+    .sum_columns = sum_columns,
+    .select = select,
+    .exercise = exercise,
 };
 
 }  // namespace kvd::KVD_ISA

@@ -65,8 +65,8 @@ def _plot_format(path: Path) -> str:
 def _run(
     model: str, options: ModelOptions, cases: list[tuple[int, int]], tokens: int
 ) -> dict[str, Any]:
-    from kvdecode.cli.bench.measure import ModelSizes, measure
-    from kvdecode.runtime.bandwidth import memory_bandwidth
+    from kvdecode.cli.bench.measure import ModelSizes, measure, shares
+    from kvdecode.runtime.bandwidth import arithmetic_of, arithmetic_peak, memory_bandwidth
 
     footprint = ModelSizes.of(model, options)
     obstacles = {(c, b): footprint.obstacle(b, c, tokens) for c, b in cases}
@@ -81,13 +81,14 @@ def _run(
     with options.load(model) as llm, progress("Measuring", len(cases)) as advance:
         stats = llm.stats()
         bandwidth = memory_bandwidth(stats.device, stats.threads)
+        arithmetic = arithmetic_of(stats.precision)
+        peak = arithmetic_peak(stats.device, stats.threads, arithmetic)
         for context, batch in cases:
             # A new shape may allocate, or capture a graph, in its first steps.
             measure(llm, footprint, batch, min(context, 16), min(tokens, 2))
             figures = measure(llm, footprint, batch, context, tokens)
-            share = 1e9 * figures.decode_gb_per_second / bandwidth if bandwidth else None
             case = {"batch": batch, "context": context}
-            rows.append(case | asdict(figures) | {"bandwidth_share": share})
+            rows.append(case | asdict(figures) | shares(figures, footprint, bandwidth, peak))
             advance(1)
     shown = ("runner", "device", "precision", "kv_dtype", "threads")
     return {
@@ -95,7 +96,10 @@ def _run(
         **{name: getattr(stats, name) for name in shown},
         "weight_bytes": footprint.weight_bytes,
         "kv_bytes_per_token": footprint.token_bytes,
+        "state_bytes_per_sequence": footprint.state_bytes,
         "bandwidth_gb_per_second": bandwidth / 1e9 if bandwidth else None,
+        "arithmetic": arithmetic if peak else None,
+        "peak_gops": peak / 1e9 if peak else None,
         "tokens": tokens,
         "rows": rows,
         "skipped": skipped,

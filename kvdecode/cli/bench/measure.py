@@ -16,6 +16,7 @@ from kvdecode.exports.files.onnx_file import data_files
 from kvdecode.graphs.manifest import Manifest
 from kvdecode.llm import LLM
 from kvdecode.params import SamplingParams
+from kvdecode.runtime.runner import slot_bytes
 
 Step = list[tuple[int, int]]
 """For each sequence that a step advanced, its number and how many tokens it gained."""
@@ -23,10 +24,15 @@ Step = list[tuple[int, int]]
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """What a model takes, what it has room for, and what a step has to read."""
+    """What a model takes, what it has room for, and what a step has to read and compute."""
 
     weight_bytes: int
     token_bytes: int
+    state_bytes: int
+    """Of the recurrent layers' state, which each decoded token reads and writes."""
+    prompt_work: int | None
+    """The multiply-adds with weights for a token of a prompt. Unknown for an export as it is."""
+    decode_work: int | None
     vocab_size: int
     hidden_size: int | None
     limits: runtime.Limits
@@ -36,13 +42,26 @@ class ModelSizes:
         """This loads the model, with any download or build, and frees it again."""
         loaded = load_runner(model, options)
         with closing(loaded.runner) as runner:
+            prompt_work = decode_work = None
             if (path := loaded.files[-1]).is_dir():
-                weights = Manifest.read(path).weight_bytes
+                manifest = Manifest.read(path)
+                weights = manifest.weight_bytes
+                if manifest.block_work:
+                    prompt_work = manifest.block_work
+                    decode_work = manifest.block_work + manifest.head_work
             else:
                 path = loaded.files[0]
                 weights = sum(file.stat().st_size for file in (path, *data_files(path)))
-            sizes = runner.token_bytes, runner.vocab_size, runner.hidden_size
-            return cls(weights, *sizes, runner.limits)
+            return cls(
+                weight_bytes=weights,
+                token_bytes=runner.token_bytes,
+                state_bytes=2 * slot_bytes(runner.signature),
+                prompt_work=prompt_work,
+                decode_work=decode_work,
+                vocab_size=runner.vocab_size,
+                hidden_size=runner.hidden_size,
+                limits=runner.limits,
+            )
 
     def new_tokens(self, batch: int, context: int, tokens: int) -> int:
         """The first sequences already decode while the last prompts are read, so they need more."""
@@ -70,6 +89,21 @@ class Figures:
     peak_memory_bytes: int | None
 
 
+def shares(
+    figures: Figures, footprint: ModelSizes, bandwidth: float | None, peak: float | None
+) -> dict[str, float | None]:
+    """Of the machine's limits, which are in bytes and in operations a second."""
+
+    def of_peak(tokens_per_second: float, work: int | None) -> float | None:
+        return 2 * work * tokens_per_second / peak if work and peak else None
+
+    return {
+        "bandwidth_share": 1e9 * figures.decode_gb_per_second / bandwidth if bandwidth else None,
+        "prompt_peak_share": of_peak(figures.prompt_tokens_per_second, footprint.prompt_work),
+        "decode_peak_share": of_peak(figures.decode_tokens_per_second, footprint.decode_work),
+    }
+
+
 def measure(llm: LLM, footprint: ModelSizes, batch: int, context: int, tokens: int) -> Figures:
     """Decoding is timed from the step in which the last prompt gives its first token."""
     watching_memory = _reset_peak_memory()
@@ -87,6 +121,7 @@ def measure(llm: LLM, footprint: ModelSizes, batch: int, context: int, tokens: i
             if decoding:
                 cached = sum(lengths[sequence] for sequence, _ in step)
                 bytes_read += footprint.weight_bytes + cached * footprint.token_bytes
+                bytes_read += len(step) * footprint.state_bytes
             for sequence, count in step:
                 if decoding:
                     gaps += [now - latest[sequence]] + [0.0] * (count - 1)

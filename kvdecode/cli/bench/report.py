@@ -14,13 +14,15 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "batch": ("batch", str),
     "context": ("context", str),
     "prompt_tokens_per_second": ("prompt t/s", "{:.0f}".format),
+    "prompt_peak_share": ("of peak", "{:.0%}".format),
     "first_token_ms": ("first ms", "{:.0f}".format),
     "decode_tokens_per_second": ("decode t/s", "{:.1f}".format),
+    "decode_peak_share": ("of peak", "{:.0%}".format),
     "inter_token_p50_ms": ("p50 ms", "{:.2f}".format),
     "inter_token_p99_ms": ("p99 ms", "{:.2f}".format),
     "decode_gb_per_second": ("GB/s", "{:.1f}".format),
-    "bandwidth_share": ("share", "{:.0%}".format),
-    "peak_memory_bytes": ("peak memory", size),
+    "bandwidth_share": ("of bandwidth", "{:.0%}".format),
+    "peak_memory_bytes": ("memory", size),
 }
 _PANELS = {
     "prompt_tokens_per_second": "Prompt, tokens/s",
@@ -30,13 +32,17 @@ _PANELS = {
 
 
 def show_table(facts: Mapping[str, Any]) -> None:
-    bandwidth = facts["bandwidth_gb_per_second"]
+    bandwidth, peak = facts["bandwidth_gb_per_second"], facts["peak_gops"]
     kv = f"{size(facts['kv_bytes_per_token'])} of {facts['kv_dtype']} KV for each cached token"
+    if state := facts["state_bytes_per_sequence"]:
+        kv += f". It also reads and writes {size(state)} of state for each sequence"
+    unknown = "not measured on this device"
     show_lines(
         {
             "Model": _setup(facts),
             "A step reads": f"{size(facts['weight_bytes'])} of weights, and {kv}",
-            "Bandwidth": f"{bandwidth:.1f} GB/s" if bandwidth else "not measured on this device",
+            "Bandwidth": f"{bandwidth:.1f} GB/s" if bandwidth else unknown,
+            "Arithmetic peak": f"{peak:.0f} GOPS in {facts['arithmetic']}" if peak else unknown,
         }
     )
     echo()
