@@ -106,11 +106,11 @@ def _load_export(
     text = _text(source, runner, export.text_folders, tokenizer)
     watch.check()
     if rewritten:
-        graphs = [*export.graphs, rewritten.folder]
+        graphs = [*export.files, rewritten.folder]
         return Loaded(runner, *text, graphs, notes=notes, why_limited=rewritten.why_limited)
     signature, notes = found.signature, notes + found.notes
     return Loaded(
-        runner, *text, export.graphs, signature, found.repairs, notes, signature.why_limited
+        runner, *text, export.files, signature, found.repairs, notes, signature.why_limited
     )
 
 

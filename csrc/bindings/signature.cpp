@@ -21,11 +21,11 @@ signature::Input to_input(py::handle input) {
                                place_of("axis", axis.cast<std::string>(), {"batch", "new", "total"})
                          : axis.cast<uint32_t>());
   }
-  const Index role =
-      place_of("role", field<std::string>(input, "role"),
-               {"ids", "hidden", "positions", "mask", "has_past", "past_length", "new_length",
-                "total_length", "first_result", "capacity", "zeros", "row_starts", "page_table",
-                "window_table", "slot_reads", "slot_writes", "result_rows", "bounds"});
+  const Index role = place_of(
+      "role", field<std::string>(input, "role"),
+      {"ids", "hidden", "positions", "mask", "new_mask", "has_past", "past_length", "new_length",
+       "total_length", "first_result", "capacity", "zeros", "row_starts", "page_table",
+       "window_table", "slot_reads", "slot_writes", "result_rows", "bounds"});
   return {field<std::string>(input, "name"),
           static_cast<signature::Role>(role),
           type_named(field<std::string>(input, "dtype")),

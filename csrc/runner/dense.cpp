@@ -109,7 +109,7 @@ void DenseRunner::run_alone(Piece whole, const Bank* spare) {
       if (length > piece.position) piece.count = std::min(piece.count, length - piece.position);
     }
     run({&piece, 1}, spare);
-    piece.slot = Piece::kLastRun;
+    piece.slot = piece.next_slot();
   }
 }
 

@@ -7,6 +7,7 @@
 // pages are shared, copied or saved.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <span>
@@ -27,10 +28,15 @@ struct Piece {
   Index first_result;         // the first position whose output is wanted
   float* results;             // where that output goes
   Index position_offset = 0;  // as in Row
-  Index slot = -1;            // the same, or kLastRun if it goes on from the run before
+  Index slot = -1;            // the same, or kLastRun if the run before saved to no slot
   std::span<const std::pair<Index, Index>> saves{};
 
   [[nodiscard]] Index end() const { return position + count; }
+  // The slot that gets the state after it, or kLastRun.
+  [[nodiscard]] Index next_slot() const {
+    const auto save = std::ranges::find(saves, end(), &std::pair<Index, Index>::first);
+    return save == saves.end() ? kLastRun : save->second;
+  }
 };
 
 struct Lane {

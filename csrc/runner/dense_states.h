@@ -1,5 +1,6 @@
 // The fixed-size state of a graph that takes whole tensors. It lives in slots, and is copied to and
-// from the lanes of one past and one present, so those keep their addresses.
+// from the lanes of one past and one present, so those keep their addresses. On the host, a lone
+// sequence runs straight from one slot to another.
 #pragma once
 
 #include "runner/dense_kv.h"
@@ -27,7 +28,15 @@ class DenseStates {
     Index outer;
     Index inner_bytes;
     Buffer slots, past, present;
+
+    // Only on the host.
+    [[nodiscard]] Buffer slot(Index number) const {
+      return {slots.owner, slots.bytes.subspan(number * outer * inner_bytes, outer * inner_bytes)};
+    }
   };
+
+  [[nodiscard]] bool is_direct(std::span<const Piece> pieces) const;
+  [[nodiscard]] Buffer fill_past(const Memory& memory, std::span<const Piece> pieces) const;
 
   const signature::Signature& signature_;
   Device& device_;

@@ -106,6 +106,8 @@ double Feed::value(const signature::Input& input, Place place) const {
                          piece.position_offset);
     case Role::mask:
       return sees(input, place) ? input.visible : input.blocked;
+    case Role::new_mask:
+      return place.token < piece.count ? 1 : 0;
     case Role::has_past:
       return piece.position > 0 ? 1 : 0;
     case Role::past_length:

@@ -22,6 +22,7 @@ enum class Role : uint8_t {
   hidden,
   positions,
   mask,
+  new_mask,
   has_past,
   past_length,
   new_length,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from kvdecode.cli.options import Model, ModelOptions
 from kvdecode.cli.printing import AsJson, show_json, show_lines, size
 
 if TYPE_CHECKING:
-    from kvdecode.graphs.signature import Cache, Call, Signature
+    from kvdecode.graphs.signature import Cache, Call, FixedState, Signature
     from kvdecode.loading import Loaded
 
 
@@ -42,6 +42,8 @@ def _facts(loaded: "Loaded") -> dict[str, Any]:
         "kv_dtype": runner.kv_dtype,
         "kv_bytes_per_token": runner.token_bytes,
         "kv_bytes": runner.kv_bytes,
+        "state_bytes_per_slot": runner.slot_bytes,
+        "slots": runner.limits.slots,
         "contract": asdict(signature, dict_factory=_finite) if signature else None,
         "repairs": list(loaded.repairs),
         "notes": list(loaded.notes),
@@ -62,6 +64,7 @@ def _lines(loaded: "Loaded") -> dict[str, list[str]]:
         "Tokenizer": [f"{tokenizer.vocab_size} tokens" if tokenizer else "none: give token ids"],
         "Limits": [f"{limits.max_length} tokens in a sequence, {limits.max_batch} in a batch"],
         "KV cache": [f"{memory}, {size(runner.kv_bytes)} reserved" if runner.kv_bytes else "none"],
+        "Slots": [f"{limits.slots} of {size(runner.slot_bytes)}, for state"] * bool(limits.slots),
         **(_signature_lines(loaded.signature) if loaded.signature else {}),
         "Repairs": list(loaded.repairs) or ["none"],
         "Notes": list(loaded.notes),
@@ -83,6 +86,7 @@ def _signature_lines(signature: "Signature") -> dict[str, list[str]]:
         "First inputs": list(_inputs(start)) if start else [],
         "Output": [f"{call.output}: {rows}"],
         "Caches": [signature.layout + window, *_caches(signature.caches)],
+        "States": list(_caches(signature.states)),
         "Abilities": [f"{what}: {'yes' if can else 'no'}" for what, can in abilities.items()],
     }
 
@@ -92,7 +96,7 @@ def _inputs(call: "Call") -> Iterator[str]:
         yield f"{given.name}: {given.role}, {given.dtype} [{', '.join(map(str, given.axes))}]"
 
 
-def _caches(caches: "tuple[Cache, ...]") -> Iterator[str]:
+def _caches(caches: "Sequence[Cache | FixedState]") -> Iterator[str]:
     """A line for each form of cache, since most layers are alike."""
     forms = [_form(cache) for cache in caches]
     for form, count in Counter(forms).items():
@@ -101,9 +105,9 @@ def _caches(caches: "tuple[Cache, ...]") -> Iterator[str]:
         yield f"{first.past} -> {first.present}: {form}{more}"
 
 
-def _form(cache: "Cache") -> str:
+def _form(cache: "Cache | FixedState") -> str:
     axes = [str(length) for length in cache.shape]
-    for axis, name in ((cache.batch_axis, "batch"), (cache.time_axis, "past")):
+    for axis, name in ((cache.batch_axis, "batch"), (getattr(cache, "time_axis", None), "past")):
         if axis is not None:
             axes[axis] = name if cache.shape[axis] == 1 else f"{name}*{axes[axis]}"
     return f"{cache.dtype} [{', '.join(axes)}]"

@@ -17,6 +17,7 @@ Role: TypeAlias = Literal[
     "hidden",  # float rows in place of ids; the last axis is their width
     "positions",
     "mask",
+    "new_mask",  # 1 for each token fed, and 0 for padding
     "has_past",  # 1 unless the run starts a sequence
     "past_length",
     "new_length",  # without padding
@@ -147,6 +148,8 @@ class Signature:
     """A run that starts a sequence may feed several tokens."""
     continues_with_many: bool = False
     """A run over a past may feed several tokens."""
+    longest_run: int = 0
+    """If not 0, a run that feeds more tokens may be wrong."""
     batches: bool = False
     """One token each for sequences of different lengths, in one run, gives the right logits."""
     shares_scales: bool = False

@@ -30,6 +30,7 @@ _DEFAULT_BATCH = 16
 _CHUNK = 512
 _WEBGPU_FUSED_CHUNK = 31  # its fused attention can be silently wrong from 32 new tokens
 _RESULT_BYTES = 128 << 20
+_REHEARSED_RESULTS = 48
 
 
 class Embedding(int):
@@ -58,9 +59,12 @@ class DenseRunner(Runner):
         if signature.caches:
             options.choose_kv_dtype([kv_dtype_of(signature)])
         limits, banks, bank_tokens = _plan(signature, options, session.device)
+        longest_run = signature.longest_run
         if any(map(_fuses_on_webgpu, sessions)):
             _check_for_webgpu(signature, limits.max_length)
-            limits.step_tokens = min(limits.step_tokens, _WEBGPU_FUSED_CHUNK)
+            longest_run = min(longest_run or _WEBGPU_FUSED_CHUNK, _WEBGPU_FUSED_CHUNK)
+        if longest_run:
+            limits.step_tokens = min(limits.step_tokens, longest_run)
             if not signature.continues_with_many:  # or each chunk would be run from the start
                 signature = replace(signature, starts_with_many=False)
         with explaining_memory(session.device):
@@ -109,8 +113,8 @@ def rehearse(
 ) -> list[list[NDArray[np.float32]]]:
     """Try a signature on a small runner. Each step appends to some numbered sequences.
 
-    Returns the outputs of each step's rows. If the graph gives only a row's last, that is all
-    that is asked for, since asking for more would feed the tokens one by one.
+    Returns the outputs of each step's rows, or of a long row's last tokens. If the graph gives only
+    the very last, that is all that is asked for, since more would feed the tokens one by one.
     """
     lengths = dict.fromkeys((number for step in steps for number in step), 0)
     longest = max(sum(len(step.get(number, ())) for step in steps) for number in lengths)
@@ -125,7 +129,7 @@ def rehearse(
         rows: list[Row] = []
         for number, fed in step.items():
             tokens: list[int] = fed if isinstance(fed, list) else list(map(Embedding, fed))
-            results = 1 if last_only else len(tokens)
+            results = 1 if last_only else min(len(tokens), _REHEARSED_RESULTS)
             rows.append(row := Row(tokens, lengths[number], pages[number], results))
             lengths[number] += len(tokens)
             if signature.states:  # Each sequence takes turns with two slots.

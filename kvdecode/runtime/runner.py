@@ -92,6 +92,7 @@ class Runner(ABC):
         """The files that the session reads at each step."""
         self.logits = native.logits()
         self.kv_bytes = native.kv_bytes
+        self.slot_bytes = slot_bytes(signature)
         device = session.device
         self.device = device.name
         self._draw = None

@@ -99,3 +99,16 @@ def test_a_choice_from_the_cache_alone_is_not_remembered(server):
 def test_an_unwritable_cache_only_forgets(tmp_path):
     (tmp_path / "cache").touch()
     assert find("int4").graph.exists()
+
+
+def test_a_separate_embedding_is_fetched_with_its_data(server, tmp_path):
+    decoder = linear()
+    decoder.graph.input[0].name = "inputs_embeds"
+    files = {"onnx/decoder_model_merged.onnx": decoder.SerializeToString()}
+    for name in ("embed_tokens", "embed_tokens_q4", "vision_encoder"):
+        graph, data = split(linear(), f"{name}.weights")
+        files |= {f"onnx/{name}.onnx": graph, f"onnx/{name}.weights": data}
+    server.commits[FIRST] = files
+    assert find().embedding.is_file()
+    wanted = ["decoder_model_merged.onnx", "embed_tokens.onnx", "embed_tokens.weights"]
+    assert downloaded(tmp_path) == wanted

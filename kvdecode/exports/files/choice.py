@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.exports.files import variants
 from kvdecode.exports.files.export import CONVERTIBLE, Export
-from kvdecode.exports.files.identity import data_names, stored_precision
+from kvdecode.exports.files.identity import data_names, needs_embedding, stored_precision
 from kvdecode.files import Source, read_json, text_files_among
 from kvdecode.weights.built_record import RECORD_FILE, check_precision_name
 
@@ -46,7 +46,8 @@ def find_export(
     folders = [root / folder for folder in PurePosixPath(graph).parents]
     if root.name == "onnx":  # given directly, though the tokenizer is by custom one level up
         folders.append(root.parent)
-    return Export(root / graph, root / start if start else None, tuple(folders), model, branch)
+    starter, embedding = root / start if start else None, _embedding(source, root, graph)
+    return Export(root / graph, starter, tuple(folders), model, branch, embedding)
 
 
 def exports_beside(source: Source) -> list[str]:
@@ -74,6 +75,16 @@ def _choose(source: Source, precisions: list[str], device: str, variant: str | N
         _refuse_encoder_decoder(source, names[0], graphs)
         raise _no_choice(source, "has several ONNX files, and no name says which to run")
     return names[0]
+
+
+def _embedding(source: Source, root: Path, graph: str) -> Path | None:
+    """A decoder whose own file was named runs alone, on hidden states."""
+    name = variants.embedding(graph, _graphs(source)) if source.graph is None else None
+    if name is None or not needs_embedding(root / graph):
+        return None
+    if source.folder is None:
+        _fetch_data(source, source.fetch([name]), [name])
+    return root / name
 
 
 def _has_weights(source: Source) -> bool:
@@ -141,6 +152,10 @@ def _download(source: Source, graphs: list[str], precisions: list[str]) -> Path:
         names += text_files_among(source.files(), str(parent))
     folder = source.fetch(names)
     _check_precision(source, folder / graphs[0], precisions)
+    return _fetch_data(source, folder, graphs)
+
+
+def _fetch_data(source: Source, folder: Path, graphs: list[str]) -> Path:
     data = {
         str(PurePosixPath(graph).parent / name)
         for graph in graphs

@@ -10,6 +10,7 @@ from kvdecode.files import read_json
 
 _LENGTHS = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
 _SIZES = ("num_key_value_heads", "num_attention_heads", "n_head", "head_size", "head_dim")
+_STATE_SIZES = ("conv_L_cache", "conv_kernel", "linear_conv_kernel_dim", "mamba_d_conv")
 _LONGEST = (1 << 31) - 1
 """The most that a `Signature` can hold."""
 _TABLE_OFFSET = re.compile("multi_?rotary_?cache_?concat_?offset", re.IGNORECASE)
@@ -22,7 +23,7 @@ class Settings:
     """0 if no layer has one."""
     every_layer_slides: bool
     sizes: tuple[int, ...]
-    """Head counts and head sizes."""
+    """Head counts, head sizes and the sizes of recurrent state."""
     is_encoder_decoder: bool
     switch: int | None
     """A longer sequence should have other rotary frequencies, at every position."""
@@ -57,7 +58,7 @@ def read_settings(export: Export) -> Settings:
         max_length=next((min(length, _LONGEST) for length in counts(*_LENGTHS)), None),
         sliding_window=next(iter(counts("sliding_window")), 0),
         every_layer_slides=bool(uniform),
-        sizes=tuple(counts(*_SIZES)),
+        sizes=tuple(counts(*_SIZES, *_STATE_SIZES)),
         is_encoder_decoder=values.get("is_encoder_decoder") is True,
         switch=_switch(values),
     )

@@ -18,7 +18,14 @@ class Export:
     """Its hub id or its path, by which the user knows its entries in the cache."""
     branch: str = ""
     """On the hub, its revision and its file."""
+    embedding: Path | None = None
+    """If the decoder takes embeddings, the graph that makes them from ids."""
 
     @property
     def graphs(self) -> list[Path]:
         return [self.graph, self.start_graph] if self.start_graph else [self.graph]
+
+    @property
+    def files(self) -> list[Path]:
+        """Every ONNX file."""
+        return [*self.graphs, self.embedding] if self.embedding else self.graphs

@@ -7,7 +7,7 @@ from kvdecode.exports.files.export import Export
 from kvdecode.files import Origin, Stamp, Watch, digest, recall, refuse_lfs_pointer, remember
 from kvdecode.runtime import library
 
-_FORMAT = 6
+_FORMAT = 7
 """Raise it when the probes or the repairs change. Older findings and rewrites are then not used."""
 
 
@@ -30,7 +30,7 @@ def fingerprint(export: Export) -> str:
 def weight_files(export: Export) -> list[Path]:
     """Each graph, followed by its data, which lies beside it or beside the file it links to."""
     files = []
-    for graph in export.graphs:
+    for graph in export.files:
         files.append(graph)
         for name in data_names(graph):
             near, far = graph.parent / name, graph.resolve().parent / name
@@ -46,17 +46,22 @@ def data_names(graph: Path) -> list[str]:
     return _summary(graph)[1]
 
 
-def _summary(graph: Path) -> tuple[str, list[str]]:
+def needs_embedding(graph: Path) -> bool:
+    return _summary(graph)[2]
+
+
+def _summary(graph: Path) -> tuple[str, list[str], bool]:
     """It is noted: reading a graph imports `onnx`, which takes longer than the rest of a start."""
     refuse_lfs_pointer(graph)
     path, version = str(graph.absolute()), [*(Stamp.of(graph) or ())]
     match recall({"summary of": path}):
-        case {"of": of, "precision": str(precision), "data": [*names]}:
+        case {"of": of, "precision": str(precision), "data": [*names], "rows": bool(rows)}:
             if of == version and all(isinstance(name, str) for name in names):
-                return precision, names
-    from kvdecode.exports.files.onnx_file import data_files, weight_precision
+                return precision, names, rows
+    from kvdecode.exports.files.onnx_file import data_files, takes_embeddings, weight_precision
 
     names = [file.relative_to(graph.parent).as_posix() for file in data_files(graph)]
-    precision = weight_precision(graph)
-    remember({"summary of": path}, {"of": version, "precision": precision, "data": names}, path)
-    return precision, names
+    precision, rows = weight_precision(graph), takes_embeddings(graph)
+    summary = {"of": version, "precision": precision, "data": names, "rows": rows}
+    remember({"summary of": path}, summary, path)
+    return precision, names, rows

@@ -23,6 +23,7 @@ _SMALL_TENSOR = 1024
 _AGAIN = "Download or export the model again."
 _BITS = {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8}
 _PRECISIONS = {"FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16"}
+_FLOATS = [onnx.TensorProto.DataType.Value(name) for name in _PRECISIONS]
 _NOT_WEIGHTS = ("BOOL", "INT32", "INT64")
 _HOLDERS = {
     f"{k}Proto" for k in ("Graph", "Function", "Node", "Attribute", "SparseTensor", "Tensor")
@@ -36,7 +37,7 @@ def read_graph(path: Path) -> tuple[onnx.ModelProto, Path]:
     ORT follows no links out of that folder, so the locations are rewritten to name real files.
     """
     model = _parse(path)
-    tensors = list(_external_tensors(model))
+    tensors = list(external_tensors(model))
     locations = {_entries(tensor).get("location", "") for tensor in tensors}
     files = {location: _real_file(path, location) for location in sorted(locations)}
     folders = [file.parent for file in files.values()] or [path.parent.resolve()]
@@ -48,7 +49,7 @@ def read_graph(path: Path) -> tuple[onnx.ModelProto, Path]:
 
 def data_files(path: Path) -> list[Path]:
     """The other files that the graph names, whether or not they exist yet."""
-    locations = {_entries(t).get("location", "") for t in _external_tensors(_parse(path))}
+    locations = {_entries(t).get("location", "") for t in external_tensors(_parse(path))}
     return sorted({path.parent / _relative(path, name) for name in locations - {_OWN_FILE}})
 
 
@@ -73,6 +74,23 @@ def weight_precision(path: Path) -> str:
         if len(tensor.dims) in (2, 3) and tensor.name not in counted and name not in _NOT_WEIGHTS:
             counts[_PRECISIONS.get(name, name.lower().lstrip("u"))] += math.prod(tensor.dims)
     return max(counts, key=counts.__getitem__, default="fp32")
+
+
+def takes_embeddings(path: Path) -> bool:
+    """Whether the graph has an input with a row of floats for each token."""
+    for given in _parse(path).graph.input:
+        dims = dims_of(given)
+        is_named = re.search("embed|hidden_states$", str(given.name), re.IGNORECASE)
+        is_cache = re.search("past|cache|mask", str(given.name), re.IGNORECASE)
+        is_float = given.type.tensor_type.elem_type in _FLOATS
+        if is_float and (is_named or (len(dims) == 3 and dims[:2] == [0, 0] and not is_cache)):
+            return True
+    return False
+
+
+def dims_of(value: onnx.ValueInfoProto) -> list[int]:
+    """With 0 for a size that is open."""
+    return [max(dim.dim_value, 0) for dim in value.type.tensor_type.shape.dim]
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -123,7 +141,7 @@ def _find(message: Message, kind: type[_Part]) -> Iterator[_Part]:
                     yield from _find(child, kind)
 
 
-def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     return (t for t in _find(model, onnx.TensorProto) if t.data_location == t.EXTERNAL)
 
 

@@ -27,7 +27,8 @@ _DEVICES = {
     "webgpu": {"webgpu", "web", "gpu"},
     "other": {"directml", "dml", "npu", "qnn", "openvino", "rocm", "tensorrt", "trt"},
 }
-_OTHER_PARTS = {"embed", "embedding", "embeddings", "encoder", "vision", "audio", "speech"}
+_EMBEDDING = {"embed", "embedding", "embeddings"}
+_OTHER_PARTS = {*_EMBEDDING, "encoder", "vision", "image", "audio", "speech"}
 _FORMS = ("decoder_model_merged", "model", "decoder_with_past", "decoder")
 
 
@@ -46,6 +47,20 @@ def pair(name: str, graphs: Collection[str]) -> tuple[str, str | None]:
         if start != other and start in graphs and name in (start, other):
             return other, start
     return name, None
+
+
+def embedding(name: str, graphs: Collection[str]) -> str | None:
+    """The graph beside a decoder that embeds its tokens: of its precision, or else the widest."""
+    folder = PurePosixPath(name).parent
+    words = {n: _words(PurePosixPath(n).name) for n in graphs if PurePosixPath(n).parent == folder}
+    found = [n for n in words if n != name and words[n] & _OTHER_PARTS <= _EMBEDDING]
+    found = [n for n in found if words[n] & _EMBEDDING]
+
+    def rank(other: str) -> tuple[bool, int, int, str]:
+        precision = label(other)[0] or "fp32"
+        return label(other) != label(name), _ON_CPU.index(precision), len(words[other]), other
+
+    return min(found, key=rank, default=None)
 
 
 def named(variant: str, graphs: Collection[str]) -> list[str]:

@@ -14,9 +14,10 @@ from kvdecode.exports.probing.input_roles import (
     TIME_NAMES,
     named_kind,
 )
-from kvdecode.graphs.signature import Cache
+from kvdecode.graphs.signature import Cache, FixedState
 
 _EXTENDERS = {"Concat", "ScatterND", "ScatterElements", "TensorScatter", "GroupQueryAttention"}
+ATTENTION = "(?<!Linear)Attention"
 _COMMON_SIZES = (2, 4, 8, 16, 32, 64, 128, 12, 80, 96, 256)
 _MOST_SIZES = 20
 _LEAST_WINDOW = 6
@@ -30,7 +31,7 @@ def group_inputs(graph: GraphIndex) -> list[list[Port]]:
     groups: dict[object, list[Port]] = defaultdict(list)
     for port in graph.inputs.values():
         key: object = port.name
-        if _may_be_past(port) and named_kind(port) in (None, "past"):
+        if _may_be_past(port) and (named_kind(port) in (None, "past") or _is_numbered(port)):
             fixed = tuple(dim if isinstance(dim, int) else 0 for dim in port.dims)
             key = (port.dtype, fixed, _time_costs(graph, port), _is_extended(graph, port))
         groups[key].append(port)
@@ -41,7 +42,7 @@ def guess_pasts(
     graph: GraphIndex, ports: list[Port], sizes: list[int]
 ) -> list[tuple[float, CacheGroup]]:
     port = ports[0]
-    if not _may_be_past(port):
+    if not _may_be_past(port) or _is_convolved(graph, port):
         return []
     named = named_kind(port)
     base = 0.0 if named == "past" or _is_extended(graph, port) else 3.0
@@ -51,7 +52,9 @@ def guess_pasts(
         window = port.dims[time_axis]
         if isinstance(window, int) and window < _LEAST_WINDOW:
             continue
-        choices = [_size_costs(dim, sizes) for dim in port.dims]
+        choices = [size_costs(dim, sizes) for dim in port.dims]
+        if isinstance(window, int):
+            favour_one_sequence(port, choices)
         choices[time_axis] = [(0, 1)]
         for picked in itertools.islice(itertools.product(*choices), _MOST_SIZES**3):
             shape = tuple(size for _, size in picked)
@@ -65,10 +68,24 @@ def fixed_window(graph: GraphIndex, cache: Cache) -> int:
     return size if isinstance(size, int) else 0
 
 
-def batch_axes(graph: GraphIndex, cache: Cache) -> list[int]:
+def may_fix_caches(graph: GraphIndex) -> bool:
+    """Not if the graph has no attention, or a cache that plainly grows."""
+
+    def grows(port: Port) -> bool:
+        names = [dim for dim in port.dims if isinstance(dim, str)]
+        has_time = len(names) > 1 or any(says(name, TIME_NAMES) for name in names)
+        is_cache = _may_be_past(port) and not _is_convolved(graph, port)
+        return has_time and is_cache and _is_extended(graph, port)
+
+    attends = any(says(op, "Softmax") or says(op, ATTENTION) for op in graph.ops)
+    hides_nodes = bool(graph.model.functions)
+    return (attends or hides_nodes) and not any(map(grows, graph.inputs.values()))
+
+
+def batch_axes(graph: GraphIndex, cache: Cache | FixedState) -> list[int]:
     """The axes that may count sequences, the likeliest first."""
-    port = graph.inputs[cache.past]
-    free = [i for i, dim in enumerate(port.dims) if isinstance(dim, str) and i != cache.time_axis]
+    port, time_axis = graph.inputs[cache.past], getattr(cache, "time_axis", None)
+    free = [i for i, dim in enumerate(port.dims) if isinstance(dim, str) and i != time_axis]
     return sorted(free, key=lambda i: (not says(port.dims[i], BATCH_NAMES), cache.shape[i] != 1))
 
 
@@ -97,11 +114,21 @@ def _may_be_past(port: Port) -> bool:
     return len(port.dims) >= 2 and (port.is_float or port.dtype in ("int8", "uint8"))
 
 
+def _is_numbered(port: Port) -> bool:
+    """As a layer's state is, even one called hidden_state.0."""
+    return port.is_float and says(port.name, r"state.*\d|\d.*state")
+
+
 def _is_extended(graph: GraphIndex, port: Port) -> bool:
     return any(
         node.op_type in _EXTENDERS or (node.op_type == "MultiHeadAttention" and index in (6, 7))
         for node, index in graph.uses(port.name)
     )
+
+
+def _is_convolved(graph: GraphIndex, port: Port) -> bool:
+    joined = [node.output[0] for node, _ in graph.uses(port.name) if node.op_type == "Concat"]
+    return any("Conv" in op for name in (port.name, *joined) for op in graph.used_by(name))
 
 
 def _time_costs(graph: GraphIndex, port: Port) -> tuple[float, ...]:
@@ -120,11 +147,18 @@ def _time_costs(graph: GraphIndex, port: Port) -> tuple[float, ...]:
     )
 
 
-def _size_costs(dim: int | str, sizes: list[int]) -> list[tuple[float, int]]:
+def size_costs(dim: int | str, sizes: list[int]) -> list[tuple[float, int]]:
     if isinstance(dim, int):
         return [(0, dim)]
     doubt = 3 if says(dim, BATCH_NAMES) and not says(dim, r"head|\*") else 0
     return [(rank / 8 + (doubt if rank else 0), size) for rank, size in enumerate(sizes)]
+
+
+def favour_one_sequence(port: Port, choices: list[list[tuple[float, int]]]) -> None:
+    """Of a tensor with no open length, the first open size counts sequences, unless one says so."""
+    free = [axis for axis, dim in enumerate(port.dims) if isinstance(dim, str)]
+    if free and not any(says(dim, BATCH_NAMES) for dim in port.dims):
+        choices[free[0]] = [(cost + 3 * (size > 1), size) for cost, size in choices[free[0]]]
 
 
 def _pasts(ports: list[Port], time_axis: int, shape: tuple[int, ...]) -> CacheGroup:

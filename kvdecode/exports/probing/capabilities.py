@@ -21,6 +21,10 @@ from kvdecode.weights.rows import Array
 _LONGEST = 40
 """Enough padding for a wrong position or an unmasked column to stand out from rounding."""
 _DECODED = 2
+_SCANS = {"LinearAttention", "CausalConvWithState", "Scan", "Loop"}
+_MANY_BLOCKS = 280
+"""More tokens than the largest usual block, which is Mamba-2's 256."""
+_SHORT_RUN = 32
 
 
 class Probes:
@@ -50,6 +54,7 @@ class Probes:
             chunked = replace(signature, continues_with_many=True)
             if self._try(chunked, self._in_chunks, "Several tokens over a past"):
                 signature = chunked
+        signature = self._with_longest_run(signature)
         if self._noise.shares_scales:
             self.notes.append("Batches are not used: one sequence would change another's rounding.")
             return replace(signature, shares_scales=True)
@@ -73,21 +78,45 @@ class Probes:
         self.notes.append(f"{what} {verdict}.")
         return is_right
 
+    def _with_longest_run(self, signature: Signature) -> Signature:
+        """Tracing unrolls a scan over blocks of tokens, and keeps as many blocks as it saw."""
+        is_unrolled = signature.states and not self._graph.ops & _SCANS
+        count = min(_MANY_BLOCKS, signature.ceiling(0) - 1)
+        if not is_unrolled or not signature.starts_with_many or signature.call.fixed_tokens:
+            return signature
+        tokens, _ = sample_tokens(self._graph, signature.call, count)
+        size = _SHORT_RUN if signature.continues_with_many else 1
+        expected = self._feed(signature, tokens, tuple(range(size, count - _DECODED, size)))
+
+        def at_once(signature: Signature) -> float:
+            return distance(
+                expected[-_DECODED - 1 :], self._feed(signature, tokens)[-_DECODED - 1 :]
+            )
+
+        if self._try(signature, at_once, f"A run of {count - _DECODED} tokens"):
+            return signature
+        return replace(signature, longest_run=_SHORT_RUN)
+
     def _batched(self, signature: Signature) -> Iterator[Signature]:
-        choices = [batch_axes(self._graph, cache) for cache in signature.caches]
+        choices = [batch_axes(self._graph, each) for each in signature.caches]
+        choices += [batch_axes(self._graph, each) for each in signature.states]
         if not all(choices):
             self.notes.append("The cache has no batch axis, so sequences take turns.")
         for axes in zip(*choices, strict=False):
-            pairs = zip(signature.caches, axes, strict=True)
-            caches = tuple(replace(cache, batch_axis=axis) for cache, axis in pairs)
-            yield replace(signature, caches=caches, batches=True)
+            axis = iter(axes)
+            caches = tuple(replace(cache, batch_axis=next(axis)) for cache in signature.caches)
+            states = tuple(replace(state, batch_axis=next(axis)) for state in signature.states)
+            yield replace(signature, caches=caches, states=states, batches=True)
 
     def _in_turn(self, signature: Signature) -> float:
         return distance(self._expected[1], self._feed(signature, self._sequences[1]))
 
     def _in_chunks(self, signature: Signature) -> float:
         tokens, expected = self._sequences[1], self._expected[1]
-        got = self._feed(signature, tokens, cuts=(len(tokens) // 4, len(tokens) // 2))
+        quarter = len(tokens) // 4
+        # Two tokens are fewer than a convolution spans, and state may fade within many.
+        last = [len(tokens) - _DECODED - 2] * (bool(signature.states) and quarter > 2)
+        got = self._feed(signature, tokens, cuts=(quarter, len(tokens) // 2, *last))
         return distance(expected, got[-len(expected) :])
 
     def _together(self, signature: Signature) -> float:

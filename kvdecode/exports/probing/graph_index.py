@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx
 
 from kvdecode.errors import ModelError
-from kvdecode.exports.files.onnx_file import read_graph
+from kvdecode.exports.files.joining import read_joined
 
 CARRIERS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten"}
 CARRIERS |= {"Expand", "Tile", "Slice", "Split", "Gather", "DequantizeLinear"}
@@ -67,8 +67,8 @@ class GraphIndex:
         self.outputs = [_port(v) for v in model.graph.output if v.type.tensor_type.elem_type]
 
     @classmethod
-    def read(cls, path: Path) -> "GraphIndex":
-        model, data_folder = read_graph(path)
+    def read(cls, path: Path, embedding: Path | None = None) -> "GraphIndex":
+        model, data_folder = read_joined(path, embedding)
         return cls(model, path, data_folder)
 
     def doubt_sizes(self) -> None:

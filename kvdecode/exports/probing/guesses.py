@@ -15,7 +15,8 @@ from kvdecode.exports.probing.cache_inputs import (
 )
 from kvdecode.exports.probing.graph_index import GraphIndex
 from kvdecode.exports.probing.input_roles import guess_inputs
-from kvdecode.graphs.signature import Cache, Call, Input, Layout
+from kvdecode.exports.probing.states import StateGroup, guess_states
+from kvdecode.graphs.signature import Cache, Call, FixedState, Input, Layout
 
 Growth: TypeAlias = Literal["appended", "new only", "shifted", "written"]
 """A present is: the past and then the new columns; those alone; the first, less as many columns
@@ -24,7 +25,7 @@ from its front; the past with the new columns written into it."""
 _MOST_COMBINATIONS = 30_000
 _TRIAL_WINDOW = 16
 
-_InputGuess: TypeAlias = Input | CacheGroup
+_InputGuess: TypeAlias = Input | CacheGroup | StateGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,20 +35,27 @@ class Guess:
     call: Call
     layout: Layout
     caches: tuple[Cache, ...] = ()
+    states: tuple[FixedState, ...] = ()
+    doubts_states: bool = False
+    """Only feeding several tokens at once can show that the states have the right presents."""
     window: int = 0
     growth: Growth = "appended"
     least_past: int = 0
     start: Call | None = None
     start_presents: tuple[str, ...] = ()
-    """What the graph that starts a sequence calls each cache's present."""
+    """What the graph that starts a sequence calls each of the `presents`."""
 
     @property
     def presents(self) -> tuple[str, ...]:
-        return tuple(cache.present for cache in self.caches)
+        """The caches', and then the states'."""
+        return (*(c.present for c in self.caches), *(state.present for state in self.states))
 
     def with_presents(self, names: Sequence[str]) -> "Guess":
-        pairs = zip(self.caches, names, strict=True)
-        return replace(self, caches=tuple(replace(cache, present=name) for cache, name in pairs))
+        """The states keep theirs if there are names only for the caches."""
+        name = iter((*names, *self.presents[len(names) :]))
+        caches = tuple(replace(cache, present=next(name)) for cache in self.caches)
+        states = tuple(replace(state, present=next(name)) for state in self.states)
+        return replace(self, caches=caches, states=states)
 
 
 def token_input(call: Call) -> Input:
@@ -60,6 +68,7 @@ def readings(graph: GraphIndex, sizes: tuple[int, ...]) -> Iterator[tuple[float,
     slots: list[list[tuple[float, _InputGuess]]] = []
     for ports in group_inputs(graph):
         guesses: list[tuple[float, _InputGuess]] = [*guess_pasts(graph, ports, open_sizes)]
+        guesses += guess_states(graph, ports, open_sizes)
         if len(ports) == 1:
             guesses += guess_inputs(graph, ports[0])
         slots.append(sorted(guesses, key=lambda guess: guess[0]))
@@ -90,6 +99,10 @@ def _assemble(graph: GraphIndex, picked: list[_InputGuess]) -> Iterator[Guess]:
     inputs = tuple(guess for guess in picked if isinstance(guess, Input))
     found = {cache.past: cache for guess in picked if isinstance(guess, tuple) for cache in guess}
     caches = tuple(found[name] for name in graph.inputs if name in found)
+    fixed = {s.past: s for guess in picked if isinstance(guess, StateGroup) for s in guess.states}
+    states = tuple(fixed[name] for name in graph.inputs if name in fixed)
+    if not states and any(given.role == "new_mask" for given in inputs):
+        return
     tokens = [given for given in inputs if given.role in ("ids", "hidden")]
     windows = {fixed_window(graph, cache) for cache in caches}
     if len(tokens) != 1 or len(windows) > 1:
@@ -101,15 +114,16 @@ def _assemble(graph: GraphIndex, picked: list[_InputGuess]) -> Iterator[Guess]:
         time_first=tokens[0].axes[:2] == ("new", "batch"),
         fixed_tokens=new if isinstance(new, int) else 0,
     )
+    guess = Guess(call=call, layout="growing", caches=caches, states=states)
     if not caches:
-        yield Guess(call=call, layout="none")
+        yield guess if states else replace(guess, layout="none")
     elif window := windows.pop():
-        yield Guess(call=call, layout="rolling", caches=caches, window=window)
-        yield Guess(call=call, layout="scattered", caches=caches, window=window)
+        yield replace(guess, layout="rolling", window=window)
+        yield replace(guess, layout="scattered", window=window)
     else:
-        yield Guess(call=call, layout="growing", caches=caches)
+        yield guess
         if not graph.used_by(caches[0].past) & {"Concat", "GroupQueryAttention"}:
-            yield Guess(call=call, layout="scattered", caches=caches, window=_TRIAL_WINDOW)
+            yield replace(guess, layout="scattered", window=_TRIAL_WINDOW)
 
 
 def _fits(graph: GraphIndex, reading: Guess) -> bool:

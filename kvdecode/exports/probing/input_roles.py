@@ -80,8 +80,10 @@ def _kinds(
 ) -> Iterator[tuple[str, Role, int, float, list[tuple[Axis, ...]]]]:
     used_by, table = graph.used_by(port.name), graph.table(port.name)
     masks = bool(used_by & _MASK_OPS) or port.dtype in ("bool", "uint8")
+    masks = masks or (not port.is_float and _gates(graph, port))
     if table is None:
         yield "mask", "mask", 0, 0.5 if masks else 2, _MASKS
+        yield "mask", "new_mask", 0, 1.5 if masks else 3, _PER_TOKEN
     if not used_by or named_kind(port) == "zeros" or (table is not None and table.dims[0] <= 4):
         yield "zeros", "zeros", 0, 0.5 if used_by else 3, _PER_TOKEN + _PER_SEQUENCE
     if port.is_float:
@@ -94,11 +96,23 @@ def _kinds(
         return
     if not port.is_float:
         yield "ids", "ids", 0, 0 if port == _likeliest_ids(graph) else 4, _PER_TOKEN
-    stacked: list[tuple[Axis, ...]] = [] if port.is_float else [(0, "batch", "new")]
+    # Multimodal rotary embeddings take a position for each axis, and text has the same on all.
+    is_open = all(isinstance(dim, str) for dim in port.dims[:1])
+    counts = () if port.is_float else (3, 4, 1) if is_open else (0,)
+    stacked: list[tuple[Axis, ...]] = [(count, "batch", "new") for count in counts]
     yield "positions", "positions", 0, 2 if masks else 1, _PER_TOKEN + stacked
     for rank, (role, offset, pattern) in enumerate(_LENGTHS):
         cost = 1 if says(port.name, pattern) else 2 + rank / 4
         yield "length", role, offset, cost + (len(port.dims) == 2), _PER_SEQUENCE
+
+
+def _gates(graph: GraphIndex, port: Port) -> bool:
+    """Whether it multiplies activations, as a mask does before a recurrent layer."""
+    products = [node for node, _ in graph.uses(port.name) if node.op_type == "Mul"]
+    others = (other for other in graph.inputs.values() if other != port)
+    content = [other.name for other in others if len(other.dims) > 2 and other.is_float]
+    activations = graph.reached(content, through_shapes=False) if products else set()
+    return any(activations.intersection(node.input) for node in products)
 
 
 def _likeliest_ids(graph: GraphIndex) -> Port | None:

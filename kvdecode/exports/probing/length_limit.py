@@ -9,7 +9,7 @@ from kvdecode.exports.probing.guesses import Guess
 from kvdecode.exports.probing.numpy_runner import NumpyRunner, cache_shape, sample_tokens
 from kvdecode.exports.probing.repaired_graph import RepairedGraph
 
-_ROTARY_TABLES = {"GroupQueryAttention": (7,), "RotaryEmbedding": (1, 2)}
+_ROTARY_TABLES = {"GroupQueryAttention": (7,), "RotaryEmbedding": (1, 2), "MRotaryEmbedding": (2,)}
 _LEAST_TABLE = 8
 _LONGEST_PROBE = 4096
 _MOST_RESERVED_ROWS = 2
@@ -69,7 +69,7 @@ def _indexed_sizes(graph: GraphIndex, reading: Guess) -> set[int]:
 
 def _reaches(reading: Guess, pieces: list[RepairedGraph], length: int) -> bool:
     trial = NumpyRunner(reading, pieces)
-    if reading.caches:
+    if reading.presents:
         trial.length = length - 1
         trial.kv = [np.zeros(cache_shape(c, length - 1), c.dtype) for c in reading.caches]
     try:

@@ -21,6 +21,7 @@ class NumpyRunner:
         self.length = 0
         self.kv = [np.zeros(cache_shape(cache, 0), cache.dtype) for cache in reading.caches]
         """The sequence's own columns of each cache."""
+        self.states = {state.past: np.zeros(state.shape, state.dtype) for state in reading.states}
         self.output_shape: tuple[int, ...] = ()
         self._earlier: list[Array] = []
 
@@ -64,7 +65,7 @@ class NumpyRunner:
             past = np.zeros(cache_shape(cache, total if scatters else total - fed), cache.dtype)
             columns(past, cache, front, self.length)[...] = kept
             feeds[cache.past] = past
-        return feeds
+        return feeds if starts else feeds | self.states
 
     def cached(self, count: int) -> list[Array]:
         """What each cache holds for so many of the first tokens."""
@@ -89,6 +90,8 @@ class NumpyRunner:
             last = positions[:, None] if "new" in given.axes else self.length + len(tokens) - 1
             visible = (seen >= 0) & (seen <= last) & (seen != self._blocked)
             values = np.where(visible, given.visible, given.blocked)
+        elif given.role == "new_mask":
+            values = np.arange(fed) < len(tokens)
         elif given.role == "positions":
             values = positions
         else:
@@ -110,7 +113,7 @@ class NumpyRunner:
             "shifted": (past - fed, past),
             "written": (self.length, reading.window),
         }["new only" if starts else reading.growth]
-        for index, (cache, present) in enumerate(zip(reading.caches, presents, strict=True)):
+        for index, (cache, present) in enumerate(zip(reading.caches, presents, strict=False)):
             if present.shape != cache_shape(cache, size):
                 raise ModelError(
                     f"{cache.present!r} has the shape {present.shape}, "
@@ -118,6 +121,12 @@ class NumpyRunner:
                 )
             added = columns(present, cache, first, count)
             self.kv[index] = np.concatenate([self.kv[index], added], cache.time_axis)
+        for state, present in zip(reading.states, presents[len(reading.caches) :], strict=True):
+            if present.shape != state.shape:
+                raise ModelError(
+                    f"{state.present!r} has the shape {present.shape}, not {state.shape}"
+                )
+            self.states[state.past] = present
         self.length += count
 
 

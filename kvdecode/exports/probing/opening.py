@@ -11,7 +11,7 @@ from kvdecode import runtime
 from kvdecode.errors import ModelError
 from kvdecode.exports.files.export import Export
 from kvdecode.exports.files.identity import findings_key, origin
-from kvdecode.exports.files.onnx_file import read_graph
+from kvdecode.exports.files.joining import read_joined
 from kvdecode.exports.probing.probe import Findings, Probed, probe
 from kvdecode.exports.probing.repaired_graph import load_session
 from kvdecode.files import cached
@@ -27,9 +27,10 @@ def open_export(
     findings, graphs, sessions = probed(export, threads)
     # The probes always run on the CPU, whose results can be trusted.
     if not sessions or device.gpu is not None or not options.spins:
+        folders = [read_joined(path, export.embedding)[1] for path in export.graphs]
         sessions = [
-            load_session(path, graph, read_graph(path)[1], threads, device, spins=options.spins)
-            for path, graph in zip(export.graphs, graphs, strict=True)
+            load_session(path, graph, folder, threads, device, spins=options.spins)
+            for path, graph, folder in zip(export.graphs, graphs, folders, strict=True)
         ]
     if device.gpu is not None:
         _warn_of_cpu_attention(export, sessions[0])

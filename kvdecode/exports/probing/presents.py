@@ -1,4 +1,4 @@
-"""Which output continues which cache, and how."""
+"""Which output continues which cache or state, and how."""
 
 import re
 from collections.abc import Iterator
@@ -11,19 +11,46 @@ from kvdecode.exports.probing.graph_index import GraphIndex
 from kvdecode.exports.probing.guesses import Growth, Guess
 from kvdecode.exports.probing.numpy_runner import NumpyRunner, cache_shape, columns, sample_tokens
 from kvdecode.exports.probing.repaired_graph import RepairedGraph
+from kvdecode.exports.probing.states import Outputs, fitting_outputs, guess_presents, pair_states
 from kvdecode.graphs.signature import Cache
 from kvdecode.weights.rows import Array
 
 _MARKED = 3
 
 
-def pair_caches(reading: Guess, main: RepairedGraph) -> list[Guess]:
-    """The ways to complete a reading, found by marking each past and seeking it in the outputs."""
-    if not reading.caches:
-        return [reading]
+def pair_presents(reading: Guess, main: RepairedGraph) -> list[Guess]:
+    """The ways to complete a reading."""
+    paired = _pair_caches(reading, main)
+    if not reading.states:
+        return paired
+    count = len(reading.caches)
+    taken = {reading.call.output, *paired[0].presents}
+    names = [port.name for port in main.graph.outputs if port.name not in taken]
+    feeds = _marked(reading, main).feeds(sample_tokens(main.graph, reading.call, 1)[0])
+
+    def run(states: Outputs) -> Outputs:
+        _, *values = main.run(feeds | dict(states), [reading.call.output, *names])
+        return dict(zip(names, values, strict=True))
+
+    return [
+        replace(each, doubts_states=is_doubtful).with_presents(each.presents[:count] + presents)
+        for presents, is_doubtful in pair_states(reading.states, run)
+        for each in paired
+    ]
+
+
+def _marked(reading: Guess, main: RepairedGraph) -> NumpyRunner:
     trial, random = NumpyRunner(reading, [main]), np.random.default_rng(0)
     trial.length = _MARKED
     trial.kv = [_marks(cache, random) for cache in reading.caches]
+    return trial
+
+
+def _pair_caches(reading: Guess, main: RepairedGraph) -> list[Guess]:
+    """Each past is marked, and sought in the outputs."""
+    if not reading.caches:
+        return [reading]
+    trial = _marked(reading, main)
     names = [port.name for port in main.graph.outputs if port.name != reading.call.output]
     tokens, _ = sample_tokens(main.graph, reading.call, 1)
     _, *values = main.run(trial.feeds(tokens), [reading.call.output, *names])
@@ -67,7 +94,8 @@ def pair_start(reading: Guess, start: RepairedGraph) -> Iterator[Guess]:
     outputs = dict(zip(names, start.run(feeds, names), strict=True))
     fitting = [_shaped(outputs, cache, reading.start.fixed_tokens or 1) for cache in reading.caches]
     for presents in _guesses(start.graph, reading, fitting):
-        yield replace(reading, start_presents=presents)
+        for more in guess_presents(reading.states, fitting_outputs(reading.states, outputs)):
+            yield replace(reading, start_presents=presents + more)
 
 
 def _marks(cache: Cache, random: np.random.Generator) -> Array:

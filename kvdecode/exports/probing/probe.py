@@ -51,7 +51,8 @@ class Probed(NamedTuple):
 
 
 def probe(export: Export, threads: int) -> Probed:
-    graphs, settings = [GraphIndex.read(path) for path in export.graphs], read_settings(export)
+    graphs = [GraphIndex.read(path, export.embedding) for path in export.graphs]
+    settings = read_settings(export)
     refuse_encoder_decoder(graphs[0], settings)
     with progress("Probing the export", None):
         pieces = [RepairedGraph(graph, threads) for graph in graphs]
@@ -90,6 +91,7 @@ def _confirm(pieces: list[RepairedGraph], settings: Settings) -> tuple[Signature
     signature = Signature(
         layout=reading.layout,
         caches=reading.caches,
+        states=reading.states,
         call=_completed(reading.call, settings, switch),
         start=reading.start and _completed(reading.start, settings, switch),
         width=found.width,
@@ -140,13 +142,18 @@ def _normalise(reading: Guess, pieces: list[RepairedGraph]) -> Guess:
     caches, call = reading.caches, reading.call
     joins = reading.growth == "new only"
     window = reading.window if reading.layout == "rolling" and reading.growth != "shifted" else 0
-    final = [repairs.extended(cache) for cache in caches]
+    final = [repairs.extended(present) for present in reading.presents]
 
-    def rename(piece: RepairedGraph, presents: tuple[str, ...]) -> None:
-        piece.edit(partial(repairs.rename_outputs, names=dict(zip(presents, final, strict=True))))
+    def rename(piece: RepairedGraph, presents: tuple[str, ...], first: int = 0) -> None:
+        if names := dict(zip(presents[first:], final[first:], strict=True)):
+            piece.edit(partial(repairs.rename_outputs, names=names))
 
     if joins or window:
         pieces[0].edit(partial(repairs.extend_presents, caches=caches, joins=joins, window=window))
+        if reading.start:
+            rename(pieces[0], reading.presents, len(caches))
+        else:
+            del final[len(caches) :]
     elif reading.start and reading.start_presents != reading.presents:
         rename(pieces[0], reading.presents)
     else:
@@ -182,6 +189,8 @@ def _describe(found: Confirmed) -> list[str]:
         notes = [f"Feeding at once and token by token agree to {found.noise:.1e}."]
     else:
         notes = ["The graph takes one token at a time."]
+    if count := len(found.reading.states):
+        notes.append(f"State of a fixed size, in {count} of the inputs, is kept in slots.")
     if found.reading.least_past:
         notes.append("The graph cannot take an empty past, so sequences start with a masked one.")
     return notes

@@ -36,7 +36,7 @@ def refuse_other_heads(graph: GraphIndex, reading: Guess, width: int) -> None:
             raise NotADecoderError(graph, "an encoder, or a model without its head", evidence)
         if width < table.dims[0] / 2:
             raise NotADecoderError(graph, "a classifier or an encoder", evidence)
-    if table is None and reading.call.last_only and not reading.caches:
+    if table is None and reading.call.last_only and not reading.presents:
         evidence = f"it has no cache, and {output!r} has one row for all of its input"
         raise NotADecoderError(graph, "a classifier or an encoder", evidence)
 

@@ -91,7 +91,7 @@ def extend_presents(
         end = "kvdecode/window_end"
         nodes.append(helper.make_node("Add", [NEW_LENGTH.name, constant(model, window)], [end]))
     for cache in caches:
-        value, final = cache.present, extended(cache)
+        value, final = cache.present, extended(cache.present)
         if joins:
             value = f"{final}/joined" if window else final
             parts = [cache.past, cache.present]
@@ -104,8 +104,8 @@ def extend_presents(
     return done + [f"The presents are cut to the past's {window} columns."] * bool(window)
 
 
-def extended(cache: Cache) -> str:
-    return f"kvdecode/{cache.present}"
+def extended(present: str) -> str:
+    return f"kvdecode/{present}"
 
 
 def rename_outputs(model: onnx.ModelProto, names: dict[str, str]) -> list[str]:

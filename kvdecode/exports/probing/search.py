@@ -15,7 +15,7 @@ from kvdecode.exports.probing import refusals
 from kvdecode.exports.probing.guesses import Guess, readings
 from kvdecode.exports.probing.input_roles import mask_values
 from kvdecode.exports.probing.numpy_runner import NumpyRunner, sample_tokens
-from kvdecode.exports.probing.presents import pair_caches, pair_start
+from kvdecode.exports.probing.presents import pair_presents, pair_start
 from kvdecode.exports.probing.repaired_graph import RepairedGraph
 from kvdecode.exports.probing.tolerance import Noise, distance
 from kvdecode.graphs.signature import Call
@@ -44,18 +44,19 @@ class Confirmed:
     masks_hide: bool
     noise: float
     """The distance between feeding at once and one by one."""
+    idle_states: int
+    """So many are the same whatever the tokens, as when a misread mask shuts them all out."""
 
     @property
-    def merit(self) -> tuple[bool, bool]:
-        return self.starts_with_many, self.masks_hide
+    def merit(self) -> tuple[int, bool, bool]:
+        return -self.idle_states, self.starts_with_many, self.masks_hide
 
     @property
     def is_complete(self) -> bool:
         call = self.reading.call
         has_mask = any(given.role == "mask" for given in call.inputs)
-        return (self.starts_with_many or (self.reading.start or call).fixed_tokens == 1) and (
-            self.masks_hide or not has_mask
-        )
+        takes_all = self.starts_with_many or (self.reading.start or call).fixed_tokens == 1
+        return takes_all and (self.masks_hide or not has_mask) and not self.idle_states
 
 
 class Search:
@@ -74,7 +75,7 @@ class Search:
         for cost, guess in itertools.islice(readings(self._graph, sizes), _MOST_TRIED):
             if cost > most_cost or judged >= _MOST_JUDGED:
                 break
-            if differing and guess.caches != differing.caches:
+            if differing and (guess.caches, guess.states) != (differing.caches, differing.states):
                 continue  # Its caches did run, so the fault lies elsewhere.
             try:
                 candidates = list(self._completed(guess))
@@ -111,7 +112,7 @@ class Search:
         """A guess with each way to pair its caches, fill its masks and start its sequences."""
         if self._start and guess.window:
             raise refusals.fixed_cache_in_two_files(self._graph, self._start.graph)
-        for paired in pair_caches(guess, self._pieces[0]):
+        for paired in pair_presents(guess, self._pieces[0]):
             for call in self._with_masks(paired.call):
                 yield from self._with_start(replace(paired, call=call))
 
@@ -164,21 +165,32 @@ class Search:
         if reading.call.last_only and reading.call.fixed_tokens > 1:
             raise ModelError("it gives an output only for the last of a fixed number of tokens")
         finding = Confirmed(
-            reading=reading, width=rows.shape[-1], starts_with_many=False, masks_hide=False, noise=0
+            reading=reading,
+            width=rows.shape[-1],
+            starts_with_many=False,
+            masks_hide=False,
+            noise=0,
+            idle_states=len(reading.states),
         )
         if not np.isfinite(rows).all() or not rows.std(axis=-1).any():
             return finding  # No probe means anything. The first request will name the bad layer.
 
-        changed = self._trial(reading).step(np.concatenate([others[:-1], tokens[-1:]]))
+        other = self._trial(reading)
+        changed = other.step(np.concatenate([others[:-1], tokens[-1:]]))
         signal = distance(rows[-1:], changed[-1:])
         if signal < _NO_EFFECT:
             raise ModelError("earlier tokens have no effect on its output")
         noise = self._compare_with_whole(reading, tokens, stepped, rows, signal)
+        if noise is None and reading.states and (reading.start or reading.call).fixed_tokens > 1:
+            raise ModelError("it takes a fixed number of tokens, and padding reaches its state")
+        if noise is None and reading.doubts_states:
+            raise ModelError("no run, name or order tells which output continues which state")
         return replace(
             finding,
             starts_with_many=noise is not None,
             masks_hide=self._masks_hide(reading, tokens, others, signal),
             noise=noise or 0,
+            idle_states=sum(map(np.array_equal, stepped.states.values(), other.states.values())),
         )
 
     def _with_output_shapes(self, reading: Guess, tokens: Array) -> Guess:
@@ -219,7 +231,9 @@ class Search:
         is_rounding = self._noise.shares_scales and drifts[0] < _FIRST_CACHE_ROUNDING
         drift = np.median(drifts) if is_rounding else max(drifts)
         if noise <= tolerance and drift < self._noise.most:
-            return noise
+            return noise if self._hands_over(reading, tokens[:count], rows, tolerance) else None
+        if reading.states and reading.call.fixed_tokens:
+            return None
         if reading.layout == "none":
             raise refusals.bidirectional(self._graph)
         if is_rounding:
@@ -234,16 +248,30 @@ class Search:
             "length was fixed while it was traced"
         )
 
+    def _hands_over(self, reading: Guess, tokens: Array, rows: Array, tolerance: float) -> bool:
+        """Whether feeding at once leaves the right state, also for fewer tokens than a convolution
+        spans. Only what follows can tell, since a state may have cells that are never read.
+        """
+        for cut in {2, len(tokens) - 1} if reading.states and len(tokens) > 2 else ():
+            trial = self._trial(reading)
+            try:
+                trial.feed(tokens[:cut])
+                if distance(rows[cut : len(tokens)], trial.step(tokens[cut:])) > tolerance:
+                    return False
+            except ModelError:
+                return False
+        return True
+
     def _masks_hide(self, reading: Guess, tokens: Array, others: Array, signal: float) -> bool:
         if not any(given.role == "mask" for given in reading.call.inputs):
             return False
-        if self._sums_masks:
+        if self._sums_masks or (reading.states and not reading.caches):
             return True
-        one, other = (
-            NumpyRunner(reading, self._pieces, blocked=1).step(fed)[-1:]
-            for fed in (tokens[:3], np.stack([tokens[0], others[1], tokens[2]]))
-        )
-        return distance(one, other) <= signal / 1000
+        one, other = (NumpyRunner(reading, self._pieces, blocked=1) for _ in range(2))
+        one.step(tokens[:2])
+        other.step(np.stack([tokens[0], others[1]]))
+        other.states = dict(one.states)  # A mask need not keep a token out of these.
+        return distance(one.step(tokens[2:3]), other.step(tokens[2:3])) <= signal / 1000
 
     def _trial(self, reading: Guess) -> NumpyRunner:
         return NumpyRunner(reading, self._pieces)
@@ -257,7 +285,7 @@ class Search:
         shown = [f"{port.name} {port.dtype}{list(port.dims)}" for port in graph.inputs.values()][:8]
         return ModelError(
             f"{graph.path} could not be run as a decoder: "
-            f"{str(error or 'its inputs are not tokens, positions, masks and caches').strip()}. "
+            f"{str(error or 'its inputs are not tokens, positions, masks and state').strip()}. "
             f"It takes {', '.join(shown)}{', ...' if len(graph.inputs) > len(shown) else ''}. "
             "Export it again for the task text-generation-with-past, or give the checkpoint "
             "that it was made from."

@@ -200,7 +200,11 @@ class _Probe:
                 trial.extra = self._shift(kinds, before)
                 trial.step(self._tokens[:past])
             trial.extra = self._shift(kinds, added)
-            return [trial.feed(self._tokens[past : past + new])[-1], *trial.kv]
+            return [
+                trial.feed(self._tokens[past : past + new])[-1],
+                *trial.kv,
+                *trial.states.values(),
+            ]
         except ModelError:
             return []
 

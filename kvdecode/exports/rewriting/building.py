@@ -56,9 +56,10 @@ class Rewriter:
         """The graph that starts a sequence, and the model."""
         signature = self._findings.signature
         require(signature.hidden_size is None, "it takes hidden states, not tokens")
+        require(not signature.states, "it has recurrent state")
         require(signature.layout in ("shared", "growing"), "it has no cache that grows")
         require(signature.starts_with_many and not signature.least_past, "it cannot take a prompt")
-        graphs = [GraphIndex.read(path) for path in self._export.graphs]
+        graphs = [GraphIndex.read(path, self._export.embedding) for path in self._export.graphs]
         with progress("Reading the export's graph", None), _refusing("it is not understood"):
             main, start = programs(graphs, signature)
             decoder = recover(main)
