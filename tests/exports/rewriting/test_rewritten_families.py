@@ -1,5 +1,7 @@
 """Each family as PyTorch traces it, against transformers, beyond any window or switch."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,10 @@ _LATE = 150
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_type": "llama3"}
 _SHORT = {"original_max_position_embeddings": 128}
 
-CASES = {name: (name, {}, {}) for name in FAMILIES} | {
+_NOT_REWRITTEN = "moe|mixtral|gpt_oss|lfm2|qwen3_5|qwen3_next|gemma4|ministral3"
+"""Experts, recurrent layers, per-layer inputs, and queries that are scaled by their position."""
+
+CASES = {name: (name, {}, {}) for name in FAMILIES if not re.search(_NOT_REWRITTEN, name)} | {
     "eager": ("llama", {"tie_word_embeddings": True}, {"attention": "eager", "opset": 14}),
     "gemma2": ("gemma2", {"sliding_window": _LATE}, {"attention": "eager"}),
     "llama": ("llama", {"rope_scaling": _LLAMA3 | _SHORT}, {}),
