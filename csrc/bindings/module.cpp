@@ -38,6 +38,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("load_ort", kvd::ort::load);
   module.def("instruction_sets", kvd::instruction_sets);
   module.def("instruction_set", [] { return kvd::kernels().name; });
+  module.def("has_fast_words", [] { return kvd::kernels().has_fast_words; });
   module.def("choose_instruction_set", kvd::choose_instruction_set);
   module.def("read_bandwidth", kvd::read_bandwidth);
   module.def("arithmetic_peak", kvd::arithmetic_peak);

@@ -11,7 +11,6 @@
 namespace kvd {
 namespace {
 
-constexpr Index kRowsPerTask = 96;
 constexpr Index kTilesPerTask = 8;
 
 // `starts` says where each expert's rows begin in `prepared` and in `output`.
@@ -25,9 +24,9 @@ void multiply_each(const Linear& first, std::span<const Index> starts, const std
   std::vector<Task> tasks;
   const Index tiles = first.weights.tiles;
   for (Index expert = 0; expert + 1 < std::ssize(starts); ++expert) {
-    for (Index row = starts[expert]; row < starts[expert + 1]; row += kRowsPerTask) {
-      const Range rows{row, std::min(row + kRowsPerTask, starts[expert + 1])};
-      if (rows.size() <= kFewRows) {
+    for (Index row = starts[expert]; row < starts[expert + 1]; row += kBandRows) {
+      const Range rows{row, std::min(row + kBandRows, starts[expert + 1])};
+      if (rows.size() <= few_rows(*first.weights.format)) {
         for (Index step = 0; step < ceil_div(tiles, kStreams); ++step) {
           tasks.push_back({expert, rows, step_of({0, tiles}, step)});
         }

@@ -7,8 +7,8 @@
 namespace kvd {
 namespace {
 
-// With many rows, those of a task should stay in the L2 cache while its tiles pass by.
-constexpr Index kRowBytesPerTask = Index{192} << 10;
+// Preparing so few rows again costs a worker less than fetching them from another core.
+constexpr Index kRowsToCopy = 4;
 constexpr Index kRowsPerGroup = 24;  // a multiple of every register tile's height
 constexpr Index kTilesPerGroup = 2;  // and of its width, for many rows
 constexpr Index kTasksPerWorker = 8;
@@ -27,26 +27,28 @@ void Linear::run(const Workers& workers, Reservation& scratch) const {
   if (rows == 0) return;
   const Kernels& simd = kernels();
 
-  if (rows <= kFewRows) {
-    // Preparing a few rows again costs a worker less than fetching them from another core.
+  const Index steps = ceil_div(ceil_div(weights.tiles, workers.count()), kStreams);
+  const auto stream = [&](Index task, const std::byte* prepared) {
+    const Range tiles = part(weights.tiles, task / steps, workers.count());
+    simd.multiply(*this, prepared, {0, rows}, step_of(tiles, task % steps));
+  };
+  if (rows <= kRowsToCopy) {
     const Index stride = round_up(rows * prepared_bytes(), 128);
     auto* copies = scratch.at_least<std::byte>(workers.count() * stride);
-    const Index steps = ceil_div(ceil_div(weights.tiles, workers.count()), kStreams);
-    workers.share(
+    return workers.share(
         workers.count() * steps,
         [&](Index worker) { simd.prepare(*this, {0, rows}, copies + worker * stride); },
-        [&](Index task, Index worker) {
-          const Range tiles = part(weights.tiles, task / steps, workers.count());
-          simd.multiply(*this, copies + worker * stride, {0, rows}, step_of(tiles, task % steps));
-        });
-    return;
+        [&](Index task, Index worker) { stream(task, copies + worker * stride); });
   }
 
   auto* prepared = scratch.at_least<std::byte>(rows * prepared_bytes());
-  const Index groups = ceil_div(rows, kRowsPerGroup);
   workers.share(rows, [&](Index row, Index) { simd.prepare(*this, {row, row + 1}, prepared); });
+  if (rows <= few_rows(*weights.format)) {
+    return workers.share(workers.count() * steps, [&](Index task, Index) { stream(task, prepared); });
+  }
 
-  const Index bands = std::min(groups, ceil_div(rows * prepared_bytes(), kRowBytesPerTask));
+  const Index groups = ceil_div(rows, kRowsPerGroup);
+  const Index bands = ceil_div(rows, kBandRows);
   const Index columns = ceil_div(weights.tiles, kTilesPerGroup);
   const Index strips = std::min(columns, workers.count() * kTasksPerWorker);
   workers.share(bands * strips, [&](Index task, Index) {

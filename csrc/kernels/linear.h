@@ -1,26 +1,17 @@
 // output = activation(weights x norm(input) + bias) + residual, over rows of floats.
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 #include "base/platform.h"
 #include "kernels/matrix.h"
+#include "kernels/prepared.h"
 #include "kernels/workers.h"
 
 namespace kvd {
 
 enum class Norm : uint8_t { none, rms, layer };
 enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu, sigmoid };
-
-// 32 inputs of one row, for quantised weights, which are unsigned. Eight pairs of products with
-// nibbles fit 16 bits (8 x 15 x 254). So that one pair with bytes does (255 x 128), the scale for
-// those keeps the sum of each two neighbours within 128 too, which costs a quarter of a bit.
-struct QuantizedBlock {
-  std::array<int8_t, kBlock> values;
-  float scale;
-  int32_t correction;  // takes the offset of the stored weights back out of a block's sum
-};
 
 struct Linear {
   Matrix weights;
@@ -44,10 +35,7 @@ struct Linear {
 
   // The size of a row once it is normalised, padded and, if the weights are, quantised.
   [[nodiscard]] Index prepared_bytes() const {
-    const Format& format = *weights.format;
-    const size_t block =
-        format.is_integer() ? format.parts() * sizeof(QuantizedBlock) : kBlock * sizeof(float);
-    return weights.passes * weights.blocks() * static_cast<Index>(block);
+    return weights.passes * prepared_size(*weights.format, weights.blocks());
   }
 
   void run(const Workers& workers, Reservation& scratch) const;

@@ -6,6 +6,7 @@
 //
 //   fp32, fp16   [32 inputs][16 columns]
 //   bf16         [16 input pairs][16 columns][2]: a shift or a mask widens either of a pair
+//   int16        as bf16. After the last block come 16 fp32 scales
 //   int8         16 fp16 scales, then [8 groups][16 columns][4 inputs], each value + 128
 //   int4         16 fp16 scales, then [4 groups][16 columns][4 bytes]. A byte holds value + 8 of
 //                input i in its low nibble, and of input i + 16 in its high one
@@ -13,6 +14,13 @@
 // Other integer formats differ only in the header that comes before a block's values: 16 scales of
 // their own width, then any zero points, as 16 signed bytes. With groups of 16 there are two.
 // fp4 is laid out as int4 is. Its scales are signed bytes: exponents for twice its values.
+//
+// A rotated block has 64 inputs, in four chains. Chain c has inputs 16i + 4c to 16i + 4c + 3 as its
+// group i:
+//
+//   int8         16 fp16 scales, then [4 chains][4 groups][16 columns][4 inputs], each value + 128
+//   int6         the same with value + 32, and three groups. The top two bits of their bytes hold
+//                the fourth's, lowest first
 #pragma once
 
 #include <cstddef>
@@ -29,10 +37,14 @@ struct Matrix {
   // For integers. A second pass multiplies what the inputs lost when they were rounded to bytes.
   Index passes = 1;
 
-  [[nodiscard]] Index blocks() const { return ceil_div(inputs, kBlock); }
-  [[nodiscard]] Index tile_bytes() const { return blocks() * format->block_bytes(); }
+  [[nodiscard]] Index blocks() const { return ceil_div(inputs, format->block()); }
+  [[nodiscard]] Index tile_bytes() const { return blocks() * format->block_bytes() + format->trailer_bytes(); }
   [[nodiscard]] Index bytes() const { return tiles * tile_bytes(); }
   [[nodiscard]] const std::byte* tile(Index index) const { return data + index * tile_bytes(); }
+  // For a format with one scale for each output.
+  [[nodiscard]] const float* scales(Index index) const {
+    return reinterpret_cast<const float*>(tile(index + 1) - format->trailer_bytes());
+  }
 
   // Writes the `inputs` weights of one output as floats: an embedding lookup.
   void unpack(Index column, float* values) const;

@@ -20,10 +20,15 @@ struct Tiles {
   Index first;
   Index count;
   Index step;
+
+  [[nodiscard]] Tiles from(Index i) const { return {first + i * step, count - i, step}; }
 };
 
-// Up to here the time goes into reading weights, and each worker streams its part of the tiles.
-inline constexpr Index kFewRows = 4;
+// Up to so many rows the time goes into reading weights, and each worker streams its part of them.
+constexpr Index few_rows(const Format& format) { return format.takes_bytes() ? 4 : 8; }
+
+// The most rows that one call multiplies.
+inline constexpr Index kBandRows = 96;
 
 // A part is read as kStreams streams side by side. This is one step along them, or after the last
 // of those, the tiles that are left over.
@@ -48,6 +53,8 @@ enum class Arithmetic : uint8_t { fp32, int8 };
 
 struct Kernels {
   const char* name;
+  bool has_short_sums;  // see prepared.h
+  bool has_fast_words;  // it multiplies 16-bit integers faster than floats
 
   // Writes these rows of the input into their places in `prepared`.
   void (*prepare)(const Linear& linear, Range rows, std::byte* prepared);

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
+from kvdecode import _core
 from kvdecode.errors import DeviceError
 from kvdecode.files import Source, cached, recall, remember
 from kvdecode.graphs import manifest
@@ -21,20 +22,22 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
     They are for the CPU, unless there is a `target`.
     """
     check_precision_name(precision)
-    key: dict[str, object] = {"precision": precision, "version": manifest.VERSION}
+    words = target is None and precision == "auto" and _core.has_fast_words()
+    key: dict[str, object] = {"precision": precision, "version": manifest.VERSION, "words": words}
     if target is not None:
         _check_on_gpu(precision, target.dtype)
         key["target"] = asdict(target)
     if record := _local_record(source, precision):
         key |= {"precision": record.precision, "fingerprint": record.fingerprint}
+        key["words"] = words = words and record.precision in ("fp16", "bf16")
 
     def make(entry: Path) -> None:
         from kvdecode.graphs import cpu, gpu
         from kvdecode.weights import readers
 
-        weights, folder = readers.open_weights(source, precision)
+        weights, folder = readers.open_weights(source, precision, rotates=target is None)
         if target is None:
-            cpu.write(weights, entry)
+            cpu.write(weights, entry, words=words)
         else:
             gpu.write(weights, target, entry)
         readers.copy_text_files(folder, entry)
@@ -81,7 +84,7 @@ def _note_precision(source: Source, precision: str) -> None:
 
 
 def _check_on_gpu(precision: str, dtype: str) -> None:
-    if precision not in ("auto", dtype, "int8", "int4"):
+    if precision not in ("auto", dtype, "int8", "int6", "int4"):
         raise DeviceError(
             f"precision is {precision}, but this GPU computes in {dtype}. "
             f"Use precision auto, {dtype}, int8 or int4, or device cpu."

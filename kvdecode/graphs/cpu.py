@@ -17,7 +17,7 @@ from kvdecode.models.modules import Linear, Module, Norm, Paged, Place, Shape, T
 from kvdecode.models.ops import Activation
 from kvdecode.models.parts import Attention, Experts, Recurrence
 from kvdecode.models.rotary import Rotary
-from kvdecode.weights.formats import PRECISIONS
+from kvdecode.weights.formats import INT16, PRECISIONS
 from kvdecode.weights.interface import Weights
 from kvdecode.weights.rows import Array, padded
 
@@ -30,10 +30,13 @@ _INPUTS = (
 _Fields: TypeAlias = dict[str, object]
 
 
-def write(weights: Weights, folder: Path) -> None:
-    """Write the packed weights, a graph for each KV dtype, and the manifest."""
+def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
+    """Write the packed weights, a graph for each KV dtype, and the manifest.
+
+    With `words`, matrices of 16-bit floats become 16-bit integers.
+    """
     with new_graph(weights, weights.precision, folder) as graph:
-        weights.spec.forward(ops := CpuOps(graph))
+        weights.spec.forward(ops := CpuOps(graph, words))
     first: KvDtype = "fp32" if weights.precision == "fp32" else "fp16"
     kv_dtypes: list[KvDtype] = [first, "fp32", "fp16", "int8"]
     inputs = [given for given in _INPUTS if given.name in ops.inputs]
@@ -73,7 +76,8 @@ _Value: TypeAlias = _Columns | _Normed | _Product
 class CpuOps:
     """Implements `Ops`. It packs a matrix when a stage needs it, so the file is in that order."""
 
-    def __init__(self, graph: GraphWriter) -> None:
+    def __init__(self, graph: GraphWriter, words: bool) -> None:
+        self._words = words
         self.inputs: dict[str, int] = {}
         self.caches: list[Paged] = []
         self.states: list[FixedState] = []
@@ -296,9 +300,14 @@ class CpuOps:
     def _matrix(self, parts: Sequence[str], gated: bool, experts: int = 1) -> _Fields:
         """A stage's attributes for these matrices as one, which takes the name of the first."""
         graph, shapes = self._graph, [self._weights.shapes[part] for part in parts]
+        format = fused_format(self._weights, parts)
+        module = self._weights.spec.modules[parts[0]]
+        is_router = isinstance(module, Linear) and module.storage == "floats"
+        if self._words and format.bits == 16 and not is_router:
+            format = INT16
         if parts[0] not in graph.initializers:
             start = end = graph.next_offset()
-            for packed, values in packed_slabs(self._weights, parts, gated, experts):
+            for packed, values in packed_slabs(self._weights, parts, format, gated, experts):
                 end = graph.put(end, packed)
                 graph.advance(values)
             graph.external(parts[0], np.dtype(np.uint8), [end - start], start)
@@ -306,7 +315,7 @@ class CpuOps:
             "weights": self._input(parts[0]),
             "inputs": shapes[0][1],
             "outputs": (shapes[0][0] if gated else sum(rows for rows, _ in shapes)) // experts,
-            **asdict(fused_format(self._weights, parts)),
+            **asdict(format),
         }
 
     def _slots(self, name: str, shape: Shape) -> _Fields:

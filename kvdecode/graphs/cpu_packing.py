@@ -4,6 +4,7 @@ Outputs are zero-padded to tiles of 16 columns, and inputs to blocks of 32:
 
     fp32, fp16   [tile][input][16]
     bf16         [tile][input / 2][16][2]
+    int16        [tile]{[input / 2][16][2], 16 fp32 scales}
     int8         [tile][block]{16 fp16 scales, bytes [8][16][4]}
     int4         [tile][block]{16 fp16 scales, bytes [4][16][4]}
 
@@ -13,6 +14,8 @@ byte holds it plus 8 in its low nibble, and input 16 + 4g + j in its high one.
 A block's header is its scales, and then its zero points if the format has them. With groups of 16
 it has two headers. Weights that were quantised elsewhere keep their values in such formats.
 MXFP4 is laid out as int4 is, with an exponent of one byte for a scale.
+
+A rotated block has 64 inputs and one header. csrc/kernels/matrix.h gives their order.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +28,8 @@ import numpy as np
 from kvdecode.errors import ModelError
 from kvdecode.weights.formats import BLOCK, FP16, FP32, Format
 from kvdecode.weights.interface import Weights
-from kvdecode.weights.rows import Array, Rows, combined, padded, slabs, unsigned
+from kvdecode.weights.quantise import convert
+from kvdecode.weights.rows import Array, Rows, combined, four_in_three, padded, slabs, unsigned
 
 TILE = 16
 
@@ -37,19 +41,25 @@ def pack(rows: Rows) -> Array:
     """Lay rows out as whole tiles, and return their bytes."""
     format, values = rows.format, padded(rows.values, TILE, BLOCK)
     tiles = len(values) // TILE
-    if not format.is_integer:
+    if format.bits >= 16:
         lanes = np.ascontiguousarray(values).view(np.uint16 if format == FP16 else np.uint32)
-        return _by_column(lanes, tiles).reshape(-1)
+        pieces = [lanes] if rows.scales is None else [lanes, padded(rows.scales, TILE).view(np.uint32)]
+        return _by_column(np.concatenate(pieces, axis=1), tiles).reshape(-1)
 
+    if format.rotated:
+        quads = np.ascontiguousarray(values).view(np.uint32).reshape(-1, 4, 4)
+        values = quads.swapaxes(1, 2).copy().view(np.int8).reshape(len(values), -1)
     if format.bits == 4:
         halves = unsigned(replace(rows, values=values)).reshape(len(values), -1, 2, BLOCK // 2)
         values = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(values), -1)
+    elif format.bits == 6:
+        values = four_in_three(values.reshape(-1, 4, 4), 1).reshape(len(values), -1)
     else:
         values = values.view(np.uint8) ^ 0x80
     fields = [field for field in (rows.scales, rows.zeros) if field is not None]
     if format.grid == "fp4":  # For twice the value, as a signed byte that a float32 can follow.
         fields = [(fields[0].clip(2) ^ 0x80).view(np.int8)]
-    parts = BLOCK // format.group
+    parts = max(BLOCK // format.group, 1)
     headers = np.concatenate([_by_column(padded(f, TILE, parts), tiles) for f in fields], axis=2)
     headers = headers.reshape(tiles, headers.shape[1] // parts, -1)
     lanes = _by_column(np.ascontiguousarray(values).view(np.uint32), tiles)
@@ -80,13 +90,12 @@ def fused_format(weights: Weights, names: Sequence[str]) -> Format:
 
 
 def packed_slabs(
-    weights: Weights, names: Sequence[str], gated: bool, experts: int = 1
+    weights: Weights, names: Sequence[str], format: Format, gated: bool, experts: int = 1
 ) -> Iterator[tuple[Array, int]]:
     """Yield the fused matrix's bytes in order, each piece with the number of values it took.
 
     Each expert's matrix starts a tile of its own.
     """
-    format = fused_format(weights, names)
     sizes, inputs = [weights.shapes[n][0] // experts for n in names], weights.shapes[names[0]][1]
     pieces = [*(_gated_slabs(sizes[0], inputs) if gated else _stacked_slabs(sizes, inputs))]
     for expert, piece in product(range(experts), pieces):
@@ -94,9 +103,7 @@ def packed_slabs(
             weights.rows(names[i], expert * sizes[i] + start, expert * sizes[i] + stop)
             for i, start, stop in piece
         ]
-        alike = [
-            replace(p, format=format, values=np.asarray(p.values, format.dtype)) for p in parts
-        ]
+        alike = [p if p.format == format else convert(p.values, format) for p in parts]
         rows = combined(alike, lambda arrays: fuse(arrays, gated))
         yield pack(rows), sum(part.values.size for part in parts)
 

@@ -20,6 +20,7 @@ _PROMPT_RESULTS = 64
 # Multiply-adds for one thread in one step: about half a second. It bounds how long a prompt can
 # hold up running streams, or a Ctrl-C.
 _STEP_WORK = 20e9
+_LEAST_CHUNK = 96  # Fewer tokens would not repay reading the weights.
 _CUDA_PAGE_TOKENS = 256  # the one size that every CUDA release of PagedAttention takes
 _CUDA_BATCH = 256  # some releases add up the rows' lengths in one block of so many threads
 
@@ -87,7 +88,7 @@ def _limits(
     if device.is_cuda:
         max_batch = min(max_batch, _CUDA_BATCH)
     if device.gpu is None:
-        chunk = min(max(int(_STEP_WORK * options.thread_count() / work), 16), 512)
+        chunk = min(max(int(_STEP_WORK * options.thread_count() / work), _LEAST_CHUNK), 512)
     else:
         chunk = 2048 if device.is_cuda else 256
     # Contexts and the prefix cache need pages too, however small the batch.

@@ -12,24 +12,25 @@ from kvdecode.models.modules import Shape
 from kvdecode.models.spec import HEAD, Spec
 from kvdecode.progress import progress
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
-from kvdecode.weights.conversion import format_at
-from kvdecode.weights.formats import FP32, INT4, INT8, Format
+from kvdecode.weights.conversion import format_at, unrotated
+from kvdecode.weights.formats import FP32, INT4, INT6, INT8, ROTATED_INT8, Format
 from kvdecode.weights.interface import Weights, finite
-from kvdecode.weights.quantise import RANGES
-from kvdecode.weights.rows import Array, Rows, nibbles_of, slabs, two_per_byte
+from kvdecode.weights.quantise import LONGEST_OCTET, RANGES, convert, octet_lengths
+from kvdecode.weights.rows import Array, Rows, four_in_three, nibbles_of, sixes_of, slabs, two_per_byte
 from kvdecode.weights.tensor_files import FLOAT_CODES, Tensor, TensorWriter, open_file
 
 WEIGHTS_FILE = "weights.safetensors"
 _FORMATS = {**FLOAT_CODES, "I8": INT8, "U8": INT4}
-_CODES = {format: code for code, format in _FORMATS.items()}
+_ROTATED_FORMATS = {"I8": ROTATED_INT8, "U8": INT6}
+_CODES = {format: code for code, format in (*_FORMATS.items(), *_ROTATED_FORMATS.items())}
 
 
 class BuiltFolder:
     """Implements `Weights`."""
 
-    def __init__(self, folder: Path, record: BuiltRecord, spec: Spec) -> None:
+    def __init__(self, folder: Path, record: BuiltRecord, spec: Spec, *, rotates: bool = True) -> None:
         self.spec, self.precision = spec, record.precision
-        self._record = record
+        self._record, self._rotates = record, rotates
         self._path = folder / WEIGHTS_FILE
         self._stored = open_file(self._path)
 
@@ -37,32 +38,49 @@ class BuiltFolder:
         if spec.tied and HEAD not in self._stored:
             del shapes[HEAD]
         self.shapes: Mapping[str, Shape] = shapes
-        for name in shapes:
-            for stored, (dtype, shape) in _entries(self, name).items():
-                self._tensor(stored).check(shape, dtype)
+        for name, shape in shapes.items():
+            format = self._stored_format(name) if shape[1:] else FP32
+            for stored, (dtype, its_shape) in _entries(name, shape, format).items():
+                self._tensor(stored).check(its_shape, dtype)
 
     def fingerprint(self) -> str:
         return self._record.fingerprint
 
     def format(self, name: str) -> Format:
-        if (usual := format_at(self.precision, self.spec, name, FP32, False)).grid == "fp4":
-            return usual
-        tensor = self._tensor(name)
-        tensor.check(tensor.shape, *_FORMATS)
-        return _FORMATS[tensor.dtype]
+        format = self._stored_format(name)
+        return format if self._rotates else unrotated(format)
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
-        tensor, format = self._tensor(name), self.format(name)
+        rows, format = self._stored_rows(name, start, stop), self.format(name)
+        try:
+            return rows if rows.format == format else convert(rows.floats(), format)
+        except OverflowError:
+            raise ModelError(f"{self._tensor(name)} is too large for a GPU. Use device cpu.") from None
+
+    def _stored_format(self, name: str) -> Format:
+        if (usual := format_at(self.precision, self.spec, name, FP32, False)).grid == "fp4":
+            return usual
+        is_rotated = _scales_name(name, INT6) in self._stored and self.shapes[name][1] % INT6.group == 0
+        tensor, formats = self._tensor(name), _ROTATED_FORMATS if is_rotated else _FORMATS
+        tensor.check(tensor.shape, *formats)
+        return formats[tensor.dtype]
+
+    def _stored_rows(self, name: str, start: int, stop: int) -> Rows:
+        tensor, format = self._tensor(name), self._stored_format(name)
         values = tensor.read(start, stop)
         if not format.is_integer:
             return Rows(format, finite(values, tensor))
-        scales = self._tensor(_scales_name(name))
+        scales = self._tensor(_scales_name(name, format))
         if format.grid == "fp4":
             return Rows(format, nibbles_of(values), scales.read(start, stop))
         if format == INT4:
             values = nibbles_of(values)[:, : self.shapes[name][1]] - 8
+        elif format == INT6:
+            values = sixes_of(values)
         elif values.min() < RANGES[format][0]:
             raise ModelError(f"{tensor} holds -128, which is out of range. Build a new folder.")
+        elif format.rotated and octet_lengths(values.reshape(-1, format.group).T.copy()).max() > LONGEST_OCTET:
+            raise ModelError(f"{tensor} holds a block that is out of range. Build a new folder.")
         return Rows(format, values, finite(scales.read(start, stop), scales))
 
     def vector(self, name: str) -> Array:
@@ -80,7 +98,9 @@ class BuiltFolder:
 def write(weights: Weights, folder: Path, doing: str = "Writing") -> None:
     """Add the weights and the record to a folder that holds the text files."""
     fingerprint = weights.fingerprint()
-    entries = {k: v for name in weights.shapes for k, v in _entries(weights, name).items()}
+    entries: dict[str, tuple[str, Shape]] = {}
+    for name, shape in weights.shapes.items():
+        entries |= _entries(name, shape, weights.format(name) if shape[1:] else FP32)
     total = sum(math.prod(shape) for shape in weights.shapes.values() if len(shape) == 2)
     with (
         (folder / WEIGHTS_FILE).open("wb") as file,
@@ -93,9 +113,9 @@ def write(weights: Weights, folder: Path, doing: str = "Writing") -> None:
                 continue
             for start, stop in slabs(*shape):
                 rows = weights.rows(name, start, stop)
-                writer.append(name, two_per_byte(rows) if rows.format.bits == 4 else rows.values)
+                writer.append(name, _stored_values(rows))
                 if rows.scales is not None:
-                    writer.append(_scales_name(name), rows.scales)
+                    writer.append(_scales_name(name, rows.format), rows.scales)
                 advance(rows.values.size)
     files = sorted([WEIGHTS_FILE, *text_files_in(folder)])
     BuiltRecord(weights.precision, fingerprint, files).write(folder)
@@ -139,19 +159,23 @@ def _check_replaceable(output: Path) -> None:
             )
 
 
-def _entries(weights: Weights, name: str) -> dict[str, tuple[str, Shape]]:
+def _stored_values(rows: Rows) -> Array:
+    if rows.format == INT6:
+        return four_in_three(rows.values.reshape(-1, 4), 1).reshape(len(rows.values), -1)
+    return two_per_byte(rows) if rows.format.bits == 4 else rows.values
+
+
+def _entries(name: str, shape: Shape, format: Format) -> dict[str, tuple[str, Shape]]:
     """The dtypes and shapes that a canonical tensor is stored in."""
-    shape = weights.shapes[name]
-    if len(shape) == 1:
-        return {name: ("F32", shape)}
-    (outputs, inputs), format = shape, weights.format(name)
-    halved = "U8", (outputs, (inputs + 1) // 2)
-    entries = {name: halved if format.bits == 4 else (_CODES[format], shape)}
-    if format.is_integer:
-        groups = math.ceil(inputs / format.group)
-        entries[_scales_name(name)] = "U8" if format.grid == "fp4" else "F16", (outputs, groups)
-    return entries
+    if not format.is_integer:
+        return {name: (_CODES[format], shape)}
+    (outputs, inputs), is_fp4 = shape, format.grid == "fp4"
+    width, groups = math.ceil(inputs * format.bits / 8), math.ceil(inputs / format.group)
+    return {
+        name: ("U8" if is_fp4 else _CODES[format], (outputs, width)),
+        _scales_name(name, format): ("U8" if is_fp4 else "F16", (outputs, groups)),
+    }
 
 
-def _scales_name(name: str) -> str:
-    return f"{name.removesuffix('.weight')}.scales"
+def _scales_name(name: str, format: Format) -> str:
+    return f"{name.removesuffix('.weight')}.{'rotated_' * format.rotated}scales"

@@ -25,13 +25,13 @@ class Checkpoint(Conversion):
     """Implements `Weights`. Every name, shape and type is checked before any work starts."""
 
     def __init__(
-        self, folder: Path, config: Mapping[str, Any], architecture: Architecture, precision: str
+        self, folder: Path, config: Mapping[str, Any], architecture: Architecture, precision: str, *, rotates: bool = True
     ) -> None:
         self.spec = architecture.spec
         self._config = config
         self._stored = open_checkpoint(folder)
         self._tensors = find_tensors(self._stored, architecture, str(folder))
-        self._requested = precision
+        self._requested, self._rotates = precision, rotates
 
         self._tied = self.spec.tied and self._head_is_embedding()
         self.precision = self._commonest_format() if precision == "auto" else precision

@@ -7,7 +7,7 @@ from functools import cached_property
 from kvdecode.errors import ModelError
 from kvdecode.models.modules import Linear, LookupTable, Norm, Shape
 from kvdecode.models.spec import EMBEDDING, HEAD, POSITIONS, Spec
-from kvdecode.weights.formats import BF16, FP16, INT4, INT8, MXFP4, PRECISIONS, Format
+from kvdecode.weights.formats import BF16, FP16, INT4, INT6, INT8, MXFP4, PRECISIONS, ROTATED_INT8, Format
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import Array, Rows
 
@@ -24,7 +24,14 @@ def format_at(precision: str, spec: Spec, name: str, stored: Format, tied: bool)
         return stored
     if spec.sensitive_head and (name == HEAD or (name == EMBEDDING and tied)):
         return BF16 if stored == BF16 else FP16
-    return INT8 if isinstance(module, LookupTable) else wanted
+    if isinstance(module, LookupTable) or name == HEAD:
+        wanted = INT6 if wanted == INT4 else ROTATED_INT8
+    return INT8 if module.shape[1] % wanted.group and wanted.rotated else wanted
+
+
+def unrotated(format: Format) -> Format:
+    """What takes a format's place on a GPU, whose kernels do not rotate their inputs."""
+    return INT8 if format.rotated else format
 
 
 class Conversion(ABC):
@@ -34,9 +41,11 @@ class Conversion(ABC):
     _requested: str
     _tied: bool
     """The head has the embedding's values."""
+    _rotates: bool
 
     def format(self, name: str) -> Format:
-        return format_at(self._requested, self.spec, name, self._stored_format(name), self._tied)
+        format = format_at(self._requested, self.spec, name, self._stored_format(name), self._tied)
+        return format if self._rotates else unrotated(format)
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
         try:
@@ -62,7 +71,6 @@ class Conversion(ABC):
 
     def _held_shapes(self) -> dict[str, Shape]:
         shapes = self.spec.shapes()
-        # An int4 head is tolerable, but its errors should not also enter as the model's input.
         if self._tied and self.format(HEAD) == self.format(EMBEDDING):
             del shapes[HEAD]
         return shapes

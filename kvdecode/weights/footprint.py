@@ -31,7 +31,7 @@ class DeviceMemory:
         self, model: str, precision: str, sizes: Mapping[str, float], start: str = "Use"
     ) -> ModelError:
         """`sizes` has the bytes at each precision. `start` begins the advice."""
-        fitting = (name for name in ("bf16", "int8", "int4") if self.holds(sizes[name]))
+        fitting = (name for name in ("bf16", "int8", "int6", "int4") if self.holds(sizes[name]))
         if best := next(fitting, None):
             cure = f"{start} precision {best}, which takes {_shown(sizes[best])}."
         else:

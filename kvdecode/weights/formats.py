@@ -1,5 +1,6 @@
 """How a matrix's values are stored. csrc/kernels/format.h mirrors the record."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,11 +15,13 @@ class Format:
     """fp4 is MXFP4's: a value is a place in `FP4_VALUES`, and a scale is 127 plus an exponent."""
     bits: int
     group: int = 0
-    """So many consecutive inputs of one output share a scale. Floats have none."""
+    """So many consecutive inputs of one output share a scale. 0 for all, and for floats."""
     scale_bits: int = 0
     """A scale is a float of this width."""
     zero_point: bool = False
     """Each group has one, as an int8."""
+    rotated: bool = False
+    """Each group holds its weights as `rotation.rotate` leaves them."""
     passes: int = 1
     """The CPU multiplies integers by inputs that are rounded to 8 bits. A second pass multiplies
     what that lost, which makes 15."""
@@ -35,13 +38,13 @@ class Format:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of its values in memory, where an integer takes a byte."""
-        return dtype_named("int8" if self.is_integer else f"{self.grid}{self.bits}")
+        """Of its values in memory, where an integer takes whole bytes."""
+        return dtype_named(f"{'int' if self.is_integer else self.grid}{max(self.bits, 8)}")
 
     @property
     def stored_bits(self) -> float:
         """For each weight, with its share of its group's scale and zero point."""
-        return self.bits + (self.scale_bits + 8 * self.zero_point) / (self.group or 1)
+        return self.bits + (self.scale_bits + 8 * self.zero_point) / (self.group or math.inf)
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -52,12 +55,18 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 
 BLOCK = 32
-"""The group of kvdecode's own integers, and the inputs that the CPU's kernels take at a time."""
+"""The group of kvdecode's plain integers, and the inputs that the CPU's kernels take at a time."""
+ROTATED_BLOCK = 64
 
 FP32, FP16, BF16 = Format("float", 32), Format("float", 16), Format("bfloat", 16)
 INT8, INT4 = (Format("integer", bits, BLOCK, scale_bits=16) for bits in (8, 4))
+ROTATED_INT8, INT6 = (
+    Format("integer", bits, ROTATED_BLOCK, scale_bits=16, rotated=True) for bits in (8, 6)
+)
+INT16 = Format("integer", 16, scale_bits=32)
+"""How 16-bit floats are packed for a CPU that multiplies these faster."""
 MXFP4 = Format("fp4", 4, BLOCK, scale_bits=8)
 FP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 FLOATS = FP32, FP16, BF16
-PRECISIONS = {str(format): format for format in (*FLOATS, INT8, INT4)}
+PRECISIONS = {str(format): format for format in (*FLOATS, ROTATED_INT8, INT6, INT4)}
 """The formats that users can ask for, by name."""

@@ -28,18 +28,18 @@ def read_description(source: Source) -> tuple[BuiltRecord | None, dict[str, Any]
     return record, config, describe(config, f"{source.name}/{_CONFIG}")
 
 
-def open_weights(source: Source, precision: str) -> tuple[Weights, Path]:
-    """The weights, and the folder that has the text files.
+def open_weights(source: Source, precision: str, *, rotates: bool = True) -> tuple[Weights, Path]:
+    """The weights, in rotated formats only if it `rotates`, and the folder with the text files.
 
     The small files are judged first, so that nobody downloads weights that would be refused.
     """
     record, config, architecture = read_description(source)
     if record is None:
         folder = source.checkpoint()
-        return Checkpoint(folder, config, architecture, precision), folder
+        return Checkpoint(folder, config, architecture, precision, rotates=rotates), folder
     record.check_precision(precision, source.name)
     folder = source.fetch([WEIGHTS_FILE, *text_files_among(source.files())])
-    return BuiltFolder(folder, record, architecture.spec), folder
+    return BuiltFolder(folder, record, architecture.spec, rotates=rotates), folder
 
 
 def copy_text_files(folder: Path, target: Path) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdecode.weights.formats import FLOATS, FP4_VALUES, Format
+from kvdecode.weights.rotation import unrotate
 
 Array = NDArray[Any]
 
@@ -34,9 +35,9 @@ class Rows:
         values = self.values.astype(np.float32)
         for field, apply in ((self.zeros, np.subtract), (self.scales, np.multiply)):
             if field is not None:
-                spread = field.astype(np.float32).repeat(self.format.group, axis=1)
+                spread = field.astype(np.float32).repeat(self.format.group or 1, axis=1)
                 apply(values, spread[:, : values.shape[1]], out=values)
-        return values
+        return unrotate(values) if self.format.rotated else values
 
     def part(self, start: int, stop: int) -> "Rows":
         return combined([self], lambda arrays: arrays[0][start:stop])
@@ -87,6 +88,20 @@ def two_per_byte(rows: Rows, multiple: int = 2) -> Array:
 def nibbles_of(pairs: Array) -> Array:
     """From bytes that hold two, the low one first."""
     return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1).view(np.int8)
+
+
+def four_in_three(levels: Array, axis: int) -> Array:
+    """Along an axis of four int6 values: each byte has one, plus 32, under two bits of the last."""
+    *three, last = np.moveaxis((levels + 32).view(np.uint8), axis, 0)
+    return np.stack([low | last >> 2 * i << 6 for i, low in enumerate(three)], axis)
+
+
+def sixes_of(triples: Array) -> Array:
+    """The reverse, for [rows, bytes] in which each three belong together."""
+    first, second, third = three = triples.reshape(len(triples), -1, 3).transpose(2, 0, 1)
+    last = first >> 6 | second >> 6 << 2 | third >> 6 << 4
+    levels: Array = np.stack([*(three & 63), last], axis=-1).view(np.int8) - 32
+    return levels.reshape(len(triples), -1)
 
 
 def all_finite(array: Array) -> bool:

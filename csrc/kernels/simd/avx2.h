@@ -12,6 +12,9 @@ namespace kvd::avx2 {
 
 inline constexpr const char* kName = "avx2";
 
+inline constexpr bool kHasShortSums = true;
+inline constexpr bool kHasFastWords = true;
+
 inline constexpr int kFloatRows = 6;
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kAccumulators = 6;
@@ -97,8 +100,13 @@ inline Floats power_of_two(Floats n) {
 
 inline Floats upper_half(Floats x) { return {x.high, x.high}; }
 
-inline Floats swap_pairs(Floats x) {
-  return {_mm256_permute_ps(x.low, 0xb1), _mm256_permute_ps(x.high, 0xb1)};
+template <int Distance>
+Floats swap_lanes(Floats x) {
+  const auto within = [](__m256 half) {
+    if constexpr (Distance == 4) return _mm256_permute2f128_ps(half, half, 1);
+    return _mm256_permute_ps(half, Distance == 1 ? 0xb1 : 0x4e);
+  };
+  return Distance == 8 ? Floats{x.high, x.low} : Floats{within(x.low), within(x.high)};
 }
 
 template <class Combine>
@@ -124,9 +132,15 @@ inline void store_bytes(int8_t* to, Floats low, Floats high) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bytes);
 }
 
-inline __m256i splat_four(const int8_t* inputs) {
+inline void store_words(int16_t* to, Floats x) {
+  const __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(x.low), _mm256_cvtps_epi32(x.high));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(words, 0xd8));
+}
+
+// Four bytes in every lane.
+inline __m256i splat_four(const void* bytes) {
   int32_t four = 0;
-  std::memcpy(&four, inputs, sizeof four);
+  std::memcpy(&four, bytes, sizeof four);
   return _mm256_set1_epi32(four);
 }
 
@@ -140,6 +154,25 @@ inline __m256i pinned(__m256i sum) {
 
 struct Bytes {
   __m256i low, high;
+};
+
+class WordDot {
+ public:
+  using Weights = Bytes;
+
+  static Weights load(const std::byte* from) { return {read(from), read(from + 32)}; }
+
+  void add(const Weights& weights, const int16_t* inputs) {
+    const __m256i two = splat_four(inputs);
+    low_ = pinned(_mm256_add_epi32(low_, _mm256_madd_epi16(weights.low, two)));
+    high_ = pinned(_mm256_add_epi32(high_, _mm256_madd_epi16(weights.high, two)));
+  }
+  [[nodiscard]] Floats total() const {
+    return {_mm256_cvtepi32_ps(low_), _mm256_cvtepi32_ps(high_)};
+  }
+
+ protected:
+  __m256i low_{}, high_{};
 };
 
 class ByteDot {
@@ -177,6 +210,14 @@ class NibbleDot {
   static Weights high(const std::byte* from) {
     return {mask(_mm256_srli_epi16(read(from), 4)), mask(_mm256_srli_epi16(read(from + 32), 4))};
   }
+  static Weights six(const std::byte* from) { return {mask(read(from), 63), mask(read(from + 32), 63)}; }
+  static Weights tops(const std::byte* from) {
+    const auto half = [](const std::byte* at) {
+      return mask(_mm256_srli_epi16(read(at), 6), 3) | mask(_mm256_srli_epi16(read(at + 64), 4), 12) |
+             mask(_mm256_srli_epi16(read(at + 128), 2), 48);
+    };
+    return {half(from), half(from + 32)};
+  }
 
   explicit NibbleDot(int32_t start = 0) : start_(start) {}
 
@@ -192,10 +233,35 @@ class NibbleDot {
   }
 
  private:
-  static __m256i mask(__m256i bytes) { return bytes & _mm256_set1_epi8(15); }
+  static __m256i mask(__m256i bytes, char bits = 15) { return bytes & _mm256_set1_epi8(bits); }
 
   __m256i low_{}, high_{};
   int32_t start_;
+};
+
+// For a rotated block. A chain's products are summed in 16 bits, which may wrap on the way.
+class ChainDot {
+ public:
+  using Weights = Bytes;
+
+  explicit ChainDot(int32_t /*correction*/ = 0) {}
+
+  void open(const uint16_t* corrections) { chain_.low = chain_.high = splat_four(corrections); }
+  void add(const Weights& weights, const int8_t* inputs) {
+    const __m256i four = splat_four(inputs);
+    chain_.low = pinned(_mm256_add_epi16(chain_.low, _mm256_maddubs_epi16(weights.low, four)));
+    chain_.high = pinned(_mm256_add_epi16(chain_.high, _mm256_maddubs_epi16(weights.high, four)));
+  }
+  void close() {
+    total_.low = pinned(_mm256_add_epi32(total_.low, add_pairs(chain_.low)));
+    total_.high = pinned(_mm256_add_epi32(total_.high, add_pairs(chain_.high)));
+  }
+  [[nodiscard]] Floats total() const {
+    return {_mm256_cvtepi32_ps(total_.low), _mm256_cvtepi32_ps(total_.high)};
+  }
+
+ private:
+  Bytes chain_{}, total_{};
 };
 
 }  // namespace kvd::avx2

@@ -19,6 +19,9 @@ namespace kvd::avx512_vnni {
 
 inline constexpr const char* kName = "avx512_vnni";
 
+inline constexpr bool kHasShortSums = false;
+inline constexpr bool kHasFastWords = true;
+
 // With one tile, every product needs a broadcast of its own, and loads set the pace. Quantised
 // tiles hold a dot product beside each sum, so 6 x 2 of them fill 24 of the 32 registers.
 inline constexpr int kFloatRows = 8;
@@ -81,14 +84,20 @@ inline Floats power_of_two(Floats n) {
 }
 
 inline Floats upper_half(Floats x) { return {_mm512_shuffle_f32x4(x.all, x.all, 0xee)}; }
-inline Floats swap_pairs(Floats x) { return {_mm512_shuffle_ps(x.all, x.all, 0xb1)}; }
+
+template <int Distance>
+Floats swap_lanes(Floats x) {
+  constexpr int order = Distance == 1 || Distance == 4 ? 0xb1 : 0x4e;
+  if constexpr (Distance < 4) return {_mm512_shuffle_ps(x.all, x.all, order)};
+  return {_mm512_shuffle_f32x4(x.all, x.all, order)};
+}
 
 template <class Combine>
 float fold(Floats x, Combine combine) {
   x = combine(x, upper_half(x));
   x = combine(x, {_mm512_shuffle_f32x4(x.all, x.all, 1)});
   x = combine(x, {_mm512_shuffle_ps(x.all, x.all, 0xee)});
-  return _mm_cvtss_f32(_mm512_castps512_ps128(combine(x, swap_pairs(x)).all));
+  return _mm_cvtss_f32(_mm512_castps512_ps128(combine(x, swap_lanes<1>(x)).all));
 }
 inline float sum_of(Floats x) {
   return fold(x, [](Floats a, Floats b) { return a + b; });
@@ -102,6 +111,33 @@ inline void store_bytes(int8_t* to, Floats low, Floats high) {
   _mm_storeu_si128(bytes, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(low.all)));
   _mm_storeu_si128(bytes + 1, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(high.all)));
 }
+
+inline void store_words(int16_t* to, Floats x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x.all)));
+}
+
+inline __m512i splat_four(const void* bytes) {
+  int32_t four = 0;
+  std::memcpy(&four, bytes, sizeof four);
+  return _mm512_set1_epi32(four);
+}
+
+class WordDot {
+ public:
+  struct Weights {
+    __m512i all;
+  };
+
+  static Weights load(const std::byte* from) { return {read(from)}; }
+
+  void add(const Weights& weights, const int16_t* inputs) {
+    total_ = _mm512_dpwssd_epi32(total_, weights.all, splat_four(inputs));
+  }
+  [[nodiscard]] Floats total() const { return {_mm512_cvtepi32_ps(total_)}; }
+
+ private:
+  __m512i total_{};
+};
 
 class ByteDot {
  public:
@@ -118,9 +154,7 @@ class ByteDot {
   explicit ByteDot(int32_t start = 0) : total_(_mm512_set1_epi32(start)) {}
 
   void add(const Weights& weights, const int8_t* inputs) {
-    int32_t four = 0;
-    std::memcpy(&four, inputs, sizeof four);
-    total_ = _mm512_dpbusd_epi32(total_, weights.all, _mm512_set1_epi32(four));
+    total_ = _mm512_dpbusd_epi32(total_, weights.all, splat_four(inputs));
   }
   [[nodiscard]] Floats total() const { return {_mm512_cvtepi32_ps(total_)}; }
 
@@ -133,9 +167,18 @@ class NibbleDot : public ByteDot {
   using ByteDot::ByteDot;
   static Weights low(const std::byte* from) { return mask(read(from)); }
   static Weights high(const std::byte* from) { return mask(_mm512_srli_epi32(read(from), 4)); }
+  static Weights six(const std::byte* from) { return mask(read(from), 63); }
+  static Weights tops(const std::byte* from) {
+    const __m512i first = mask(_mm512_srli_epi32(read(from), 6), 3).all;
+    const __m512i second = mask(_mm512_srli_epi32(read(from + 64), 4), 12).all;
+    const __m512i third = mask(_mm512_srli_epi32(read(from + 128), 2), 48).all;
+    return {_mm512_or_si512(_mm512_or_si512(first, second), third)};
+  }
 
  private:
-  static Weights mask(__m512i bytes) { return {_mm512_and_si512(bytes, _mm512_set1_epi8(15))}; }
+  static Weights mask(__m512i bytes, char bits = 15) { return {_mm512_and_si512(bytes, _mm512_set1_epi8(bits))}; }
 };
+
+using ChainDot = void;
 
 }  // namespace kvd::avx512_vnni

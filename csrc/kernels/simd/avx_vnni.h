@@ -9,6 +9,16 @@ using namespace avx2;  // what follows hides its namesakes there
 
 inline constexpr const char* kName = "avx_vnni";
 
+inline constexpr bool kHasShortSums = false;
+
+struct WordDot : avx2::WordDot {
+  void add(const Weights& weights, const int16_t* inputs) {
+    const __m256i two = splat_four(inputs);
+    low_ = pinned(_mm256_dpwssd_avx_epi32(low_, weights.low, two));
+    high_ = pinned(_mm256_dpwssd_avx_epi32(high_, weights.high, two));
+  }
+};
+
 // Each block's sums start afresh, so the CPU overlaps one block's chain with the next one's.
 class ByteDot {
  public:
@@ -38,6 +48,8 @@ struct NibbleDot : ByteDot {
   using ByteDot::ByteDot;
   static Weights low(const std::byte* from) { return avx2::NibbleDot::low(from); }
   static Weights high(const std::byte* from) { return avx2::NibbleDot::high(from); }
+  static Weights six(const std::byte* from) { return avx2::NibbleDot::six(from); }
+  static Weights tops(const std::byte* from) { return avx2::NibbleDot::tops(from); }
 };
 
 }  // namespace kvd::avx_vnni

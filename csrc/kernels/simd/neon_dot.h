@@ -12,6 +12,9 @@ namespace kvd::neon_dot {
 
 inline constexpr const char* kName = "neon_dot";
 
+inline constexpr bool kHasShortSums = false;
+inline constexpr bool kHasFastWords = false;  // an instruction takes four, as it does floats
+
 // The 32 registers hold eight vectors. A quantised row takes two: its block's sum and its total.
 inline constexpr int kFloatRows = 6;
 inline constexpr int kQuantizedRows = 3;
@@ -117,22 +120,54 @@ inline Floats power_of_two(Floats n) {
 }
 
 inline Floats upper_half(Floats x) { return {x.c, x.d, x.c, x.d}; }
-inline Floats swap_pairs(Floats x) {
-  return each([](float32x4_t part) { return vrev64q_f32(part); }, x);
+
+template <int Distance>
+Floats swap_lanes(Floats x) {
+  if constexpr (Distance == 8) return {x.c, x.d, x.a, x.b};
+  if constexpr (Distance == 4) return {x.b, x.a, x.d, x.c};
+  return each([](float32x4_t v) { return Distance == 1 ? vrev64q_f32(v) : vextq_f32(v, v, 2); }, x);
 }
 
-inline float sum_of(Floats x) { return vaddvq_f32((x.a + x.b) + (x.c + x.d)); }
+inline float sum_of(Floats x) {
+  const float32x4_t four = (x.a + x.c) + (x.b + x.d);
+  return vaddv_f32(vget_low_f32(four) + vget_high_f32(four));
+}
 inline float max_of(Floats x) {
   return vmaxvq_f32(vmaxq_f32(vmaxq_f32(x.a, x.b), vmaxq_f32(x.c, x.d)));
 }
 
-inline void store_bytes(int8_t* to, Floats low, Floats high) {
-  const auto words = [](float32x4_t x, float32x4_t y) {
-    return vmovn_high_s32(vmovn_s32(vcvtq_s32_f32(x)), vcvtq_s32_f32(y));
-  };
-  vst1q_s8(to, vmovn_high_s16(vmovn_s16(words(low.a, low.b)), words(low.c, low.d)));
-  vst1q_s8(to + 16, vmovn_high_s16(vmovn_s16(words(high.a, high.b)), words(high.c, high.d)));
+inline int16x8_t to_words(float32x4_t x, float32x4_t y) {
+  return vmovn_high_s32(vmovn_s32(vcvtq_s32_f32(x)), vcvtq_s32_f32(y));
 }
+inline void store_bytes(int8_t* to, Floats low, Floats high) {
+  vst1q_s8(to, vmovn_high_s16(vmovn_s16(to_words(low.a, low.b)), to_words(low.c, low.d)));
+  vst1q_s8(to + 16, vmovn_high_s16(vmovn_s16(to_words(high.a, high.b)), to_words(high.c, high.d)));
+}
+inline void store_words(int16_t* to, Floats x) {
+  vst1q_s16(to, to_words(x.a, x.b));
+  vst1q_s16(to + 8, to_words(x.c, x.d));
+}
+
+class WordDot {
+ public:
+  using Weights = Four<int16x4x2_t>;
+
+  static Weights load(const std::byte* from) {
+    const auto* words = reinterpret_cast<const int16_t*>(from);
+    return {vld2_s16(words), vld2_s16(words + 8), vld2_s16(words + 16), vld2_s16(words + 24)};
+  }
+
+  void add(const Weights& weights, const int16_t* inputs) {
+    const auto both = [inputs](int32x4_t sum, int16x4x2_t pairs) {
+      return vmlal_n_s16(vmlal_n_s16(sum, pairs.val[0], inputs[0]), pairs.val[1], inputs[1]);
+    };
+    total_ = each(both, total_, weights);
+  }
+  [[nodiscard]] Floats total() const { return to_floats(total_); }
+
+ private:
+  Four<int32x4_t> total_{};
+};
 
 // The instruction takes signed weights.
 class Dot {
@@ -179,6 +214,17 @@ struct NibbleDot : Dot {
   static Weights high(const std::byte* from) {
     return each([](int8x16_t x) { return (int8x16_t)((uint8x16_t)x >> 4); }, read(from));
   }
+  static Weights six(const std::byte* from) {
+    return each([](int8x16_t x) { return vandq_s8(x, vdupq_n_s8(63)); }, read(from));
+  }
+  static Weights tops(const std::byte* from) {
+    const auto gather = [](int8x16_t first, int8x16_t second, int8x16_t third) {
+      return (int8x16_t)((uint8x16_t)vsriq_n_s8(vsriq_n_s8(third, second, 2), first, 4) >> 2);
+    };
+    return each(gather, read(from), read(from + 64), read(from + 128));
+  }
 };
+
+using ChainDot = void;
 
 }  // namespace kvd::neon_dot

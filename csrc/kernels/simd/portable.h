@@ -11,6 +11,9 @@ namespace kvd::portable {
 
 inline constexpr const char* kName = "portable";
 
+inline constexpr bool kHasShortSums = false;  // only then is ChainDot a class
+inline constexpr bool kHasFastWords = false;
+
 // Register tiles: the most rows at once, and the vectors a row when there is room for more.
 inline constexpr int kFloatRows = 2;
 inline constexpr int kQuantizedRows = 2;
@@ -78,17 +81,20 @@ inline Floats upper_half(Floats x) {
   return x;
 }
 
-// Lanes 0 and 1 exchanged, 2 and 3, and so on.
-inline Floats swap_pairs(Floats x) {
+// Each lane exchanged with the one that is 1, 2, 4 or 8 away.
+template <int Distance>
+Floats swap_lanes(Floats x) {
   Floats swapped;
-  for (int i = 0; i < 16; ++i) swapped[i] = x[i ^ 1];
+  for (int i = 0; i < 16; ++i) swapped[i] = x[i ^ Distance];
   return swapped;
 }
 
+// Every set adds in this order.
 inline float sum_of(Floats x) {
-  float sum = 0;
-  for (int i = 0; i < 16; ++i) sum += x[i];
-  return sum;
+  for (int half = 8; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) x[i] += x[i + half];
+  }
+  return x[0];
 }
 inline float max_of(Floats x) {
   float most = x[0];
@@ -104,8 +110,29 @@ inline void store_bytes(int8_t* to, Floats low, Floats high) {
   }
 }
 
+// Stores 16 integers in -32767..32767.
+inline void store_words(int16_t* to, Floats x) {
+  for (int i = 0; i < 16; ++i) to[i] = static_cast<int16_t>(std::bit_cast<uint32_t>(x[i] + 0x1.8p23F));
+}
+
+// Sums each lane's products of two signed 16-bit weights with two inputs. The sum must fit 32 bits.
+class WordDot {
+ public:
+  using Weights = Ints;
+
+  static Weights load(const std::byte* from) { return read<Ints>(from); }
+
+  void add(const Weights& weights, const int16_t* inputs) {
+    total_ += (Bits)(((Ints)((Bits)weights << 16) >> 16) * inputs[0]) + (Bits)((weights >> 16) * inputs[1]);
+  }
+  [[nodiscard]] Floats total() const { return __builtin_convertvector((Ints)total_, Floats); }
+
+ private:
+  Bits total_{};
+};
+
 // Sums each lane's products of four unsigned weights with four inputs, over one block of a matrix.
-// Floats hold these sums exactly: they stay under 32 x 255 x 128, which is less than 2^24.
+// Floats hold these sums exactly: they stay under 64 x 255 x 256, which is less than 2^24.
 class Dot {
  public:
   using Weights = std::array<Floats, 4>;
@@ -147,6 +174,15 @@ struct NibbleDot : Dot {
   using Dot::Dot;
   static Weights low(const std::byte* from) { return fields(from, 0, 15); }
   static Weights high(const std::byte* from) { return fields(from, 4, 15); }
+  // The low six bits of each byte, and the value that the top bits of three lines make.
+  static Weights six(const std::byte* from) { return fields(from, 0, 63); }
+  static Weights tops(const std::byte* from) {
+    Weights sum = fields(from, 6, 3);
+    for (int i = 0; i < 4; ++i) sum[i] += fields(from + 64, 6, 3)[i] * 4 + fields(from + 128, 6, 3)[i] * 16;
+    return sum;
+  }
 };
+
+using ChainDot = void;
 
 }  // namespace kvd::portable

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/simd/math.h"
+#include "kernels/simd/rotation.h"
 #include "kernels/table.h"
 
 namespace kvd::KVD_ISA {
@@ -46,46 +46,113 @@ class NormalizedRow {
   float factor_ = 1;
 };
 
-inline void quantize(Floats low, Floats high, const Format& format, QuantizedBlock& block) {
-  const auto reach = [&format](Floats x) {
-    return format.multiplies_nibbles() ? abs(x) : max(abs(x), abs(x + swap_pairs(x)));
-  };
-  const float largest = max_of(max(reach(low), reach(high)));
-  const Floats factor = splat(largest > 1e-30F ? 127 / largest : 0);
-  low = round(low * factor);
-  high = round(high * factor);
-  store_bytes(block.values.data(), low, high);
-  // Integers would hide a NaN or an infinity, so the scale carries it on.
-  const float sum = sum_of(low + high);
-  block.scale = std::isnan(sum) ? sum : largest * (1.0F / 127);
-  block.correction = std::isnan(sum) ? 0 : -format.offset() * static_cast<int32_t>(sum);
+// Whether inputs must keep to the limits of prepared.h.
+inline bool is_limited(const Format& format) {
+  return format.offset() == 128 && kernels().has_short_sums;
 }
 
-// Writes a block for each part of the weights' blocks, and as many again for a second pass.
-inline void quantize_row(const NormalizedRow& input, const Matrix& weights, QuantizedBlock* to) {
-  const Index parts = weights.format->parts();
-  const Index count = weights.blocks() * parts;
-  for (Index i = 0; i < count; ++i) {
-    const Floats low = input.at(i * (kBlock / parts));
-    const Floats high = parts == 1 ? input.at(i * kBlock + kLanes) : splat(0);
-    quantize(low, high, *weights.format, to[i]);
+// Lanes 2i and 2i + 1 get the sum of those two lanes in all of the vectors.
+template <size_t Count, class Term>
+Floats pair_sums(const std::array<Floats, Count>& x, Term term) {
+  Floats sum = term(x[0]);
+  unroll<Count - 1>([&](int i) { sum = sum + term(x[i + 1]); });
+  return sum + swap_lanes<1>(sum);
+}
+
+template <size_t Count, class Block>
+void quantize(std::array<Floats, Count> x, const Format& format, bool limited, Block& block) {
+  constexpr bool is_rotated = std::is_same_v<Block, RotatedBlock>;
+  Floats reach = splat(0);
+  unroll<Count>([&](int i) { reach = max(abs(x[i]), reach); });
+  if (limited) unroll<Count>([&](int i) { reach = max(abs(x[i] + swap_lanes<1>(x[i])), reach); });
+  float largest = max_of(reach);
+  float factor = largest > 1e-30F ? 127 / largest : 0;
+  unroll<Count>([&](int i) { x[i] = x[i] * splat(factor); });
+  if (is_rotated && limited) {
+    const float longest = std::sqrt(max_of(pair_sums(x, [](Floats v) { return v * v; })));
+    factor = kLongestOctet / std::max(longest, kLongestOctet);
+    unroll<Count>([&](int i) { x[i] = x[i] * splat(factor); });
+    largest /= factor;
+  }
+  unroll<Count>([&](int i) { x[i] = round(x[i]); });
+  unroll<Count / 2>([&](int i) { store_bytes(&block.values[i * kBlock], x[2 * i], x[2 * i + 1]); });
+
+  // Integers would hide a NaN or an infinity, so the scale carries it on.
+  const Floats sums = pair_sums(x, [](Floats v) { return v; });
+  const float sum = sum_of(sums) / 2;
+  block.scale = std::isnan(sum) ? sum : largest * (1.0F / 127);
+  block.correction = std::isnan(sum) ? 0 : -format.offset() * static_cast<int32_t>(sum);
+  if constexpr (is_rotated && kHasShortSums) {
+    std::array<int16_t, kLanes> words;
+    store_words(words.data(), sums);
+    for (size_t i = 0; i < block.corrections.size(); ++i) {
+      block.corrections[i] = static_cast<uint16_t>(-format.offset() * words[2 * i]);
+    }
+  }
+}
+
+// Writes a block for each of the weights' groups, and as many again for a second pass.
+template <class Block>
+void quantize_row(const NormalizedRow& input, const Matrix& weights, std::byte* prepared) {
+  constexpr int vectors = sizeof(Block::values) / kLanes;
+  const Format& format = *weights.format;
+  const Index count = weights.blocks() * format.parts();
+  const bool limited = is_limited(format);
+  auto* to = reinterpret_cast<Block*>(prepared);
+  for (Index index = 0; index < count; ++index) {
+    std::array<Floats, vectors> x;
+    unroll<vectors>([&](int i) {
+      x[i] = i * kLanes < format.group ? input.at(index * format.group + i * kLanes) : splat(0);
+    });
+    if constexpr (std::is_same_v<Block, RotatedBlock>) rotate(x);
+    quantize(x, format, limited, to[index]);
     if (weights.passes == 1) continue;
-    const auto kept = [&](Index at) { return load(&to[i].values[at]) * splat(to[i].scale); };
-    quantize(low - kept(0), high - kept(kLanes), *weights.format, to[count + i]);
+    const Floats scale = splat(to[index].scale);
+    unroll<vectors>([&](int i) { x[i] = x[i] - load(&to[index].values[i * kLanes]) * scale; });
+    quantize(x, format, limited, to[count + index]);
+  }
+}
+
+// `count` inputs from `start`.
+inline void quantize_run(const NormalizedRow& input, Index start, Index count, WordRun& run) {
+  std::array<Floats, kRun / kLanes> x;
+  const std::span vectors(x.data(), count / kLanes);
+  Floats reach = splat(0);
+  for (Floats& v : vectors) {
+    v = input.at(std::exchange(start, start + kLanes));
+    reach = max(abs(v), reach);
+  }
+  const float largest = max_of(reach);
+  const float inverse = largest > 1e-30F ? 1 / largest : 0;
+  Floats squares = splat(0);
+  for (Floats& v : vectors) {
+    v = v * splat(inverse);
+    squares = squares + v * v;
+  }
+  // A NaN or an infinity makes the length NaN, and with it the scale.
+  const float step = std::max(std::sqrt(sum_of(squares)) / kLongestRun, 1.0F / 32'766);
+  run.scale = largest * step;
+  for (size_t i = 0; i < vectors.size(); ++i) {
+    store_words(&run.values[i * kLanes], round(vectors[i] * splat(1 / step)));
   }
 }
 
 [[gnu::flatten]] inline void prepare(const Linear& linear, Range rows, std::byte* prepared) {
-  const Index blocks = linear.weights.blocks();
+  const Format& format = *linear.weights.format;
+  const Index width = linear.weights.blocks() * format.block();
   for (Index row = rows.begin; row < rows.end; ++row) {
     const NormalizedRow input(linear, row);
     std::byte* to = prepared + row * linear.prepared_bytes();
-    if (linear.weights.format->is_integer()) {
-      quantize_row(input, linear.weights, reinterpret_cast<QuantizedBlock*>(to));
-    } else {
-      for (Index i = 0; i < blocks * kBlock; i += kLanes) {
-        store(reinterpret_cast<float*>(to) + i, input.at(i));
+    if (format.rotated) {
+      quantize_row<RotatedBlock>(input, linear.weights, to);
+    } else if (format.takes_bytes()) {
+      quantize_row<QuantizedBlock>(input, linear.weights, to);
+    } else if (format.takes_words()) {
+      for (Index i = 0; i < width; i += kRun) {
+        quantize_run(input, i, std::min(kRun, width - i), reinterpret_cast<WordRun*>(to)[i / kRun]);
       }
+    } else {
+      for (Index i = 0; i < width; i += kLanes) store(reinterpret_cast<float*>(to) + i, input.at(i));
     }
   }
 }

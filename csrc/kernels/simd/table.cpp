@@ -15,6 +15,8 @@ namespace kvd::KVD_ISA {
 extern const Kernels table;
 const Kernels table{
     .name = kName,
+    .has_short_sums = kHasShortSums,
+    .has_fast_words = kHasFastWords,
     .prepare = prepare,
     .multiply = multiply,
     .remember = remember,
