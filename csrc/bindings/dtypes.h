@@ -10,13 +10,14 @@
 
 namespace kvd {
 
-inline constexpr std::array<std::pair<std::string_view, ort::Type>, 9> kTypes{{
+inline constexpr std::array<std::pair<std::string_view, ort::Type>, 10> kTypes{{
     {"float32", ort::Type::float32},
     {"float16", ort::Type::float16},
     {"bfloat16", ort::Type::bfloat16},
     {"float64", ort::Type::float64},
     {"int64", ort::Type::int64},
     {"int32", ort::Type::int32},
+    {"int16", ort::Type::int16},
     {"int8", ort::Type::int8},
     {"uint8", ort::Type::uint8},
     {"bool", ort::Type::boolean},

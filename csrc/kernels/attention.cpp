@@ -40,7 +40,7 @@ class Pass : Attention {
     const Index stride = head.partial_floats();
     const Index own = 2 * kBundleQueries * stride;
     partials_ = scratch.at_least<float>(shared * stride + workers.count() * own +
-                                        tokens_ * heads * head.size);
+                                        tokens_ * heads * head.padded());
     float* const private_partials = partials_ + shared * stride;
     queries_ = private_partials + workers.count() * own;
 
@@ -117,7 +117,7 @@ class Pass : Attention {
   }
 
   [[nodiscard]] float* queries_of(Index kv_head, Index token) const {
-    return queries_ + (kv_head * tokens_ + token) * group_ * head.size;
+    return queries_ + (kv_head * tokens_ + token) * group_ * head.padded();
   }
 
   // Normalises, rotates and scales one head.
@@ -149,8 +149,9 @@ class Pass : Attention {
     const float factor =
         periods == 0 ? scale : scale * (1 + growth_rate * std::log1p(static_cast<float>(periods)));
     for (Index i = 0; i < group_; ++i) {
-      ready(token, source + (kv_head * group_ + i) * head.size, query_norm, factor,
-            queries_of(kv_head, token) + i * head.size);
+      float* query = queries_of(kv_head, token) + i * head.padded();
+      ready(token, source + (kv_head * group_ + i) * head.size, query_norm, factor, query);
+      if (head.is_scaled()) simd_.round_query(head, query);
     }
     if (projections == 1) return;
     std::array<float, kMaxHeadSize> key, normalized;
@@ -179,7 +180,7 @@ class Pass : Attention {
         .count = reaching.size(),
         .score_cap = score_cap,
         .queries = queries_of(bundle.kv_head, cumulative_lengths[bundle.row]) +
-                   (bundle.first + reaching.begin) * head.size,
+                   (bundle.first + reaching.begin) * head.padded(),
         .visible = visible.data() + reaching.begin,
         .partials = partials + reaching.begin * head.partial_floats(),
     });
@@ -238,7 +239,7 @@ class Pass : Attention {
   Index tokens_;
   std::vector<Bundle> bundles_;
   std::vector<Task> tasks_;
-  float* queries_ = nullptr;  // [KV head][token][group][head.size]
+  float* queries_ = nullptr;  // [KV head][token][group][head.padded()]
   float* partials_ = nullptr;
 };
 

@@ -2,7 +2,9 @@
 //
 // A layer's cache is [page][KV head][keys, values]. Keys are [dimension][32 tokens], so that
 // scores vectorise over tokens, and values are [32 tokens][dimension]. Dimensions are padded to 16.
-// In an int8 cache, the keys and the values are each followed by a float scale for every token.
+// A cache of integers is multiplied in 16 bits, so neighbours along the summed axis lie side by
+// side: [dimension / 2][32 tokens][2] and [16 pairs][dimension][2]. Each plane is followed by a
+// float scale for every token. In an int8 cache, each whole 64 of a key's dimensions are rotated.
 //
 // A query's result never depends on the rest of the step: new tokens are read back from the cache
 // like old ones, and the context is cut at fixed positions into segments that are merged in order.
@@ -23,19 +25,21 @@ inline constexpr Index kPageTokens = 32;
 inline constexpr Index kSegmentPages = 4;
 inline constexpr Index kSegmentTokens = kSegmentPages * kPageTokens;
 
-enum class CacheType : uint8_t { fp32, fp16, int8 };
+enum class CacheType : uint8_t { fp32, fp16, int16, int8 };
 
 struct HeadLayout {
   CacheType type;
   Index size;
 
   [[nodiscard]] Index padded() const { return round_up(size, 16); }
-  // The size of one head's keys in one page, and of its values.
-  [[nodiscard]] Index plane_cells() const {
-    return kPageTokens * (padded() + (type == CacheType::int8 ? Index{sizeof(float)} : 0));
+  [[nodiscard]] bool is_scaled() const { return type >= CacheType::int16; }
+  [[nodiscard]] Index cell_bytes() const {
+    return type == CacheType::fp32 ? 4 : type == CacheType::int8 ? 1 : 2;
   }
+  // The size of one head's keys in one page, and of its values.
+  [[nodiscard]] Index plane_cells() const { return plane_bytes() / cell_bytes(); }
   [[nodiscard]] Index plane_bytes() const {
-    return plane_cells() * (type == CacheType::fp32 ? 4 : type == CacheType::fp16 ? 2 : 1);
+    return kPageTokens * (padded() * cell_bytes() + (is_scaled() ? Index{sizeof(float)} : 0));
   }
   // A partial result is the weighted sum of values, then the largest score and the sum of weights.
   [[nodiscard]] Index partial_floats() const { return padded() + 16; }
@@ -51,7 +55,7 @@ struct Segment {
   SegmentPages upcoming;  // what to prefetch meanwhile
   Index count;
   float score_cap;       // 0 for none
-  const float* queries;  // [count][head.size], rotated and scaled
+  const float* queries;  // [count][head.padded()], rotated, scaled and perhaps rounded
   const Range* visible;  // the segment's tokens that each query sees: never none, and ascending
   float* partials;       // [count][head.partial_floats()]
 };

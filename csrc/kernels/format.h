@@ -41,10 +41,14 @@ struct Format {
   // Whether they are multiplied as they are. Those of fp4 are first looked up in kFp4Bytes.
   [[nodiscard]] constexpr bool multiplies_nibbles() const { return bits == 4 && grid != Grid::fp4; }
   // What is added to an integer so that it can be stored without a sign.
-  [[nodiscard]] constexpr int32_t offset() const { return grid == Grid::fp4 ? 128 : 1 << (bits - 1); }
+  [[nodiscard]] constexpr int32_t offset() const {
+    return grid == Grid::fp4 ? 128 : 1 << (bits - 1);
+  }
   [[nodiscard]] constexpr Index block() const { return rotated ? kRotatedBlock : kBlock; }
   // How many headers a block has: one for each group.
-  [[nodiscard]] constexpr int parts() const { return group == 0 ? 0 : static_cast<int>(block() / group); }
+  [[nodiscard]] constexpr int parts() const {
+    return group == 0 ? 0 : static_cast<int>(block() / group);
+  }
   [[nodiscard]] constexpr Index scale_bytes() const { return kTile / 8 * scale_bits; }
   [[nodiscard]] constexpr Index header_bytes() const {
     return scale_bytes() + (zero_point ? kTile : 0);

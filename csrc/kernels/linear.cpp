@@ -44,7 +44,8 @@ void Linear::run(const Workers& workers, Reservation& scratch) const {
   auto* prepared = scratch.at_least<std::byte>(rows * prepared_bytes());
   workers.share(rows, [&](Index row, Index) { simd.prepare(*this, {row, row + 1}, prepared); });
   if (rows <= few_rows(*weights.format)) {
-    return workers.share(workers.count() * steps, [&](Index task, Index) { stream(task, prepared); });
+    return workers.share(workers.count() * steps,
+                         [&](Index task, Index) { stream(task, prepared); });
   }
 
   const Index groups = ceil_div(rows, kRowsPerGroup);

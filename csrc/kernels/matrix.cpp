@@ -34,7 +34,8 @@ float weight(const Format& format, const std::byte* block, Index lane, Index inp
   return scale * static_cast<float>(value);
 }
 
-std::array<float, kRotatedBlock> unrotated(const Format& format, const std::byte* block, Index lane) {
+std::array<float, kRotatedBlock> unrotated(const Format& format, const std::byte* block,
+                                           Index lane) {
   const float scale = widen(element<Half>(block, lane)) / 8;
   std::array<float, kRotatedBlock> values;
   for (Index i = 0; i < kRotatedBlock; ++i) {

@@ -38,7 +38,9 @@ struct Matrix {
   Index passes = 1;
 
   [[nodiscard]] Index blocks() const { return ceil_div(inputs, format->block()); }
-  [[nodiscard]] Index tile_bytes() const { return blocks() * format->block_bytes() + format->trailer_bytes(); }
+  [[nodiscard]] Index tile_bytes() const {
+    return blocks() * format->block_bytes() + format->trailer_bytes();
+  }
   [[nodiscard]] Index bytes() const { return tiles * tile_bytes(); }
   [[nodiscard]] const std::byte* tile(Index index) const { return data + index * tile_bytes(); }
   // For a format with one scale for each output.

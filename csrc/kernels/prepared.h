@@ -33,6 +33,7 @@ struct RotatedBlock {
 // product fits 32 bits. A row's last run may be short.
 inline constexpr Index kRun = 256;
 inline constexpr float kLongestRun = 46'300;
+inline constexpr float kMostInWord = 32'766;
 
 struct WordRun {
   float scale;

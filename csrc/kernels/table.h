@@ -63,6 +63,8 @@ struct Kernels {
   // Writes one head's key and value into a slot of a page.
   void (*remember)(HeadLayout head, const float* key, const float* value, std::byte* page,
                    Index slot);
+  // For a cache of integers, replaces a query with its scale and then 16-bit integers.
+  void (*round_query)(HeadLayout head, float* query);
   void (*attend)(const Segment& segment);
   // Adds the next segment's partial result to the total of those before it.
   void (*merge)(HeadLayout head, const float* partial, float* total);

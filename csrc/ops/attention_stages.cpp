@@ -43,8 +43,9 @@ class RotaryStage : public Stage {
 
 CacheType cache_type(Type type) {
   if (type == Type::int8) return CacheType::int8;
+  if (type == Type::int16) return CacheType::int16;
   require(type == Type::float32 || type == Type::float16, Fault::model,
-          "the cache is not fp32, fp16 or int8");
+          "the cache is not fp32, fp16, int16 or int8");
   return type == Type::float32 ? CacheType::fp32 : CacheType::fp16;
 }
 

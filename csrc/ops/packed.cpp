@@ -27,8 +27,11 @@ Activation activation_of(const Attributes& given) {
 PackedMatrix::PackedMatrix(Attributes& given, Index outputs_per_tile, Index copies)
     : data_(given.operand("weights")), copies_(copies) {
   const Format format{given.choice<Grid>("grid", {"float", "bfloat", "integer", "fp4"}),
-                      given.size("bits"), given.integer("group", 0, kRotatedBlock),
-                      given.integer("scale_bits", 0, 32), given.integer("zero_point", 0, 1) != 0, given.integer("rotated", 0, 1) != 0};
+                      given.size("bits"),
+                      given.integer("group", 0, kRotatedBlock),
+                      given.integer("scale_bits", 0, 32),
+                      given.integer("zero_point", 0, 1) != 0,
+                      given.integer("rotated", 0, 1) != 0};
   const auto* known = std::ranges::find(kFormats, format);
   require(known != kFormats.end(), Fault::model, "there is no kernel for its format");
   matrix_ = {known, given.size("inputs"), ceil_div(given.size("outputs"), outputs_per_tile),

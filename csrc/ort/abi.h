@@ -34,6 +34,7 @@ enum class Type : int {
   float32 = 1,
   uint8 = 2,
   int8 = 3,
+  int16 = 5,
   int32 = 6,
   int64 = 7,
   boolean = 9,

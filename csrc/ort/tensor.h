@@ -26,6 +26,7 @@ constexpr Index size_of(Type type) {
     case Type::int32:
     case Type::float32:
       return 4;
+    case Type::int16:
     case Type::float16:
     case Type::bfloat16:
       return 2;

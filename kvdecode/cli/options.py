@@ -36,7 +36,9 @@ class ModelOptions:
     max_length: Annotated[int | None, Option(help="The most tokens in one sequence.")] = None
     max_batch: Annotated[int | None, Option(help="The most sequences in one step.")] = None
     kv_memory: Annotated[str | None, Option(help="The KV cache's size, such as 2GiB.")] = None
-    kv_dtype: Annotated[str, Option(help="KV type: auto, fp32, fp16, bf16 or int8.")] = "auto"
+    kv_dtype: Annotated[str, Option(help="KV type: auto, fp32, fp16, bf16, int16 or int8.")] = (
+        "auto"
+    )
     threads: Threads = None
     prefix_cache: Annotated[bool, Option(help="Reuse the work on a repeated prefix.")] = True
     speculate: Annotated[str | None, Option(help="Draft tokens: ngram, or a small model.")] = None

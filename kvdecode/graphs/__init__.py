@@ -22,14 +22,16 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
     They are for the CPU, unless there is a `target`.
     """
     check_precision_name(precision)
-    words = target is None and precision == "auto" and _core.has_fast_words()
-    key: dict[str, object] = {"precision": precision, "version": manifest.VERSION, "words": words}
+    key: dict[str, object] = {"precision": precision, "version": manifest.VERSION}
     if target is not None:
         _check_on_gpu(precision, target.dtype)
         key["target"] = asdict(target)
     if record := _local_record(source, precision):
         key |= {"precision": record.precision, "fingerprint": record.fingerprint}
-        key["words"] = words = words and record.precision in ("fp16", "bf16")
+    words = False
+    if target is None and _core.has_fast_words():
+        is_floats = record is None or record.precision in ("fp16", "bf16")
+        key["words"] = words = precision == "auto" and is_floats
 
     def make(entry: Path) -> None:
         from kvdecode.graphs import cpu, gpu

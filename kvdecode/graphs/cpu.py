@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from kvdecode import _core
 from kvdecode.graphs.cpu_packing import TILE, fuse, fused_format, packed_slabs
 from kvdecode.graphs.manifest import KvDtype
 from kvdecode.graphs.signature import PAGED_INPUTS, Cache, FixedState, Input, Role
@@ -17,7 +18,7 @@ from kvdecode.models.modules import Linear, Module, Norm, Paged, Place, Shape, T
 from kvdecode.models.ops import Activation
 from kvdecode.models.parts import Attention, Experts, Recurrence
 from kvdecode.models.rotary import Rotary
-from kvdecode.weights.formats import INT16, PRECISIONS
+from kvdecode.weights.formats import INT16
 from kvdecode.weights.interface import Weights
 from kvdecode.weights.rows import Array, padded
 
@@ -38,7 +39,9 @@ def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
     with new_graph(weights, weights.precision, folder) as graph:
         weights.spec.forward(ops := CpuOps(graph, words))
     first: KvDtype = "fp32" if weights.precision == "fp32" else "fp16"
-    kv_dtypes: list[KvDtype] = [first, "fp32", "fp16", "int8"]
+    if weights.precision.startswith("int") and _core.has_fast_words():
+        first = "int16"
+    kv_dtypes: list[KvDtype] = [first, "fp32", "fp16", "int16", "int8"]
     inputs = [given for given in _INPUTS if given.name in ops.inputs]
     graphs = {
         dtype: graph.signature("paged", inputs, [_cache(c, dtype) for c in ops.caches], ops.states)
@@ -366,7 +369,7 @@ def _cache(state: Paged, dtype: KvDtype) -> Cache:
     return Cache(
         past=f"past.{state.name}",
         present=f"present.{state.name}",
-        dtype=PRECISIONS[dtype].dtype.name,
+        dtype=dtype.replace("fp", "float"),
         shape=(1, 2, state.heads, state.head_size),
         batch_axis=None,
         time_axis=0,

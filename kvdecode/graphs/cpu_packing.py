@@ -43,7 +43,9 @@ def pack(rows: Rows) -> Array:
     tiles = len(values) // TILE
     if format.bits >= 16:
         lanes = np.ascontiguousarray(values).view(np.uint16 if format == FP16 else np.uint32)
-        pieces = [lanes] if rows.scales is None else [lanes, padded(rows.scales, TILE).view(np.uint32)]
+        pieces = (
+            [lanes] if rows.scales is None else [lanes, padded(rows.scales, TILE).view(np.uint32)]
+        )
         return _by_column(np.concatenate(pieces, axis=1), tiles).reshape(-1)
 
     if format.rotated:

@@ -15,7 +15,7 @@ VERSION = 9
 FILE_NAME = "manifest.json"
 WEIGHTS_FILE = "weights.bin"
 
-KvDtype: TypeAlias = Literal["fp32", "fp16", "bf16", "int8"]
+KvDtype: TypeAlias = Literal["fp32", "fp16", "bf16", "int16", "int8"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -93,7 +93,8 @@ class Cache:
         if len(self.shape) < 4:
             return tokens, *self.shape[1:]
         *_, heads, size = self.shape
-        return heads, 2, 32 * (size + -size % 16 + 4 * (self.dtype == "int8"))
+        scale_cells = {"int8": 4, "int16": 2}.get(self.dtype, 0)
+        return heads, 2, 32 * (size + -size % 16 + scale_cells)
 
 
 @dataclass(frozen=True, kw_only=True)

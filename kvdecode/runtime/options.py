@@ -12,7 +12,7 @@ from kvdecode.runtime.machine import usable_cores
 
 T = TypeVar("T", bound=str)
 
-_KV_DTYPES = ("auto", "fp32", "fp16", "bf16", "int8")
+_KV_DTYPES = ("auto", "fp32", "fp16", "bf16", "int16", "int8")
 _DEVICE = re.compile(r"auto|cpu|webgpu|cuda(:[0-9]{1,4})?")
 _MOST = {"max_length": 1 << 30, "max_batch": 1 << 14, "threads": 1 << 10}
 

@@ -1,7 +1,7 @@
 """The `paged` runner, for the graphs that kvdecode builds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,17 @@ from numpy.typing import NDArray
 
 from kvdecode import _core
 from kvdecode.graphs.signature import Signature
+from kvdecode.runtime import cpu_pages
 from kvdecode.runtime.options import Options
-from kvdecode.runtime.runner import PAGE_TOKENS, SLOTS_EACH, Identity, Limits, Runner, slot_bytes
+from kvdecode.runtime.runner import (
+    PAGE_TOKENS,
+    SLOTS_EACH,
+    Identity,
+    Limits,
+    Row,
+    Runner,
+    slot_bytes,
+)
 from kvdecode.runtime.session import Session, explaining_memory
 from kvdecode.weights.formats import dtype_named
 
@@ -56,22 +65,26 @@ class PagedRunner(Runner):
     def token_bytes(self) -> int:
         return sum(self._page_sizes) // self.limits.page_tokens
 
+    def write_kv(self, held: Row, kv: Mapping[str, NDArray[Any]]) -> bool:
+        for cache in self.signature.caches if self.device == "cpu" else ():
+            kv = {**kv, **cpu_pages.rounded(cache, kv)}
+        return super().write_kv(held, kv)
+
     def _views(self, cache: int, page: NDArray[np.uint8]) -> Iterator[tuple[str, NDArray[Any]]]:
-        """As [tokens, KV heads, head size]. csrc/kernels/attention.h gives the CPU's layout."""
+        """As [tokens, KV heads, head size]."""
         declared = self.signature.caches[cache]
         (_, layer, *kind), (*_, heads, size) = declared.past.split("."), declared.shape
         if kind:
             yield f"{kind[0]}.{layer}", page.view(declared.dtype).reshape(-1, heads, size)
-            return
-        planes = page.view(declared.dtype).reshape(heads, 2, -1)
-        if declared.dtype == "int8":
-            planes, scales = np.split(planes, [-4 * PAGE_TOKENS], axis=2)
-            yield f"key_scale.{layer}", scales[:, 0].view(np.float32).T
-            yield f"value_scale.{layer}", scales[:, 1].view(np.float32).T
-        keys = planes[:, 0].reshape(heads, -1, PAGE_TOKENS).transpose(2, 0, 1)
-        values = planes[:, 1].reshape(heads, PAGE_TOKENS, -1).transpose(1, 0, 2)
-        yield f"key.{layer}", keys[:, :, :size]
-        yield f"value.{layer}", values[:, :, :size]
+        else:
+            yield from cpu_pages.views(declared, page)
+
+    def _read_page(self, cache: int, number: int) -> NDArray[np.uint8]:
+        page = super()._read_page(cache, number)
+        return cpu_pages.paired(self.signature.caches[cache], page, undo=True)
+
+    def _write_page(self, cache: int, number: int, page: NDArray[np.uint8]) -> None:
+        super()._write_page(cache, number, cpu_pages.paired(self.signature.caches[cache], page))
 
 
 def _limits(

@@ -156,7 +156,7 @@ class Runner(ABC):
         kv = {}
         for cache, spans in self._spans(held):
             for page, tokens in spans:
-                for name, cells in self._views(cache, self.native.page(cache, page)):
+                for name, cells in self._views(cache, self._read_page(cache, page)):
                     if name not in kv:
                         kv[name] = np.empty((spans[-1][1].stop, *cells.shape[1:]), cells.dtype)
                     kv[name][tokens] = cells[: tokens.stop - tokens.start]
@@ -184,7 +184,7 @@ class Runner(ABC):
             for page, tokens in spans:
                 for name, cells in views.items():
                     cells[: tokens.stop - tokens.start] = kv[name][-needed:][tokens]
-                self.native.write_page(cache, page, blank)
+                self._write_page(cache, page, blank)
         for cache, name, state in self._states(held):
             if name not in kv or (kv[name].shape, kv[name].dtype.name) != (
                 state.shape,
@@ -193,6 +193,13 @@ class Runner(ABC):
                 return False
             self.native.write_page(cache, held.slot, kv[name].reshape(-1).view(np.uint8))
         return True
+
+    def _read_page(self, cache: int, number: int) -> NDArray[np.uint8]:
+        """In the order that `_views` takes."""
+        return self.native.page(cache, number)
+
+    def _write_page(self, cache: int, number: int, page: NDArray[np.uint8]) -> None:
+        self.native.write_page(cache, number, page)
 
     def _spans(self, held: Row) -> Iterator[tuple[int, list[tuple[int, slice]]]]:
         """For each cache, its pages with their tokens, counted from the first that it still has."""

@@ -16,7 +16,15 @@ from kvdecode.weights.conversion import format_at, unrotated
 from kvdecode.weights.formats import FP32, INT4, INT6, INT8, ROTATED_INT8, Format
 from kvdecode.weights.interface import Weights, finite
 from kvdecode.weights.quantise import LONGEST_OCTET, RANGES, convert, octet_lengths
-from kvdecode.weights.rows import Array, Rows, four_in_three, nibbles_of, sixes_of, slabs, two_per_byte
+from kvdecode.weights.rows import (
+    Array,
+    Rows,
+    four_in_three,
+    nibbles_of,
+    sixes_of,
+    slabs,
+    two_per_byte,
+)
 from kvdecode.weights.tensor_files import FLOAT_CODES, Tensor, TensorWriter, open_file
 
 WEIGHTS_FILE = "weights.safetensors"
@@ -28,7 +36,9 @@ _CODES = {format: code for code, format in (*_FORMATS.items(), *_ROTATED_FORMATS
 class BuiltFolder:
     """Implements `Weights`."""
 
-    def __init__(self, folder: Path, record: BuiltRecord, spec: Spec, *, rotates: bool = True) -> None:
+    def __init__(
+        self, folder: Path, record: BuiltRecord, spec: Spec, *, rotates: bool = True
+    ) -> None:
         self.spec, self.precision = spec, record.precision
         self._record, self._rotates = record, rotates
         self._path = folder / WEIGHTS_FILE
@@ -55,12 +65,16 @@ class BuiltFolder:
         try:
             return rows if rows.format == format else convert(rows.floats(), format)
         except OverflowError:
-            raise ModelError(f"{self._tensor(name)} is too large for a GPU. Use device cpu.") from None
+            raise ModelError(
+                f"{self._tensor(name)} is too large for a GPU. Use device cpu."
+            ) from None
 
     def _stored_format(self, name: str) -> Format:
         if (usual := format_at(self.precision, self.spec, name, FP32, False)).grid == "fp4":
             return usual
-        is_rotated = _scales_name(name, INT6) in self._stored and self.shapes[name][1] % INT6.group == 0
+        is_rotated = (
+            _scales_name(name, INT6) in self._stored and self.shapes[name][1] % INT6.group == 0
+        )
         tensor, formats = self._tensor(name), _ROTATED_FORMATS if is_rotated else _FORMATS
         tensor.check(tensor.shape, *formats)
         return formats[tensor.dtype]
@@ -79,7 +93,10 @@ class BuiltFolder:
             values = sixes_of(values)
         elif values.min() < RANGES[format][0]:
             raise ModelError(f"{tensor} holds -128, which is out of range. Build a new folder.")
-        elif format.rotated and octet_lengths(values.reshape(-1, format.group).T.copy()).max() > LONGEST_OCTET:
+        elif (
+            format.rotated
+            and octet_lengths(values.reshape(-1, format.group).T.copy()).max() > LONGEST_OCTET
+        ):
             raise ModelError(f"{tensor} holds a block that is out of range. Build a new folder.")
         return Rows(format, values, finite(scales.read(start, stop), scales))
 

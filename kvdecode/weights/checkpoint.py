@@ -25,7 +25,13 @@ class Checkpoint(Conversion):
     """Implements `Weights`. Every name, shape and type is checked before any work starts."""
 
     def __init__(
-        self, folder: Path, config: Mapping[str, Any], architecture: Architecture, precision: str, *, rotates: bool = True
+        self,
+        folder: Path,
+        config: Mapping[str, Any],
+        architecture: Architecture,
+        precision: str,
+        *,
+        rotates: bool = True,
     ) -> None:
         self.spec = architecture.spec
         self._config = config

@@ -7,7 +7,17 @@ from functools import cached_property
 from kvdecode.errors import ModelError
 from kvdecode.models.modules import Linear, LookupTable, Norm, Shape
 from kvdecode.models.spec import EMBEDDING, HEAD, POSITIONS, Spec
-from kvdecode.weights.formats import BF16, FP16, INT4, INT6, INT8, MXFP4, PRECISIONS, ROTATED_INT8, Format
+from kvdecode.weights.formats import (
+    BF16,
+    FP16,
+    INT4,
+    INT6,
+    INT8,
+    MXFP4,
+    PRECISIONS,
+    ROTATED_INT8,
+    Format,
+)
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import Array, Rows
 
@@ -26,7 +36,7 @@ def format_at(precision: str, spec: Spec, name: str, stored: Format, tied: bool)
         return BF16 if stored == BF16 else FP16
     if isinstance(module, LookupTable) or name == HEAD:
         wanted = INT6 if wanted == INT4 else ROTATED_INT8
-    return INT8 if module.shape[1] % wanted.group and wanted.rotated else wanted
+    return INT8 if module.shape[-1] % wanted.group and wanted.rotated else wanted
 
 
 def unrotated(format: Format) -> Format:

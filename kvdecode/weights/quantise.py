@@ -39,7 +39,9 @@ def convert(values: Array, format: Format, gains: Array | None = None) -> Rows:
             scales = _scales(abs(_peaks(planes)), high)
     planes /= np.where(scales == 0, 1, scales).astype(np.float32)
     levels = np.rint(planes, out=planes).clip(low, high, out=planes).astype(np.int8)
-    return Rows(format, levels.transpose(1, 2, 0).reshape(len(values), -1)[:, : values.shape[1]], scales)
+    return Rows(
+        format, levels.transpose(1, 2, 0).reshape(len(values), -1)[:, : values.shape[1]], scales
+    )
 
 
 def octet_lengths(planes: Array) -> Array:
@@ -54,7 +56,9 @@ def fitted_scales(values: Array, costs: Array, peak_levels: Sequence[float]) -> 
     return _fitted(_planes(values), _planes(costs[None]), peak_levels, INT4)
 
 
-def _fitted(planes: Array, costs: Array | None, peak_levels: Sequence[float], format: Format) -> Array:
+def _fitted(
+    planes: Array, costs: Array | None, peak_levels: Sequence[float], format: Format
+) -> Array:
     """Each of `peak_levels` is tried as the level of a block's largest magnitude.
 
     The range reaches further below zero than above, so scales have a sign.
@@ -100,7 +104,12 @@ def _costs(gains: Array) -> Array:
 
 def _planes(values: Array) -> Array:
     """A float32 copy as [32, rows, blocks]. Reducing across planes is much faster than along a block."""
-    return padded(values, 1, BLOCK).reshape(len(values), -1, BLOCK).transpose(2, 0, 1).astype(np.float32, order="C")
+    return (
+        padded(values, 1, BLOCK)
+        .reshape(len(values), -1, BLOCK)
+        .transpose(2, 0, 1)
+        .astype(np.float32, order="C")
+    )
 
 
 def _peaks(planes: Array) -> Array:

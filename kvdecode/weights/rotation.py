@@ -1,4 +1,4 @@
-"""Hadamard's rotation of each 64 inputs, which csrc/kernels/simd/rotation.h applies to the rows.
+"""Hadamard's rotation of each 64 inputs, which csrc/kernels/simd/rounding.h applies to the rows.
 
 It spreads an outlier over its block, so that weights and inputs both lose less when rounded.
 """

@@ -3,62 +3,10 @@
 
 #include <cmath>
 
-#include "kernels/simd/math.h"
+#include "kernels/simd/cache.h"
 #include "kernels/table.h"
 
 namespace kvd::KVD_ISA {
-
-// Calls body with a value of the cache's type of cell.
-template <class Body>
-void with_cell(CacheType type, Body body) {
-  if (type == CacheType::fp32) return body(float{});
-  if (type == CacheType::fp16) return body(Half{});
-  body(int8_t{});
-}
-
-template <class Cell>
-constexpr bool kScaled = std::is_same_v<Cell, int8_t>;
-
-// Writes one token's keys or values, `stride` cells apart from `first`, into a plane.
-template <class Cell>
-void write_plane(HeadLayout head, const float* from, std::byte* plane, Index slot, Index first,
-                 Index stride) {
-  const auto source = [&](Index d) { return load_some(from + d, head.size - d); };
-  float factor = 0;
-  if constexpr (kScaled<Cell>) {
-    Floats largest = splat(0);
-    Floats not_finite = splat(0);  // which integers would hide, so the scale carries it on
-    for (Index d = 0; d < head.size; d += kLanes) {
-      largest = max(abs(source(d)), largest);
-      not_finite = fma(source(d), splat(0), not_finite);
-    }
-    const float scale = max_of(largest) * (1.0F / 127) + sum_of(not_finite);
-    reinterpret_cast<float*>(plane + kPageTokens * head.padded())[slot] = scale;
-    if (scale > 1e-30F) factor = 1 / scale;
-  }
-  for (Index d = 0; d < head.size; d += kLanes) {
-    std::array<Cell, 2 * kLanes> cells;
-    if constexpr (kScaled<Cell>) {
-      store_bytes(cells.data(), round(source(d) * splat(factor)), splat(0));
-    } else {
-      store(cells.data(), source(d));
-    }
-    Cell* to = reinterpret_cast<Cell*>(plane) + first + d * stride;
-    for (Index i = 0; i < kLanes; ++i) to[i * stride] = cells[i];
-  }
-}
-
-[[gnu::flatten]] inline void remember(HeadLayout head, const float* key, const float* value,
-                                      std::byte* page, Index slot) {
-  with_cell(head.type, [&]<class Cell>(Cell) {
-    // A key touches every line of its plane, and stores alone would wait for them one by one.
-    for (Index d = 0; d < head.size; ++d) {
-      __builtin_prefetch(reinterpret_cast<Cell*>(page) + d * kPageTokens + slot, 1);
-    }
-    write_plane<Cell>(head, key, page, slot, slot, kPageTokens);
-    write_plane<Cell>(head, value, page + head.plane_bytes(), slot, slot * head.padded(), 1);
-  });
-}
 
 // `Rows` queries of a segment. Each one's sums are those that it would have alone.
 template <class Cell, int Rows, bool Prefetches>
@@ -92,7 +40,7 @@ class QueryTile {
   [[nodiscard]] const Cell* values(Index token) const {
     return keys(token) + plane() + token % kPageTokens * head_.padded();
   }
-  // The scales of 16 tokens in a plane of an int8 cache.
+  // The scales of 16 tokens in a plane of integers.
   [[nodiscard]] Floats scales(const Cell* plane, Index token) const {
     return load(reinterpret_cast<const float*>(plane + kPageTokens * head_.padded()) +
                 token % kPageTokens);
@@ -105,7 +53,7 @@ class QueryTile {
   // turns, because several streams are faster than one.
   template <int Width>
   void prefetch(size_t& line) const {
-    unroll<ceil_div(Width * kLanes * sizeof(Cell), 64)>([&](int) {
+    unroll<ceil_div(Width * kLanes * sizeof(Cell) * (kScaled<Cell> ? 2 : 1), 64)>([&](int) {
       __builtin_prefetch(segment_.upcoming[line % kSegmentPages] + line / kSegmentPages * 64, 0, 2);
       ++line;
       keep_order();
@@ -119,25 +67,62 @@ class QueryTile {
   }
 
   template <int Width>
+  using Dots = std::array<std::array<WordDot, Width>, Rows>;
+
+  // One step of a product of integers, with each row's next two inputs.
+  template <int Width, class Inputs>
+  void add_pairs(Dots<Width>& dots, const Cell* cells, size_t& line, Inputs inputs) const {
+    if constexpr (Prefetches) prefetch<Width>(line);
+    unroll<Width>([&](Index i) {
+      const WordDot::Weights pairs = WordDot::load(cells + 2 * kLanes * i);
+      unroll<Rows>([&](int row) { dots[row][i].add(pairs, inputs(row)); });
+      keep_order();
+    });
+  }
+
+  template <int Width>
+    requires kScaled<Cell>
   void score(Index token) {
-    const float* queries = segment_.queries + first_ * head_.size;
-    const Cell* cells = keys(token) + token % kPageTokens;
+    const Index size = head_.padded();
+    const float* queries = segment_.queries + first_ * size;
+    const Cell* cells = keys(token) + token % kPageTokens * 2;
+    Dots<Width> dots;
+    size_t line = fetched_;
+    for (Index start = 0; start < size; start += 8) {
+      unroll<4>([&](Index pair) {
+        const Index d = start + 2 * pair;
+        add_pairs<Width>(dots, cells + d * kPageTokens, line, [&](int row) {
+          return reinterpret_cast<const int16_t*>(queries + row * size + 1) + d;
+        });
+      });
+    }
+    fetched_ = line;
+    unroll<Width>([&](int i) {
+      const Index at = token + i * kLanes;
+      const Floats of_keys = scales(keys(at), at);
+      unroll<Rows>([&](int row) {
+        store(&scores_[row][at], dots[row][i].total() * of_keys * splat(queries[row * size]));
+      });
+    });
+  }
+
+  template <int Width>
+  void score(Index token) {
     const Index size = head_.size;
+    const Index stride = head_.padded();
+    const float* queries = segment_.queries + first_ * stride;
+    const Cell* cells = keys(token) + token % kPageTokens;
     Sums<Rows, Width> sums{};
     size_t line = fetched_;
     for (Index d = 0; d < size; ++d, cells += kPageTokens) {
       if constexpr (Prefetches) prefetch<Width>(line);
       accumulate<Rows, Width>(
-          sums, [&](int row) { return queries[row * size + d]; },
+          sums, [&](int row) { return queries[row * stride + d]; },
           [&](int i) { return column<Width>(cells + i * kLanes); });
     }
     fetched_ = line;
     unroll<Rows>([&](int row) {
-      unroll<Width>([&](int i) {
-        const Index at = token + i * kLanes;
-        if constexpr (kScaled<Cell>) sums[row][i] = sums[row][i] * scales(keys(at), at);
-        store(&scores_[row][at], sums[row][i]);
-      });
+      unroll<Width>([&](int i) { store(&scores_[row][token + i * kLanes], sums[row][i]); });
     });
   }
 
@@ -155,13 +140,49 @@ class QueryTile {
     for (Index i = begin_; i < end_; i += kLanes) largest = max(load(scores + i), largest);
     const float most = max_of(largest);
     Floats sum = splat(0);
+    Floats scaled_sum = splat(0);
     for (Index i = begin_; i < end_; i += kLanes) {
-      const Floats weights = exp(load(scores + i) - splat(most));
-      store(scores + i, kScaled<Cell> ? weights * scales(keys(i) + plane(), i) : weights);
+      Floats weights = exp(load(scores + i) - splat(most));
       sum = sum + weights;
+      if constexpr (kScaled<Cell>) {
+        weights = where_less(splat(0), weights, weights * scales(keys(i) + plane(), i), splat(0));
+        scaled_sum = scaled_sum + weights;
+      }
+      store(scores + i, weights);
     }
     partial(row)[head_.padded()] = most;
     partial(row)[head_.padded() + 1] = sum_of(sum);
+    if constexpr (kScaled<Cell>) round_weights(row, sum_of(scaled_sum));
+  }
+
+  // They sum to less than 2^16, so their products with the values sum to less than 2^31.
+  void round_weights(int row, float sum) {
+    units_[row] = sum / kMostInWord;
+    const Floats factor = splat(sum > 1e-30F ? kMostInWord / sum : 0);
+    for (Index i = begin_; i < end_; i += kLanes) {
+      store_words(&weights_[row][i], round(load(&scores_[row][i]) * factor));
+    }
+  }
+
+  template <int Width>
+    requires kScaled<Cell>
+  void mix(Index d) {
+    const Index stride = head_.padded();
+    Dots<Width> dots;
+    size_t line = fetched_;
+    for (Index start = begin_; start < end_; start += 8) {
+      const Cell* cells = values(start) + 2 * d;
+      unroll<4>([&](Index pair) {
+        add_pairs<Width>(dots, cells + 2 * pair * stride, line,
+                         [&](int row) { return &weights_[row][start + 2 * pair]; });
+      });
+    }
+    fetched_ = line;
+    unroll<Rows>([&](int row) {
+      unroll<Width>([&](int i) {
+        store(partial(row) + d + i * kLanes, dots[row][i].total() * splat(units_[row]));
+      });
+    });
   }
 
   template <int Width>
@@ -204,6 +225,8 @@ class QueryTile {
   }
 
   alignas(64) std::array<std::array<float, kSegmentTokens>, Rows> scores_;
+  alignas(64) std::array<std::array<int16_t, kSegmentTokens>, Rows> weights_;  // for integers
+  std::array<float, Rows> units_;                                              // of those
   const Segment& segment_;
   HeadLayout head_;
   Index first_;

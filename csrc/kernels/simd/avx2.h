@@ -32,8 +32,8 @@ inline Floats operator-(Floats a, Floats b) { return {a.low - b.low, a.high - b.
 inline Floats operator*(Floats a, Floats b) { return {a.low * b.low, a.high * b.high}; }
 inline Floats operator/(Floats a, Floats b) { return {a.low / b.low, a.high / b.high}; }
 
-inline __m256i read(const std::byte* from) {
-  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+inline __m256i read(const void* from) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(from));
 }
 
 inline Floats splat(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
@@ -160,7 +160,12 @@ class WordDot {
  public:
   using Weights = Bytes;
 
-  static Weights load(const std::byte* from) { return {read(from), read(from + 32)}; }
+  static Weights load(const int16_t* from) { return {read(from), read(from + 16)}; }
+  static Weights load(const int8_t* from) {
+    const auto* bytes = reinterpret_cast<const __m128i*>(from);
+    return {_mm256_cvtepi8_epi16(_mm_loadu_si128(bytes)),
+            _mm256_cvtepi8_epi16(_mm_loadu_si128(bytes + 1))};
+  }
 
   void add(const Weights& weights, const int16_t* inputs) {
     const __m256i two = splat_four(inputs);
@@ -210,10 +215,13 @@ class NibbleDot {
   static Weights high(const std::byte* from) {
     return {mask(_mm256_srli_epi16(read(from), 4)), mask(_mm256_srli_epi16(read(from + 32), 4))};
   }
-  static Weights six(const std::byte* from) { return {mask(read(from), 63), mask(read(from + 32), 63)}; }
+  static Weights six(const std::byte* from) {
+    return {mask(read(from), 63), mask(read(from + 32), 63)};
+  }
   static Weights tops(const std::byte* from) {
     const auto half = [](const std::byte* at) {
-      return mask(_mm256_srli_epi16(read(at), 6), 3) | mask(_mm256_srli_epi16(read(at + 64), 4), 12) |
+      return mask(_mm256_srli_epi16(read(at), 6), 3) |
+             mask(_mm256_srli_epi16(read(at + 64), 4), 12) |
              mask(_mm256_srli_epi16(read(at + 128), 2), 48);
     };
     return {half(from), half(from + 32)};

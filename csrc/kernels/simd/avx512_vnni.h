@@ -113,7 +113,8 @@ inline void store_bytes(int8_t* to, Floats low, Floats high) {
 }
 
 inline void store_words(int16_t* to, Floats x) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x.all)));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x.all)));
 }
 
 inline __m512i splat_four(const void* bytes) {
@@ -128,7 +129,10 @@ class WordDot {
     __m512i all;
   };
 
-  static Weights load(const std::byte* from) { return {read(from)}; }
+  static Weights load(const int16_t* from) { return {_mm512_loadu_si512(from)}; }
+  static Weights load(const int8_t* from) {
+    return {_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)))};
+  }
 
   void add(const Weights& weights, const int16_t* inputs) {
     total_ = _mm512_dpwssd_epi32(total_, weights.all, splat_four(inputs));
@@ -176,7 +180,9 @@ class NibbleDot : public ByteDot {
   }
 
  private:
-  static Weights mask(__m512i bytes, char bits = 15) { return {_mm512_and_si512(bytes, _mm512_set1_epi8(bits))}; }
+  static Weights mask(__m512i bytes, char bits = 15) {
+    return {_mm512_and_si512(bytes, _mm512_set1_epi8(bits))};
+  }
 };
 
 using ChainDot = void;

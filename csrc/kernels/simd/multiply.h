@@ -14,7 +14,8 @@ namespace kvd::KVD_ISA {
                                                         Range rows, Index tile) {
   const Index width = linear.tile_outputs();
   const Index count = std::min(width, linear.outputs - tile * width);
-  const Floats scales = linear.weights.format->takes_words() ? load(linear.weights.scales(tile)) : splat(1);
+  const Floats scales =
+      linear.weights.format->takes_words() ? load(linear.weights.scales(tile)) : splat(1);
   for (Index row = rows.begin; row < rows.end; ++row, sums += kTile) {
     const Index at = row * linear.outputs + tile * width;
     Floats x = load(sums) * scales;
@@ -55,25 +56,27 @@ class Product {
     if constexpr (kRowsAtOnce < kFewRows) {
       if (rows.size() > kRowsAtOnce) return product.stream_in_turns(rows, tiles);
     }
-    with_constant<kRowsAtOnce>(rows.size(), [&](auto height) {
-      product.template stream<height()>(rows.begin, tiles);
-    });
+    with_constant<kRowsAtOnce>(
+        rows.size(), [&](auto height) { product.template stream<height()>(rows.begin, tiles); });
   }
 
  private:
   static constexpr int kMostRows = F.takes_bytes() ? kQuantizedRows : kFloatRows;
   // A float sum is needed at every input, so none may spill. The others wait for a block's end.
-  static constexpr int kRowsAtOnce = std::max((F.takes_bytes() ? kQuantizedSums : kAccumulators - 1) / kStreams, 1);
+  static constexpr int kRowsAtOnce =
+      std::max((F.takes_bytes() ? kQuantizedSums : kAccumulators - 1) / kStreams, 1);
   static constexpr Index kFewRows = few_rows(F);
   static constexpr Index kRunBlocks = kRun / F.block();
 
   // For rows that fit one register tile beside all the streams.
   template <int Rows>
   void stream(Index row, Tiles tiles) const {
-    const Prefetch prefetch{weights(tiles.first, 0) + kPrefetchBytes, 0, ceil_div(F.block_bytes(), Fetcher<F, kStreams>::kRounds)};
+    const Prefetch prefetch{weights(tiles.first, 0) + kPrefetchBytes, 0,
+                            ceil_div(F.block_bytes(), Fetcher<F, kStreams>::kRounds)};
     alignas(64) std::array<float, kTile * Rows * kStreams> sums;
     for (Index pass = 0; pass < linear_.weights.passes; ++pass) {
-      compute<Rows, kStreams>(row, tiles, {pass, {0, blocks_}, prefetch}, sums.data(), kTile * Rows);
+      compute<Rows, kStreams>(row, tiles, {pass, {0, blocks_}, prefetch}, sums.data(),
+                              kTile * Rows);
     }
   }
 
@@ -82,11 +85,13 @@ class Product {
   void stream_in_turns(Range rows, Tiles tiles) const {
     alignas(64) std::array<float, kStreams * kFewRows * kTile> sums;
     const Index calls = kStreams / kAbreast * ceil_div(rows.size(), kMostRows);
-    Prefetch prefetch{nullptr, kAbreast * tiles.step * tile_bytes(), ceil_div(F.block_bytes(), calls * Fetcher<F, kAbreast>::kRounds)};
+    Prefetch prefetch{nullptr, kAbreast * tiles.step * tile_bytes(),
+                      ceil_div(F.block_bytes(), calls * Fetcher<F, kAbreast>::kRounds)};
     for_each_slab(kRunBlocks, [&](Index pass, Range blocks) {
       prefetch.start = weights(tiles.first, blocks.begin + kRunBlocks);
       for (Index i = 0; i < kStreams; i += kAbreast) {
-        prefetch.start = pass_rows(rows, tiles.from(i), {pass, blocks, prefetch}, &sums[i * rows.size() * kTile]);
+        prefetch.start = pass_rows(rows, tiles.from(i), {pass, blocks, prefetch},
+                                   &sums[i * rows.size() * kTile]);
       }
     });
   }
@@ -106,9 +111,11 @@ class Product {
           const bool goes_on = i + kAbreast < end;
           const Index block = goes_on ? blocks.begin : blocks.end % blocks_;
           const Index tile = tiles.from(goes_on ? i + kAbreast : block > 0 ? first : end).first;
-          const Index gap = std::min(depth, blocks_ - block) * F.block_bytes() * kAbreast / kStreams;
+          const Index gap =
+              std::min(depth, blocks_ - block) * F.block_bytes() * kAbreast / kStreams;
           const Prefetch next{weights(tile, block), gap, ceil_div(gap, rounds * blocks.size())};
-          pass_rows(rows, tiles.from(i), {pass, blocks, next}, &sums[(i - first) * rows.size() * kTile]);
+          pass_rows(rows, tiles.from(i), {pass, blocks, next},
+                    &sums[(i - first) * rows.size() * kTile]);
         }
       });
     }
@@ -124,14 +131,16 @@ class Product {
   }
 
   // All the rows, for the first kAbreast tiles. Returns how far prefetching has come.
-  [[gnu::noinline]] const std::byte* pass_rows(Range rows, Tiles tiles, Slab slab, float* sums) const {
+  [[gnu::noinline]] const std::byte* pass_rows(Range rows, Tiles tiles, Slab slab,
+                                               float* sums) const {
     for (Index row = rows.begin; row < rows.end; row += kMostRows, sums += kMostRows * kTile) {
       with_constant<kMostRows>(rows.end - row, [&](auto height) {
         with_constant<kAbreast>(tiles.count, [&](auto width) {
           compute<height(), width()>(row, tiles, slab, sums, rows.size() * kTile);
         });
       });
-      slab.prefetch.start += slab.blocks.size() * Fetcher<F, kAbreast>::kRounds * slab.prefetch.pace;
+      slab.prefetch.start +=
+          slab.blocks.size() * Fetcher<F, kAbreast>::kRounds * slab.prefetch.pace;
     }
     return slab.prefetch.start;
   }
@@ -154,11 +163,10 @@ class Product {
       keep_order();
     }
     const Index before = slab.pass * blocks_ + slab.blocks.begin;
-    add_tile<F, Rows, Width>(
-        {prepared_ + row * row_bytes_ + prepared_size(F, before), row_bytes_,
-         weights(tiles.first, slab.blocks.begin),
-         tiles.step * tile_bytes(), slab.blocks.size(), slab.prefetch},
-        {sums, stride, before == 0});
+    add_tile<F, Rows, Width>({prepared_ + row * row_bytes_ + prepared_size(F, before), row_bytes_,
+                              weights(tiles.first, slab.blocks.begin), tiles.step * tile_bytes(),
+                              slab.blocks.size(), slab.prefetch},
+                             {sums, stride, before == 0});
     for (Index i = 0; is_last && i < Width; ++i) {
       finish_tile(linear_, sums + i * stride, {row, row + Rows}, tiles.first + i * tiles.step);
     }

@@ -3,6 +3,7 @@
 
 #include <arm_neon.h>
 
+#include <array>
 #include <cstddef>
 #include <cstring>
 
@@ -152,14 +153,28 @@ class WordDot {
  public:
   using Weights = Four<int16x4x2_t>;
 
-  static Weights load(const std::byte* from) {
-    const auto* words = reinterpret_cast<const int16_t*>(from);
-    return {vld2_s16(words), vld2_s16(words + 8), vld2_s16(words + 16), vld2_s16(words + 24)};
+  static Weights load(const int16_t* from) {
+    return {vld2_s16(from), vld2_s16(from + 8), vld2_s16(from + 16), vld2_s16(from + 24)};
+  }
+  static Weights load(const int8_t* from) {
+    const int8x16x2_t bytes = vld2q_s8(from);
+    const int16x8x2_t low{
+        {vmovl_s8(vget_low_s8(bytes.val[0])), vmovl_s8(vget_low_s8(bytes.val[1]))}};
+    const int16x8x2_t high{{vmovl_high_s8(bytes.val[0]), vmovl_high_s8(bytes.val[1])}};
+    const auto first = [](int16x8x2_t x) {
+      return int16x4x2_t{{vget_low_s16(x.val[0]), vget_low_s16(x.val[1])}};
+    };
+    const auto second = [](int16x8x2_t x) {
+      return int16x4x2_t{{vget_high_s16(x.val[0]), vget_high_s16(x.val[1])}};
+    };
+    return {first(low), second(low), first(high), second(high)};
   }
 
   void add(const Weights& weights, const int16_t* inputs) {
-    const auto both = [inputs](int32x4_t sum, int16x4x2_t pairs) {
-      return vmlal_n_s16(vmlal_n_s16(sum, pairs.val[0], inputs[0]), pairs.val[1], inputs[1]);
+    std::array<int16_t, 2> two;
+    std::memcpy(two.data(), inputs, sizeof two);
+    const auto both = [two](int32x4_t sum, int16x4x2_t pairs) {
+      return vmlal_n_s16(vmlal_n_s16(sum, pairs.val[0], two[0]), pairs.val[1], two[1]);
     };
     total_ = each(both, total_, weights);
   }

@@ -1,6 +1,7 @@
 // Vectors of 16 lanes for any CPU. This file defines what each instruction set must provide.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstring>
@@ -112,7 +113,8 @@ inline void store_bytes(int8_t* to, Floats low, Floats high) {
 
 // Stores 16 integers in -32767..32767.
 inline void store_words(int16_t* to, Floats x) {
-  for (int i = 0; i < 16; ++i) to[i] = static_cast<int16_t>(std::bit_cast<uint32_t>(x[i] + 0x1.8p23F));
+  for (int i = 0; i < 16; ++i)
+    to[i] = static_cast<int16_t>(std::bit_cast<uint32_t>(x[i] + 0x1.8p23F));
 }
 
 // Sums each lane's products of two signed 16-bit weights with two inputs. The sum must fit 32 bits.
@@ -120,10 +122,17 @@ class WordDot {
  public:
   using Weights = Ints;
 
-  static Weights load(const std::byte* from) { return read<Ints>(from); }
+  static Weights load(const int16_t* from) { return read<Ints>(from); }
+  static Weights load(const int8_t* from) {
+    std::array<int16_t, 32> words;
+    std::copy_n(from, words.size(), words.begin());
+    return load(words.data());
+  }
 
   void add(const Weights& weights, const int16_t* inputs) {
-    total_ += (Bits)(((Ints)((Bits)weights << 16) >> 16) * inputs[0]) + (Bits)((weights >> 16) * inputs[1]);
+    const auto two = read<std::array<int16_t, 2>>(inputs);
+    total_ +=
+        (Bits)(((Ints)((Bits)weights << 16) >> 16) * two[0]) + (Bits)((weights >> 16) * two[1]);
   }
   [[nodiscard]] Floats total() const { return __builtin_convertvector((Ints)total_, Floats); }
 
@@ -178,7 +187,8 @@ struct NibbleDot : Dot {
   static Weights six(const std::byte* from) { return fields(from, 0, 63); }
   static Weights tops(const std::byte* from) {
     Weights sum = fields(from, 6, 3);
-    for (int i = 0; i < 4; ++i) sum[i] += fields(from + 64, 6, 3)[i] * 4 + fields(from + 128, 6, 3)[i] * 16;
+    for (int i = 0; i < 4; ++i)
+      sum[i] += fields(from + 64, 6, 3)[i] * 4 + fields(from + 128, 6, 3)[i] * 16;
     return sum;
   }
 };

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/simd/rotation.h"
+#include "kernels/simd/rounding.h"
 #include "kernels/table.h"
 
 namespace kvd::KVD_ISA {
@@ -113,30 +113,6 @@ void quantize_row(const NormalizedRow& input, const Matrix& weights, std::byte* 
   }
 }
 
-// `count` inputs from `start`.
-inline void quantize_run(const NormalizedRow& input, Index start, Index count, WordRun& run) {
-  std::array<Floats, kRun / kLanes> x;
-  const std::span vectors(x.data(), count / kLanes);
-  Floats reach = splat(0);
-  for (Floats& v : vectors) {
-    v = input.at(std::exchange(start, start + kLanes));
-    reach = max(abs(v), reach);
-  }
-  const float largest = max_of(reach);
-  const float inverse = largest > 1e-30F ? 1 / largest : 0;
-  Floats squares = splat(0);
-  for (Floats& v : vectors) {
-    v = v * splat(inverse);
-    squares = squares + v * v;
-  }
-  // A NaN or an infinity makes the length NaN, and with it the scale.
-  const float step = std::max(std::sqrt(sum_of(squares)) / kLongestRun, 1.0F / 32'766);
-  run.scale = largest * step;
-  for (size_t i = 0; i < vectors.size(); ++i) {
-    store_words(&run.values[i * kLanes], round(vectors[i] * splat(1 / step)));
-  }
-}
-
 [[gnu::flatten]] inline void prepare(const Linear& linear, Range rows, std::byte* prepared) {
   const Format& format = *linear.weights.format;
   const Index width = linear.weights.blocks() * format.block();
@@ -149,10 +125,15 @@ inline void quantize_run(const NormalizedRow& input, Index start, Index count, W
       quantize_row<QuantizedBlock>(input, linear.weights, to);
     } else if (format.takes_words()) {
       for (Index i = 0; i < width; i += kRun) {
-        quantize_run(input, i, std::min(kRun, width - i), reinterpret_cast<WordRun*>(to)[i / kRun]);
+        std::array<Floats, kRun / kLanes> room;
+        const std::span x(room.data(), std::min(kRun, width - i) / kLanes);
+        for (Index v = 0; v < std::ssize(x); ++v) x[v] = input.at(i + v * kLanes);
+        WordRun& run = reinterpret_cast<WordRun*>(to)[i / kRun];
+        run.scale = round_to_words(x, run.values.data());
       }
     } else {
-      for (Index i = 0; i < width; i += kLanes) store(reinterpret_cast<float*>(to) + i, input.at(i));
+      for (Index i = 0; i < width; i += kLanes)
+        store(reinterpret_cast<float*>(to) + i, input.at(i));
     }
   }
 }

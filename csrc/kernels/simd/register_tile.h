@@ -92,8 +92,10 @@ KVD_INLINE inline void add_words(const Operands& in, Sums<Rows, Width>& sums) {
         const Index line = step / Width;
         const Index i = step % Width;
         fetch(step);
-        const WordDot::Weights pairs = WordDot::load(weights + i * in.stride + 64 * line);
-        unroll<Rows>([&](int row) KVD_INLINE { dots[row][i].add(pairs, &run(row).values[k + 2 * line]); });
+        const WordDot::Weights pairs =
+            WordDot::load(reinterpret_cast<const int16_t*>(weights + i * in.stride + 64 * line));
+        unroll<Rows>([&](int row)
+                         KVD_INLINE { dots[row][i].add(pairs, &run(row).values[k + 2 * line]); });
         if (i + 1 == Width) keep_order();
       });
     }
@@ -107,7 +109,8 @@ KVD_INLINE inline void add_words(const Operands& in, Sums<Rows, Width>& sums) {
 template <Format F>
 constexpr bool kChained = F.rotated && kHasShortSums;
 template <Format F>
-using DotOf = std::conditional_t<kChained<F>, ChainDot, std::conditional_t<F.offset() == 128, ByteDot, NibbleDot>>;
+using DotOf = std::conditional_t<kChained<F>, ChainDot,
+                                 std::conditional_t<F.offset() == 128, ByteDot, NibbleDot>>;
 template <Format F>
 using BlockOf = std::conditional_t<F.rotated, RotatedBlock, QuantizedBlock>;
 
@@ -128,9 +131,11 @@ KVD_INLINE inline void for_each_group(int part, Fetch fetch, Add add) {
       add([](const std::byte* at) KVD_INLINE { return ByteDot::load(at); }, offset,
           F.rotated ? line % 4 * 4 + line / 4 : line);
     } else if constexpr (F.bits == 6) {
-      add([](const std::byte* at) KVD_INLINE { return NibbleDot::six(at); }, offset, line % 3 * 4 + line / 3);
+      add([](const std::byte* at) KVD_INLINE { return NibbleDot::six(at); }, offset,
+          line % 3 * 4 + line / 3);
       if (line % 3 < 2) return;
-      add([](const std::byte* at) KVD_INLINE { return NibbleDot::tops(at); }, offset - 128, 12 + line / 3);
+      add([](const std::byte* at) KVD_INLINE { return NibbleDot::tops(at); }, offset - 128,
+          12 + line / 3);
     } else if constexpr (F.parts() == 2) {
       part == 0 ? add(low, offset, line) : add(high, offset, line);
     } else {
@@ -164,7 +169,9 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
   Fetcher<F, Width> fetcher(in);
   for (Index index = 0; index < in.blocks; ++index) {
     Index turn = 0;
-    const auto fetch = [&]() KVD_INLINE { unroll<Abreast>([&](int) KVD_INLINE { fetcher(turn++); }); };
+    const auto fetch = [&]() KVD_INLINE {
+      unroll<Abreast>([&](int) KVD_INLINE { fetcher(turn++); });
+    };
     unroll<Width / Abreast * parts>([&](int step) KVD_INLINE {
       const int first = step / parts * Abreast;
       const int part = step % parts;
@@ -196,7 +203,8 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
         });
         if constexpr (Abreast > 1 || F.rotated) keep_order();
       });
-      constexpr Index spare = Fetcher<F, Width>::kTurns - Width * (F.block_bytes() - F.values_start()) / 64;
+      constexpr Index spare =
+          Fetcher<F, Width>::kTurns - Width * (F.block_bytes() - F.values_start()) / 64;
       unroll<spare>([&](int i) KVD_INLINE {
         if (i % (Width / Abreast * parts) == step) fetcher(turn++);
       });
@@ -220,9 +228,12 @@ struct Totals {
 
 template <Format F, int Rows, int Width>
 [[gnu::flatten, gnu::noinline]] void add_tile(const Operands in, const Totals totals) {
-  const auto place = [&](int n) KVD_INLINE { return totals.data + n / Rows * totals.stride + n % Rows * kTile; };
+  const auto place = [&](int n) KVD_INLINE {
+    return totals.data + n / Rows * totals.stride + n % Rows * kTile;
+  };
   Sums<Rows, Width> sums{};
-  if (!totals.are_new) unroll<Rows * Width>([&](int n) KVD_INLINE { sums[n % Rows][n / Rows] = load(place(n)); });
+  if (!totals.are_new)
+    unroll<Rows * Width>([&](int n) KVD_INLINE { sums[n % Rows][n / Rows] = load(place(n)); });
   if constexpr (F.takes_bytes()) {
     add_quantized<F, Rows, Width, std::min(Rows > 2 ? kAbreast : kAbreastForFew, Width)>(in, sums);
   } else if constexpr (F.takes_words()) {

@@ -20,6 +20,7 @@ const Kernels table{
     .prepare = prepare,
     .multiply = multiply,
     .remember = remember,
+    .round_query = round_query,
     .attend = attend,
     .merge = merge,
     .convolve = convolve,

@@ -86,7 +86,7 @@ def _target(stored: str, precision: str, device: runtime.Device) -> GpuTarget:
     dtype: Literal["fp16", "bf16"] = "bf16" if precision == "bf16" else "fp16"
     target = device.target(dtype)
     require(
-        precision in (target.dtype, "int8", "int4"),
+        precision in (target.dtype, "int8", "int6", "int4"),
         f"on {device.name} that takes precision {target.dtype}, int8 or int4, not {precision}",
     )
     return target

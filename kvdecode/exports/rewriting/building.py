@@ -44,7 +44,9 @@ class Rewriter:
 
     def write_as(self, folder: Path, precision: str, target: GpuTarget | None) -> None:
         """Write the model in another precision or for a GPU, once the verdict has accepted it."""
-        weights = ExportWeights(self._recovered[1], self._findings, precision, rotates=target is None)
+        weights = ExportWeights(
+            self._recovered[1], self._findings, precision, rotates=target is None
+        )
         with _refusing("it cannot be built"):
             if target is None:
                 cpu.write(weights, folder)

@@ -21,7 +21,13 @@ class ExportWeights(Conversion):
     """Implements `Weights`. At precision `auto`, every value is the export's own."""
 
     def __init__(
-        self, decoder: Decoder, findings: Findings, requested: str = "auto", *, fine: bool = False, rotates: bool = True
+        self,
+        decoder: Decoder,
+        findings: Findings,
+        requested: str = "auto",
+        *,
+        fine: bool = False,
+        rotates: bool = True,
     ) -> None:
         """`fine` never rounds inputs to 8 bits."""
         self._matrices, self._vectors = decoder.matrices, decoder.vectors
@@ -89,7 +95,9 @@ class ExportWeights(Conversion):
         is_narrow = not zero_point and self._fit([each.scales for each in quantised], FP16)
         is_fine = self._fine or not all(each.rounds_inputs for each in quantised)
         bits = max(each.values.bits for each in quantised)
-        return Format("integer", bits, group, 16 if is_narrow else 32, zero_point, passes=1 + is_fine)
+        return Format(
+            "integer", bits, group, 16 if is_narrow else 32, zero_point, passes=1 + is_fine
+        )
 
     def _fit(self, matrices: list[Array], format: Format) -> bool:
         """Exporters widen 16-bit checkpoints, which doubles the bytes that each token reads."""

@@ -1,0 +1,51 @@
+// Readying floats for integer products.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <span>
+
+#include "kernels/prepared.h"
+#include "kernels/simd/math.h"
+
+namespace kvd::KVD_ISA {
+
+// Lanes that are so far apart become their sum and their difference.
+template <int Distance>
+Floats butterfly(Floats x) {
+  static constexpr auto signs = [] {
+    std::array<float, kLanes> lanes{};
+    for (int i = 0; i < kLanes; ++i) lanes[i] = (i & Distance) == 0 ? 1 : -1;
+    return lanes;
+  }();
+  return fma(x, load(signs.data()), swap_lanes<Distance>(x));
+}
+
+// Hadamard's rotation keeps the dot product with any values that are rotated alike. It spreads an
+// outlier over the block, so that rounding loses less.
+inline void rotate(std::span<Floats, kRotatedBlock / kLanes> x) {
+  std::array<Floats, 4> y;
+  unroll<4>([&](Index i) {
+    const Floats part = x[i] * load(&kRotationSigns[i * kLanes]) * splat(0.125F);
+    y[i] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(part))));
+  });
+  y = {y[0] + y[1], y[0] - y[1], y[2] + y[3], y[2] - y[3]};
+  unroll<4>([&](int i) { x[i] = i < 2 ? y[i] + y[i + 2] : y[i - 2] - y[i]; });
+}
+
+// Writes integers of at most `most` that are at most kLongestRun long, and returns their scale.
+// That carries on a NaN or an infinity, which integers would hide.
+inline float round_to_words(std::span<const Floats> x, int16_t* to, float most = kMostInWord) {
+  Floats reach = splat(0);
+  for (const Floats& v : x) reach = max(abs(v), reach);
+  const float largest = max_of(reach);
+  const Floats inverse = splat(largest > 1e-30F ? 1 / largest : 0);
+  Floats squares = splat(0);
+  for (const Floats& v : x) squares = squares + (v * inverse) * (v * inverse);
+  const float step = std::max(std::sqrt(sum_of(squares)) / kLongestRun, 1 / most);
+  const Floats factor = inverse * splat(1 / step);
+  for (size_t i = 0; i < x.size(); ++i) store_words(to + i * kLanes, round(x[i] * factor));
+  return largest * step;
+}
+
+}  // namespace kvd::KVD_ISA
