@@ -148,9 +148,11 @@ class Pass : Attention {
     const Index periods = growth_period > 0 ? position / growth_period : 0;
     const float factor =
         periods == 0 ? scale : scale * (1 + growth_rate * std::log1p(static_cast<float>(periods)));
+    const Index balanced = key_gains != nullptr && head.type == CacheType::int8 ? head.size : 0;
     for (Index i = 0; i < group_; ++i) {
       float* query = queries_of(kv_head, token) + i * head.padded();
       ready(token, source + (kv_head * group_ + i) * head.size, query_norm, factor, query);
+      for (Index d = 0; d < balanced; ++d) query[d] /= key_gains[kv_head * head.size + d];
       if (head.is_scaled()) simd_.round_query(head, query);
     }
     if (projections == 1) return;
@@ -161,6 +163,7 @@ class Pass : Attention {
       value = normalized.data();
     }
     ready(token, source + (heads + kv_head) * head.size, key_norm, 1, key.data());
+    for (Index d = 0; d < balanced; ++d) key[d] *= key_gains[kv_head * head.size + d];
     simd_.remember(head, key.data(), value, page(row, position / kPageTokens, kv_head),
                    position % kPageTokens);
   }

@@ -75,6 +75,8 @@ struct Attention {
   const float* query_norm;  // [head.size], the weight of an RMS norm before rotation; or null
   const float* key_norm;    // the same
   const float* value_norm;  // the same
+  // [kv_heads][head.size]. An int8 cache holds keys times these, and queries are divided; or null
+  const float* key_gains;
   const float* sinks;       // [heads], one more score whose value is zero; or null
   Columns qkv;              // the heads of the queries, then of the keys, then of the values
   Index projections;        // 2 if the keys are the values too, and 1 if the cache is only read

@@ -49,7 +49,7 @@ struct Extremes {
 inline constexpr Index kColumns = 256;
 
 // What a product multiplies.
-enum class Arithmetic : uint8_t { fp32, int8 };
+enum class Arithmetic : uint8_t { fp32, int16, int8 };
 
 struct Kernels {
   const char* name;

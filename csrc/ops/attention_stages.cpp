@@ -78,6 +78,7 @@ class AttendStage : public Stage {
         query_norm_(given.optional_operand("query_norm")),
         key_norm_(given.optional_operand("key_norm")),
         value_norm_(given.optional_operand("value_norm")),
+        key_gains_(given.optional_operand("key_gains")),
         sinks_(given.optional_operand("sinks")) {
     attention_.projections = given.integer("projections", 1, 3, 3);
     attention_.growth_rate = given.real("growth_rate", 0);
@@ -122,6 +123,7 @@ class AttendStage : public Stage {
     a.query_norm = step.floats(query_norm_, {a.head.size});
     a.key_norm = step.floats(key_norm_, {a.head.size});
     a.value_norm = step.floats(value_norm_, {a.head.size});
+    a.key_gains = step.floats(key_gains_, {a.kv_heads, a.head.size});
     a.sinks = step.floats(sinks_, {a.heads});
     a.output = step.result({tokens, a.output_width()});
     a.run(step.workers, step.scratch);
@@ -131,7 +133,7 @@ class AttendStage : public Stage {
   Attention attention_{};
   Index present_;
   Operand qkv_, past_, row_starts_, past_lengths_, page_table_, angles_, query_norm_, key_norm_,
-      value_norm_, sinks_;
+      value_norm_, key_gains_, sinks_;
 };
 
 }  // namespace

@@ -11,6 +11,7 @@ import numpy as np
 
 from kvdecode import _core
 from kvdecode.graphs.cpu_packing import TILE, fuse, fused_format, packed_slabs
+from kvdecode.graphs.key_gains import key_gains
 from kvdecode.graphs.manifest import KvDtype
 from kvdecode.graphs.signature import PAGED_INPUTS, Cache, FixedState, Input, Role
 from kvdecode.graphs.writer import GraphWriter, new_graph
@@ -44,7 +45,7 @@ def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
     kv_dtypes: list[KvDtype] = [first, "fp32", "fp16", "int16", "int8"]
     inputs = [given for given in _INPUTS if given.name in ops.inputs]
     graphs = {
-        dtype: graph.signature("paged", inputs, [_cache(c, dtype) for c in ops.caches], ops.states)
+        dtype: graph.signature("paged", inputs, [_cache(c, dtype, ops.gains[c.name]) for c in ops.caches], ops.states)
         for dtype in kv_dtypes
     }
     graph.save(folder, graphs, weights.precision, capturable=False)
@@ -83,6 +84,7 @@ class CpuOps:
         self._words = words
         self.inputs: dict[str, int] = {}
         self.caches: list[Paged] = []
+        self.gains: dict[str, Array | None] = {}
         self.states: list[FixedState] = []
         self._graph, self._weights = graph, graph.weights
         self._outputs = {"logits": 0}
@@ -132,6 +134,9 @@ class CpuOps:
     def attend(self, qkv: _Value, attention: Attention, at: Place) -> _Value:
         cache, norms, size = attention.cache(at), attention.norms(at), attention.head_size
         self.caches += attention.states(at)
+        if attention.borrows is None:
+            self.gains[cache.name] = key_gains(self._weights, attention, at)
+        gains = self.gains[cache.name]
         query_norm, key_norm, *_ = *map(self._vector, norms), None, None
         rate, period = attention.growth or (None, None)
         ones = np.ones(size, np.float32)
@@ -148,6 +153,7 @@ class CpuOps:
             query_norm=query_norm,
             key_norm=key_norm,
             value_norm=self._constant(f"ones.{size}", ones) if attention.value_norm else None,
+            key_gains=None if gains is None else self._constant(f"gains.{cache.name}", gains),
             epsilon=norms[0].epsilon if norms else at.epsilon,
             sinks=self._vector(attention.sinks(at)),
             heads=attention.heads,
@@ -365,7 +371,7 @@ class CpuOps:
         return _Columns(-len(self._stages), width)
 
 
-def _cache(state: Paged, dtype: KvDtype) -> Cache:
+def _cache(state: Paged, dtype: KvDtype, gains: Array | None) -> Cache:
     return Cache(
         past=f"past.{state.name}",
         present=f"present.{state.name}",
@@ -374,4 +380,5 @@ def _cache(state: Paged, dtype: KvDtype) -> Cache:
         batch_axis=None,
         time_axis=0,
         window=state.window,
+        key_gains=() if gains is None or dtype != "int8" else tuple(gains.ravel().tolist()),
     )

@@ -85,6 +85,8 @@ class Cache:
     time_axis: int
     window: int | None = None
     """If it is known that only so many of the latest tokens are read."""
+    key_gains: tuple[float, ...] = ()
+    """What the CPU multiplies each head's keys by, before it rounds them to int8."""
 
     def page_shape(self, tokens: T) -> tuple[int | T, ...]:
         """In the paged layout. Where keys and values share a cache, it is laid out for the CPU's

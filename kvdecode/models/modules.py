@@ -5,8 +5,10 @@ from typing import Literal, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
 NormKind: TypeAlias = Literal["rms", "layer"]
-Storage: TypeAlias = Literal["any", "floats", "mxfp4"]
-"""A matrix follows the precision, is too sensitive to quantise, or keeps its checkpoint's MXFP4."""
+Storage: TypeAlias = Literal["any", "finer", "floats", "mxfp4"]
+"""A matrix follows the precision, repays more bits than the others, is too sensitive to quantise,
+or keeps its checkpoint's MXFP4.
+"""
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,10 @@ def memory_bandwidth(device: str, threads: int) -> float | None:
 
 
 def arithmetic_of(precision: str) -> str:
-    """What the CPU's kernels multiply, for weights of this precision."""
-    return "int8" if precision.startswith("int") else "fp32"
+    """The fastest that the CPU's kernels multiply in, for weights of this precision."""
+    if precision.startswith("int"):
+        return "int8"
+    return "int16" if precision != "fp32" and _core.has_fast_words() else "fp32"
 
 
 def arithmetic_peak(device: str, threads: int, arithmetic: str) -> float | None:

@@ -51,9 +51,10 @@ def rounded(cache: Cache, kv: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[A
             if scales is None or scales.shape != given.shape[:2]:
                 continue
             values = given * scales[..., None].astype(np.float32)
-            blocks = values[..., : values.shape[2] // ROTATED_BLOCK * ROTATED_BLOCK]
-            planes = rotate(blocks.reshape(-1, ROTATED_BLOCK))
-            blocks[:] = planes.transpose(1, 2, 0).reshape(blocks.shape)
+            values *= np.reshape(cache.key_gains, values.shape[1:]) if cache.key_gains else 1
+            for end in range(ROTATED_BLOCK, values.shape[2] + 1, ROTATED_BLOCK):
+                block = values[..., end - ROTATED_BLOCK : end]
+                block[:] = rotate(block).transpose(1, 2, 0)
         else:
             continue
         with np.errstate(all="ignore"):  # The scales carry on what is not finite.
@@ -70,7 +71,7 @@ def _layer(cache: Cache) -> str:
 
 
 def _is_rotated(cache: Cache) -> bool:
-    return cache.dtype == "int8" and cache.shape[-1] >= ROTATED_BLOCK
+    return cache.dtype == "int8" and (cache.shape[-1] >= ROTATED_BLOCK or bool(cache.key_gains))
 
 
 def _planes(cache: Cache, page: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[np.float32]]:

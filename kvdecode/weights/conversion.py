@@ -36,6 +36,8 @@ def format_at(precision: str, spec: Spec, name: str, stored: Format, tied: bool)
         return BF16 if stored == BF16 else FP16
     if isinstance(module, LookupTable) or name == HEAD:
         wanted = INT6 if wanted == INT4 else ROTATED_INT8
+    elif storage == "finer" and wanted == INT6:
+        wanted = ROTATED_INT8
     return INT8 if module.shape[-1] % wanted.group and wanted.rotated else wanted
 
 

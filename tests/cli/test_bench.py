@@ -121,7 +121,7 @@ def test_bad_options(llama, arguments, message):
     assert len(done.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("arithmetic", ["fp32", "int8"])
+@pytest.mark.parametrize("arithmetic", ["fp32", "int16", "int8"])
 def test_the_peak_is_of_work_that_was_really_done(isa, arithmetic):
     """No core makes a thousand products in a cycle, but a loop that was optimised away would."""
     assert 0 < _core.arithmetic_peak(1, arithmetic) < 2e12

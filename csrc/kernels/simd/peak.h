@@ -28,11 +28,16 @@ template <class Dot, class Input>
 Index exercise_dot(Index rounds) {
   constexpr int depth = 4 / sizeof(Input);
   constexpr Index run = 256;  // rounds: their inputs fit the L1 cache
-  std::array<std::byte, 4 * kLanes> bytes;
+  std::array<int16_t, 2 * kLanes> lanes;
   std::array<Input, run * kAccumulators * depth> inputs;
-  bytes.fill(static_cast<std::byte>(opaque(1)));
+  lanes.fill(static_cast<int16_t>(opaque(1)));
   for (Input& input : inputs) input = static_cast<Input>(opaque(1));
-  const auto weights = Dot::load(bytes.data());
+  typename Dot::Weights weights;
+  if constexpr (depth == 2) {
+    weights = Dot::load(lanes.data());
+  } else {
+    weights = ByteDot::load(reinterpret_cast<const std::byte*>(lanes.data()));
+  }
   for (Index done = 0; done < rounds; done += run) {
     std::array<Dot, kAccumulators> dots;
     for (Index round = 0; round < run; ++round) {
@@ -50,8 +55,10 @@ Index exercise_dot(Index rounds) {
   switch (kind) {
     case Arithmetic::fp32:
       return exercise_floats(rounds);
-    case Arithmetic::int8:
-      return exercise_dot<ByteDot, int8_t>(rounds);
+    case Arithmetic::int16:
+      return exercise_dot<WordDot, int16_t>(rounds);
+    case Arithmetic::int8:  // Short sums take the instructions of nibbles.
+      return exercise_dot<std::conditional_t<kHasShortSums, NibbleDot, ByteDot>, int8_t>(rounds);
   }
   return 0;
 }

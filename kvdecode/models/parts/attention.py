@@ -1,6 +1,6 @@
 """Attention over all the tokens so far, or over a window of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvdecode.models.modules import Linear, Module, Norm, Paged, Place
 from kvdecode.models.ops import Ops, T
@@ -46,7 +46,7 @@ class Attention(Part):
                 modules.append(Linear(at.name("value"), keys, self.qkv_bias))
         if self.gated:
             modules.append(Linear(at.name("output_gate"), queries, self.qkv_bias))
-        return modules
+        return [replace(module, storage="finer") for module in modules]
 
     def modules(self, at: Place) -> list[Module | None]:
         return [*self.inward(at), *self.norms(at), self.sinks(at), self._output(at)]
