@@ -2,7 +2,7 @@
 
 A key's rounding error is spread over its dimensions, and counts for most where queries are
 largest. So those dimensions are enlarged in the key, and shrunk in the query. The sizes are
-guessed from the norms' weights or the biases, which every precision stores alike.
+guessed from the norms' weights, or in a model with biases, from those and the matrices.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from kvdecode.models.modules import Linear, Place
 from kvdecode.models.parts import Attention
 from kvdecode.weights.interface import Weights
-from kvdecode.weights.rows import Array
+from kvdecode.weights.rows import Array, slabs
 
 
 def key_gains(weights: Weights, attention: Attention, at: Place) -> Array | None:
@@ -18,11 +18,12 @@ def key_gains(weights: Weights, attention: Attention, at: Place) -> Array | None
     heads, size = attention.kv_heads, attention.head_size
     if attention.qk_norm:
         squares = [np.square(weights.vector(n.weight), dtype=float) for n in attention.norms(at)]
-        squares = [np.tile(each + 0.1 * np.median(each) + 1e-30, heads) for each in squares]
+        squares = [np.tile(each, heads) for each in squares]
     elif attention.qkv_bias:
-        squares = [_bias_squares(weights, module) + 1 for module in attention.inward(at)[:2]]
+        squares = [_output_squares(weights, module) for module in attention.inward(at)[:2]]
     else:
         return None
+    squares = [each + 0.1 * np.median(each) + 1e-30 for each in squares]
     query, key = (each.reshape(heads, -1, size).mean(axis=1) for each in squares)
     if pairs := attention.rotary and attention.rotary.pairs:  # Rotation mixes the two of a pair.
         for each in (query, key):
@@ -32,6 +33,10 @@ def key_gains(weights: Weights, attention: Attention, at: Place) -> Array | None
     return np.exp2(powers).astype(np.float32) if powers.any() else None
 
 
-def _bias_squares(weights: Weights, module: Linear) -> Array:
-    useful = np.resize(module.useful_bias, module.shape[0])
-    return np.square(weights.vector(module.bias) * useful, dtype=float)
+def _output_squares(weights: Weights, module: Linear) -> Array:
+    """As they would be for independent inputs of size 1."""
+    rows = (weights.rows(module.weight, *span).floats() for span in slabs(*module.shape))
+    squares = np.concatenate([np.square(slab, dtype=float).sum(axis=1) for slab in rows])
+    bias = weights.vector(module.bias) * np.resize(module.useful_bias, module.shape[0])
+    total: Array = squares + np.square(bias, dtype=float)
+    return total

@@ -1,6 +1,6 @@
 """Between the CPU's pages, which csrc/kernels/attention.h lays out, and KV as it is saved."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,26 @@ def paired(cache: Cache, page: NDArray[np.uint8], *, undo: bool = False) -> NDAr
     return page
 
 
-def rounded(cache: Cache, kv: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+def gains(caches: Sequence[Cache]) -> dict[str, NDArray[Any]]:
+    """They are saved too, since another build of the model may guess others."""
+    return {
+        f"key_gains.{_layer(cache)}": np.array(cache.key_gains, np.float32)
+        for cache in caches
+        if cache.key_gains
+    }
+
+
+def adapted(caches: Sequence[Cache], kv: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Saved KV in the form that these caches hold, as far as it can be brought to that."""
+    result = dict(kv)
+    for cache in caches:
+        if not np.array_equal(kv.get(f"key_gains.{_layer(cache)}", ()), cache.key_gains):
+            result.pop(f"rotated_key.{_layer(cache)}", None)
+        result |= _rounded(cache, kv)
+    return result
+
+
+def _rounded(cache: Cache, kv: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     """What a cache of integers holds for its layer's KV in fp16, or in int8 that is not rotated."""
     layer, made = _layer(cache), {}
     for kind in ("key", "value"):

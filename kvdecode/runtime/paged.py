@@ -65,10 +65,12 @@ class PagedRunner(Runner):
     def token_bytes(self) -> int:
         return sum(self._page_sizes) // self.limits.page_tokens
 
+    def read_kv(self, held: Row) -> dict[str, NDArray[Any]]:
+        return super().read_kv(held) | cpu_pages.gains(self.signature.caches)
+
     def write_kv(self, held: Row, kv: Mapping[str, NDArray[Any]]) -> bool:
-        for cache in self.signature.caches if self.device == "cpu" else ():
-            kv = {**kv, **cpu_pages.rounded(cache, kv)}
-        return super().write_kv(held, kv)
+        adapted = cpu_pages.adapted(self.signature.caches, kv) if self.device == "cpu" else kv
+        return super().write_kv(held, adapted)
 
     def _views(self, cache: int, page: NDArray[np.uint8]) -> Iterator[tuple[str, NDArray[Any]]]:
         """As [tokens, KV heads, head size]."""
