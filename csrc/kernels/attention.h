@@ -33,13 +33,13 @@ struct HeadLayout {
 
   [[nodiscard]] Index padded() const { return round_up(size, 16); }
   [[nodiscard]] bool is_scaled() const { return type >= CacheType::int16; }
-  [[nodiscard]] Index cell_bytes() const {
-    return type == CacheType::fp32 ? 4 : type == CacheType::int8 ? 1 : 2;
-  }
   // The size of one head's keys in one page, and of its values.
-  [[nodiscard]] Index plane_cells() const { return plane_bytes() / cell_bytes(); }
+  [[nodiscard]] Index plane_cells() const {
+    const Index of_scale = type == CacheType::int8 ? 4 : type == CacheType::int16 ? 2 : 0;
+    return kPageTokens * (padded() + of_scale);
+  }
   [[nodiscard]] Index plane_bytes() const {
-    return kPageTokens * (padded() * cell_bytes() + (is_scaled() ? Index{sizeof(float)} : 0));
+    return plane_cells() * (type == CacheType::fp32 ? 4 : type == CacheType::int8 ? 1 : 2);
   }
   // A partial result is the weighted sum of values, then the largest score and the sum of weights.
   [[nodiscard]] Index partial_floats() const { return padded() + 16; }
@@ -77,11 +77,11 @@ struct Attention {
   const float* value_norm;  // the same
   // [kv_heads][head.size]. An int8 cache holds keys times these, and queries are divided; or null
   const float* key_gains;
-  const float* sinks;       // [heads], one more score whose value is zero; or null
-  Columns qkv;              // the heads of the queries, then of the keys, then of the values
-  Index projections;        // 2 if the keys are the values too, and 1 if the cache is only read
-  const float* rotary;      // [tokens][cos, sin][rotary_pairs]
-  Index rotary_pairs;       // 0 for none
+  const float* sinks;   // [heads], one more score whose value is zero; or null
+  Columns qkv;          // the heads of the queries, then of the keys, then of the values
+  Index projections;    // 2 if the keys are the values too, and 1 if the cache is only read
+  const float* rotary;  // [tokens][cos, sin][rotary_pairs]
+  Index rotary_pairs;   // 0 for none
   std::span<const int32_t> cumulative_lengths;
   std::span<const int32_t> past_lengths;
   const int32_t* page_table;

@@ -45,7 +45,9 @@ def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
     kv_dtypes: list[KvDtype] = [first, "fp32", "fp16", "int16", "int8"]
     inputs = [given for given in _INPUTS if given.name in ops.inputs]
     graphs = {
-        dtype: graph.signature("paged", inputs, [_cache(c, dtype, ops.gains[c.name]) for c in ops.caches], ops.states)
+        dtype: graph.signature(
+            "paged", inputs, [_cache(c, dtype, ops.gains[c.name]) for c in ops.caches], ops.states
+        )
         for dtype in kv_dtypes
     }
     graph.save(folder, graphs, weights.precision, capturable=False)

@@ -8,6 +8,8 @@ namespace kvd::test {
 namespace {
 
 constexpr float kAttentionTolerance = 3e-6F;
+// Weights are rounded to 15 bits, and the last bit of an exponential can tip two of them.
+constexpr float kIntegerTolerance = 2 * 2 / kMostInWord;
 
 struct Layout {
   Index heads;
@@ -132,7 +134,8 @@ void check_batch(const Kernels& tested, const Layout& layout, CacheType type, Ra
   Index turn = 0;
   const auto stepped = batch.run(tested, 3, [&] { return turn++ % 13 + 1; });
   for (Index i = 0; i <= last; ++i) {
-    expect_close(whole[i], expected[i], kAttentionTolerance, name);
+    expect_close(whole[i], expected[i],
+                 type >= CacheType::int16 ? kIntegerTolerance : kAttentionTolerance, name);
     expect_same(stepped[i], whole[i], name + ", in steps on 3 workers");
     expect(std::isnan(whole[i].back()) == (i >= last - 1), name + ": a NaN was lost or made");
     expect(std::none_of(whole[i].begin(), whole[i].end() - layout.heads * layout.head_size,
@@ -176,7 +179,8 @@ void check_attention(const Kernels& tested) {
       {2, 2, 80, 8, {150, 38, 4}, 37, 0, true},
   };
   Random random;
-  for (const CacheType type : {CacheType::fp32, CacheType::fp16, CacheType::int8}) {
+  for (const CacheType type :
+       {CacheType::fp32, CacheType::fp16, CacheType::int16, CacheType::int8}) {
     for (const Layout& layout : layouts) check_batch(tested, layout, type, random);
   }
   for (const Index size : {1, 16, 45}) check_row(tested, size, random);

@@ -34,6 +34,15 @@ std::vector<std::byte> random_weights(const Matrix& matrix, Random& random) {
       put(narrow(random.real(reach)));
     } else if (matrix.format->grid == Grid::bfloat) {
       put(narrow_bfloat(random.real(reach)));
+    } else if (matrix.format->takes_words()) {
+      const bool is_scale =
+          at % matrix.tile_bytes() >= matrix.tile_bytes() - matrix.format->trailer_bytes();
+      is_scale ? put(random.real(reach / 2890))
+               : put(static_cast<int16_t>(random.below(5781) - 2890));
+    } else if (matrix.format->rotated && offset == 128 &&
+               at % matrix.format->block_bytes() >= matrix.format->values_start()) {
+      put(static_cast<uint8_t>(at % 64 < 4 ? 198
+                                           : 58 + random.below(141)));  // 8 x 70 x 70 < 198 x 198
     } else if (const Index place = at % matrix.format->block_bytes();
                place >= matrix.format->values_start()) {
       put(static_cast<uint8_t>(at % 64 < 4 ? 255 : random.below(256)));
@@ -81,7 +90,7 @@ class Layer {
         shape_(shape) {
     const Index tiles = ceil_div(shape.outputs, gated ? kTile / 2 : kTile);
     linear_.weights = {&format, shape.inputs, tiles, nullptr};
-    if (format.is_integer()) linear_.weights.passes += random.below(2);
+    if (format.takes_bytes()) linear_.weights.passes += random.below(2);
     weights_ = random_weights(linear_.weights, random);
     linear_.weights.data = weights_.data();
     linear_.outputs = shape.outputs;
@@ -92,8 +101,9 @@ class Layer {
     linear_.limit = activation == Activation::sigmoid ? 1.5F : 0;
     linear_.alpha = 1.702F;
 
-    input_ = format.is_integer() && norm != Norm::none ? exact_rows(shape.inputs, random)
-                                                       : random.reals(kRows * shape.inputs, 2);
+    input_ = format.grid >= Grid::integer && norm != Norm::none
+                 ? exact_rows(shape.inputs, random)
+                 : random.reals(kRows * shape.inputs, 2);
     std::fill_n(&input_[2 * shape.inputs], shape.inputs, 0.0F);
     std::fill_n(&input_[3 * shape.inputs], shape.inputs, 0.75F);  // the largest sums of pairs
     input_[kNanRow * shape.inputs + random.below(shape.inputs)] = NAN;
@@ -184,6 +194,14 @@ void check_tiles(const Kernels& tested, const Format& format, Random& random) {
   }
 }
 
+// Inputs that take several slabs, in each order that tiles are visited in.
+void check_slabs(const Kernels& tested, const Format& format, Random& random) {
+  const Index inputs = 11'000 / format.bits + 3;
+  Layer layer(format, Norm::none, Activation::none, false, {inputs, 5 * kTile}, random);
+  const Values whole = layer.check_whole(tested);
+  for (const Index rows : {1, 3, 7}) layer.check_part(tested, whole, {9, 9 + rows}, 1);
+}
+
 }  // namespace
 
 void check_linear(const Kernels& tested) {
@@ -191,6 +209,7 @@ void check_linear(const Kernels& tested) {
   for (const Format& format : kFormats) {
     check_options(tested, format, random);
     check_tiles(tested, format, random);
+    check_slabs(tested, format, random);
   }
 }
 

@@ -75,6 +75,7 @@ inline Floats where_less(Floats a, Floats b, Floats yes, Floats no) {
 inline Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.all, b.all)}; }
 inline Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.all, b.all)}; }
 inline Floats abs(Floats x) { return {_mm512_abs_ps(x.all)}; }
+inline Floats sqrt(Floats x) { return {_mm512_sqrt_ps(x.all)}; }
 inline Floats round(Floats x) {
   return {_mm512_roundscale_ps(x.all, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)};
 }

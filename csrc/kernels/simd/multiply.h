@@ -155,11 +155,12 @@ class Product {
   void compute(Index row, Tiles tiles, const Slab& slab, float* sums, Index stride) const {
     const bool is_last = slab.pass + 1 == linear_.weights.passes && slab.blocks.end == blocks_;
     // Another core most likely touched these lines last, and they can arrive while we compute.
-    for (Index i = 0; is_last && i < Index{Rows} * Width; ++i) {
-      const Index tile = tiles.first + i / Rows * tiles.step;
-      const Index at = (row + i % Rows) * linear_.outputs + tile * linear_.tile_outputs();
-      __builtin_prefetch(linear_.output + at, 1);
-      if (linear_.residual != nullptr) __builtin_prefetch(linear_.residual + at);
+    for (Index i = 0; is_last && i < Width; ++i) {
+      const Index at = row * linear_.outputs + tiles.from(i).first * linear_.tile_outputs();
+      unroll<Rows>([&, outputs = linear_.outputs](Index r) KVD_INLINE {
+        __builtin_prefetch(linear_.output + at + r * outputs, 1);
+        if (linear_.residual != nullptr) __builtin_prefetch(linear_.residual + at + r * outputs);
+      });
       keep_order();
     }
     const Index before = slab.pass * blocks_ + slab.blocks.begin;

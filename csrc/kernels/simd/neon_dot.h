@@ -112,6 +112,9 @@ inline Floats min(Floats a, Floats b) { return where_less(a, b, a, b); }
 inline Floats abs(Floats x) {
   return each([](float32x4_t part) { return vabsq_f32(part); }, x);
 }
+inline Floats sqrt(Floats x) {
+  return each([](float32x4_t part) { return vsqrtq_f32(part); }, x);
+}
 inline Floats round(Floats x) {
   return each([](float32x4_t part) { return vrndnq_f32(part); }, x);
 }
@@ -138,7 +141,7 @@ inline float max_of(Floats x) {
 }
 
 inline int16x8_t to_words(float32x4_t x, float32x4_t y) {
-  return vmovn_high_s32(vmovn_s32(vcvtq_s32_f32(x)), vcvtq_s32_f32(y));
+  return vmovn_high_s32(vmovn_s32(vcvtnq_s32_f32(x)), vcvtnq_s32_f32(y));
 }
 inline void store_bytes(int8_t* to, Floats low, Floats high) {
   vst1q_s8(to, vmovn_high_s16(vmovn_s16(to_words(low.a, low.b)), to_words(low.c, low.d)));

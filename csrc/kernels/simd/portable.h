@@ -71,9 +71,13 @@ inline Floats where_less(Floats a, Floats b, Floats yes, Floats no) {
 inline Floats max(Floats a, Floats b) { return where_less(b, a, a, b); }
 inline Floats min(Floats a, Floats b) { return where_less(a, b, a, b); }
 inline Floats abs(Floats x) { return (Floats)((Bits)x & 0x7fffffffU); }
+inline Floats sqrt(Floats x) {
+  for (int i = 0; i < 16; ++i) x[i] = std::sqrt(x[i]);
+  return x;
+}
 // To the nearest integer, for magnitudes under 2^22.
 inline Floats round(Floats x) { return (x + 0x1.8p23F) - 0x1.8p23F; }
-// 2^n for an integer n in -126..127.
+// 2^n for an integer n in -126..127, and 0 for -127.
 inline Floats power_of_two(Floats n) { return (Floats)((Bits)(n + (0x1.8p23F + 127)) << 23); }
 
 // Lanes 8 to 15 moved to 0 to 7. The others may hold anything.
@@ -111,7 +115,7 @@ inline void store_bytes(int8_t* to, Floats low, Floats high) {
   }
 }
 
-// Stores 16 integers in -32767..32767.
+// Stores 16 values in -32767..32767 as the nearest integers.
 inline void store_words(int16_t* to, Floats x) {
   for (int i = 0; i < 16; ++i)
     to[i] = static_cast<int16_t>(std::bit_cast<uint32_t>(x[i] + 0x1.8p23F));

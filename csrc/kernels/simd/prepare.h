@@ -21,15 +21,24 @@ class NormalizedRow {
 
   // 16 values from `start`, with zeros past the row's end.
   [[nodiscard]] Floats at(Index start) const {
-    const Index count = width_ - start;
-    if (count <= 0) return splat(0);
+    if (start + kLanes <= width_) [[likely]] {
+      return some(start, kLanes);
+    }
+    return last(start);
+  }
+
+ private:
+  [[nodiscard, gnu::noinline]] Floats last(Index start) const {
+    return start < width_ ? some(start, width_ - start) : splat(0);
+  }
+
+  [[nodiscard]] Floats some(Index start, Index count) const {
     Floats x = load_some(input_ + start, count);
     if (linear_.norm == Norm::none) return x;
     x = (x - splat(mean_)) * splat(factor_) * load_some(linear_.norm_weight + start, count);
     return linear_.norm_bias == nullptr ? x : x + load_some(linear_.norm_bias + start, count);
   }
 
- private:
   template <class Term>
   [[nodiscard]] float average(Term term) const {
     Floats sum = splat(0);
@@ -39,7 +48,7 @@ class NormalizedRow {
     return sum_of(sum) / static_cast<float>(width_);
   }
 
-  const Linear& linear_;
+  Linear linear_;  // a copy, which the compiler knows that no store changes
   Index width_;
   const float* input_;
   float mean_ = 0;
@@ -65,16 +74,13 @@ void quantize(std::array<Floats, Count> x, const Format& format, bool limited, B
   Floats reach = splat(0);
   unroll<Count>([&](int i) { reach = max(abs(x[i]), reach); });
   if (limited) unroll<Count>([&](int i) { reach = max(abs(x[i] + swap_lanes<1>(x[i])), reach); });
-  float largest = max_of(reach);
-  float factor = largest > 1e-30F ? 127 / largest : 0;
-  unroll<Count>([&](int i) { x[i] = x[i] * splat(factor); });
   if (is_rotated && limited) {
-    const float longest = std::sqrt(max_of(pair_sums(x, [](Floats v) { return v * v; })));
-    factor = kLongestOctet / std::max(longest, kLongestOctet);
-    unroll<Count>([&](int i) { x[i] = x[i] * splat(factor); });
-    largest /= factor;
+    const Floats lengths = sqrt(pair_sums(x, [](Floats v) { return v * v; }));
+    reach = max(lengths * splat(127 / kLongestOctet), reach);
   }
-  unroll<Count>([&](int i) { x[i] = round(x[i]); });
+  const float largest = max_of(reach);
+  const Floats factor = splat(largest > kNegligible ? 127 / largest : 0);
+  unroll<Count>([&](int i) { x[i] = round(x[i] * factor); });
   unroll<Count / 2>([&](int i) { store_bytes(&block.values[i * kBlock], x[2 * i], x[2 * i + 1]); });
 
   // Integers would hide a NaN or an infinity, so the scale carries it on.

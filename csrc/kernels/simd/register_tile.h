@@ -92,7 +92,7 @@ KVD_INLINE inline void add_words(const Operands& in, Sums<Rows, Width>& sums) {
         const Index line = step / Width;
         const Index i = step % Width;
         fetch(step);
-        const WordDot::Weights pairs =
+        WordDot::Weights pairs =
             WordDot::load(reinterpret_cast<const int16_t*>(weights + i * in.stride + 64 * line));
         unroll<Rows>([&](int row)
                          KVD_INLINE { dots[row][i].add(pairs, &run(row).values[k + 2 * line]); });

@@ -10,6 +10,9 @@
 
 namespace kvd::KVD_ISA {
 
+// Values that are all smaller round to zero. Their squares would be lost.
+inline constexpr float kNegligible = 1e-18F;
+
 // Lanes that are so far apart become their sum and their difference.
 template <int Distance>
 Floats butterfly(Floats x) {
@@ -37,15 +40,16 @@ inline void rotate(std::span<Floats, kRotatedBlock / kLanes> x) {
 // That carries on a NaN or an infinity, which integers would hide.
 inline float round_to_words(std::span<const Floats> x, int16_t* to, float most = kMostInWord) {
   Floats reach = splat(0);
-  for (const Floats& v : x) reach = max(abs(v), reach);
-  const float largest = max_of(reach);
-  const Floats inverse = splat(largest > 1e-30F ? 1 / largest : 0);
   Floats squares = splat(0);
-  for (const Floats& v : x) squares = squares + (v * inverse) * (v * inverse);
-  const float step = std::max(std::sqrt(sum_of(squares)) / kLongestRun, 1 / most);
-  const Floats factor = inverse * splat(1 / step);
-  for (size_t i = 0; i < x.size(); ++i) store_words(to + i * kLanes, round(x[i] * factor));
-  return largest * step;
+  for (const Floats& v : x) {
+    reach = max(abs(v), reach);
+    squares = squares + v * v;
+  }
+  const float largest = max_of(reach);
+  const float scale = std::max(std::sqrt(sum_of(squares)) * (1 / kLongestRun), largest / most);
+  const Floats factor = splat(largest > kNegligible ? 1 / scale : 0);
+  for (size_t i = 0; i < x.size(); ++i) store_words(to + i * kLanes, x[i] * factor);
+  return scale;
 }
 
 }  // namespace kvd::KVD_ISA
