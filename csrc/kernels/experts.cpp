@@ -27,7 +27,7 @@ void multiply_each(const Linear& first, std::span<const Index> starts, const std
     for (Index row = starts[expert]; row < starts[expert + 1]; row += kBandRows) {
       const Range rows{row, std::min(row + kBandRows, starts[expert + 1])};
       if (rows.size() <= few_rows(*first.weights.format)) {
-        for (Index step = 0; step < ceil_div(tiles, kStreams); ++step) {
+        for (Index step = 0; step < steps_in({0, tiles}); ++step) {
           tasks.push_back({expert, rows, step_of({0, tiles}, step)});
         }
         continue;

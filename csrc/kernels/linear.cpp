@@ -27,7 +27,7 @@ void Linear::run(const Workers& workers, Reservation& scratch) const {
   if (rows == 0) return;
   const Kernels& simd = kernels();
 
-  const Index steps = ceil_div(ceil_div(weights.tiles, workers.count()), kStreams);
+  const Index steps = steps_in({0, ceil_div(weights.tiles, workers.count())});
   const auto stream = [&](Index task, const std::byte* prepared) {
     const Range tiles = part(weights.tiles, task / steps, workers.count());
     simd.multiply(*this, prepared, {0, rows}, step_of(tiles, task % steps));

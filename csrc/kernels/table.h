@@ -30,13 +30,11 @@ constexpr Index few_rows(const Format& format) { return format.takes_bytes() ? 4
 // The most rows that one call multiplies.
 inline constexpr Index kBandRows = 96;
 
-// A part is read as kStreams streams side by side. This is one step along them, or after the last
-// of those, the tiles that are left over.
+// A part is read as kStreams streams side by side, of which the last may be short.
+inline Index steps_in(Range part) { return ceil_div(part.size(), kStreams); }
 inline Tiles step_of(Range part, Index step) {
-  const Index steps = (part.end - part.begin) / kStreams;
-  if (step < steps) return {part.begin + step, kStreams, steps};
-  const Index rest = part.begin + steps * kStreams;
-  return {rest, step == steps ? part.end - rest : 0, 1};
+  const Index steps = steps_in(part);
+  return {part.begin + step, step < steps ? ceil_div(part.size() - step, steps) : 0, steps};
 }
 
 struct Extremes {

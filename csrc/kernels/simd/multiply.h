@@ -51,13 +51,15 @@ class Product {
         blocks_(ceil_div(linear.weights.inputs, F.block())) {}
 
   static void run(const Linear& linear, const std::byte* prepared, Range rows, Tiles tiles) {
+    if (tiles.count == 0) return;
     const Product product(linear, prepared);
-    if (rows.size() > kFewRows || tiles.count != kStreams) return product.revisit(rows, tiles);
-    if constexpr (kRowsAtOnce < kFewRows) {
-      if (rows.size() > kRowsAtOnce) return product.stream_in_turns(rows, tiles);
-    }
-    with_constant<kRowsAtOnce>(
-        rows.size(), [&](auto height) { product.template stream<height()>(rows.begin, tiles); });
+    if (rows.size() > kFewRows || tiles.count > kStreams) return product.revisit(rows, tiles);
+    if (rows.size() == 1 && tiles.count == 3) return product.stream<1, 3>(rows.begin, tiles);
+    if (rows.size() > kRowsAtOnce || tiles.count < kStreams)
+      return product.stream_in_turns(rows, tiles);
+    with_constant<kRowsAtOnce>(rows.size(), [&](auto height) {
+      product.template stream<height(), kStreams>(rows.begin, tiles);
+    });
   }
 
  private:
@@ -69,14 +71,13 @@ class Product {
   static constexpr Index kRunBlocks = kRun / F.block();
 
   // For rows that fit one register tile beside all the streams.
-  template <int Rows>
+  template <int Rows, int Width>
   void stream(Index row, Tiles tiles) const {
     const Prefetch prefetch{weights(tiles.first, 0) + kPrefetchBytes, 0,
-                            ceil_div(F.block_bytes(), Fetcher<F, kStreams>::kRounds)};
-    alignas(64) std::array<float, kTile * Rows * kStreams> sums;
+                            ceil_div(F.block_bytes(), Fetcher<F, Width>::kRounds)};
+    alignas(64) std::array<float, kTile * Rows * Width> sums;
     for (Index pass = 0; pass < linear_.weights.passes; ++pass) {
-      compute<Rows, kStreams>(row, tiles, {pass, {0, blocks_}, prefetch}, sums.data(),
-                              kTile * Rows);
+      compute<Rows, Width>(row, tiles, {pass, {0, blocks_}, prefetch}, sums.data(), kTile * Rows);
     }
   }
 
@@ -84,12 +85,12 @@ class Product {
   // the processor's own prefetching, which adds half again to the speed, needs steady streams.
   void stream_in_turns(Range rows, Tiles tiles) const {
     alignas(64) std::array<float, kStreams * kFewRows * kTile> sums;
-    const Index calls = kStreams / kAbreast * ceil_div(rows.size(), kMostRows);
+    const Index calls = ceil_div(tiles.count, kAbreast) * ceil_div(rows.size(), kMostRows);
     Prefetch prefetch{nullptr, kAbreast * tiles.step * tile_bytes(),
                       ceil_div(F.block_bytes(), calls * Fetcher<F, kAbreast>::kRounds)};
     for_each_slab(kRunBlocks, [&](Index pass, Range blocks) {
       prefetch.start = weights(tiles.first, blocks.begin + kRunBlocks);
-      for (Index i = 0; i < kStreams; i += kAbreast) {
+      for (Index i = 0; i < tiles.count; i += kAbreast) {
         prefetch.start = pass_rows(rows, tiles.from(i), {pass, blocks, prefetch},
                                    &sums[i * rows.size() * kTile]);
       }

@@ -30,17 +30,18 @@ struct Operands {
 template <Format F, int Width>
 class Fetcher {
  public:
+  static constexpr Index kPlaces = Width == 3 ? 3 : kStreams;
   // Calls for each block, and how many of them go to each stream.
-  static constexpr Index kRounds = ceil_div(Width * F.block_bytes(), Index{64} * kStreams);
-  static constexpr Index kTurns = kRounds * kStreams;
+  static constexpr Index kRounds = ceil_div(Width * F.block_bytes(), 64 * kPlaces);
+  static constexpr Index kTurns = kRounds * kPlaces;
 
   explicit Fetcher(const Operands& in) : plan_(in.prefetch), stride_(in.stride) {}
 
   // `turn` counts the calls, and should be a constant.
   KVD_INLINE void operator()(Index turn) {
-    const Index stream = turn % kStreams;
+    const Index stream = turn % kPlaces;
     __builtin_prefetch(plan_.start + stream % Width * stride_ + stream / Width * plan_.gap);
-    if (stream < kStreams - 1) return;
+    if (stream < kPlaces - 1) return;
     plan_.start += plan_.pace;
     asm("" : "+r"(plan_.start));  // or GCC keeps a pointer for each call, and spills them
   }
@@ -235,7 +236,8 @@ template <Format F, int Rows, int Width>
   if (!totals.are_new)
     unroll<Rows * Width>([&](int n) KVD_INLINE { sums[n % Rows][n / Rows] = load(place(n)); });
   if constexpr (F.takes_bytes()) {
-    add_quantized<F, Rows, Width, std::min(Rows > 2 ? kAbreast : kAbreastForFew, Width)>(in, sums);
+    constexpr int abreast = Rows > 2 ? kAbreast : kAbreastForFew;
+    add_quantized<F, Rows, Width, Width % abreast == 0 ? abreast : 1>(in, sums);
   } else if constexpr (F.takes_words()) {
     add_words<F, Rows, Width>(in, sums);
   } else {
