@@ -38,7 +38,7 @@ def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
     With `words`, matrices of 16-bit floats become 16-bit integers.
     """
     with new_graph(weights, weights.precision, folder) as graph:
-        weights.spec.forward(ops := CpuOps(graph, words))
+        weights.spec.forward(ops := CpuOps(graph, words and weights.precision != "fp32"))
     first: KvDtype = "fp32" if weights.precision == "fp32" else "fp16"
     if weights.precision.startswith("int") and _core.has_fast_words():
         first = "int16"

@@ -38,7 +38,12 @@ def format_at(precision: str, spec: Spec, name: str, stored: Format, tied: bool)
         wanted = INT6 if wanted == INT4 else ROTATED_INT8
     elif storage == "finer" and wanted == INT6:
         wanted = ROTATED_INT8
-    return INT8 if module.shape[-1] % wanted.group and wanted.rotated else wanted
+    return for_width(wanted, module.shape[-1])
+
+
+def for_width(format: Format, inputs: int) -> Format:
+    """Only whole blocks are rotated."""
+    return INT8 if format.rotated and inputs % format.group else format
 
 
 def unrotated(format: Format) -> Format:

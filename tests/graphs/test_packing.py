@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvdecode.graphs.cpu_packing import fuse, pack
-from kvdecode.weights.formats import PRECISIONS
+from kvdecode.weights.formats import INT8, PRECISIONS
 from kvdecode.weights.quantise import convert
 
 BLOCK_BYTES = {"fp32": 2048, "fp16": 1024, "bf16": 1024, "int8": 544, "int4": 288}
@@ -34,7 +34,7 @@ def element(block, format, column, k):
 @given(outputs=st.integers(1, 40), inputs=st.integers(1, 100))
 def test_every_value_is_where_the_layout_says(format, outputs, inputs):
     values = np.random.default_rng(0).normal(size=(outputs, inputs)).astype("f4")
-    rows = convert(values, PRECISIONS[format])
+    rows = convert(values, INT8 if format == "int8" else PRECISIONS[format])
     tiles, blocks, size = -(-outputs // 16), -(-inputs // 32), BLOCK_BYTES[format]
     expected = np.zeros((tiles * 16, blocks * 32))
     expected[:outputs, :inputs] = rows.values

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from checkpoints import tiny
 from references import PRECISIONS, tokens
 
@@ -18,12 +19,22 @@ def gemma(tmp_path_factory):
     return folder, tiny("gemma2", folder, sliding_window=125)
 
 
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its blocks are whole, so they are rotated, and `auto` finds 16-bit weights."""
+    folder = tmp_path_factory.mktemp("wide")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    return folder, tiny("llama", folder, dtype=torch.bfloat16, **sizes)
+
+
 @pytest.fixture(
     params=[
         *(("llama", precision) for precision in PRECISIONS),
         ("gpt2", "fp32"),
         ("gpt2", "int8"),
         ("gemma", "int8"),
+        ("wide", "auto"),
+        ("wide", "int6"),
     ],
     ids="-".join,
 )
@@ -86,7 +97,7 @@ def test_a_cached_prefix_changes_nothing(load):
     assert trace(llm) == trace(load(prefix_cache=False))
 
 
-@pytest.mark.parametrize("kv_dtype", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("kv_dtype", ["fp32", "fp16", "int16", "int8"])
 def test_unused_cache_cells_are_never_read(load, kv_dtype):
     options = {"kv_dtype": kv_dtype, "kv_memory": "1MiB", "threads": 2}
     poisoned = load(**options)

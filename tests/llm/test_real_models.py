@@ -55,7 +55,7 @@ def test_fp32_matches_transformers(reference):
     assert completion.token_ids == reference.greedy
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("auto", 1e-4), ("int8", 0.006)])
+@pytest.mark.parametrize(("precision", "bound"), [("auto", 1e-5), ("int8", 0.004)])
 def test_divergence_from_fp32(reference, precision, bound):
     with LLM(reference.name, precision=precision) as llm:
         divergence = mean_kl(reference.logits, llm.logits(reference.ids))
@@ -82,6 +82,15 @@ def test_pythia(reference):
                 assert done.token_ids == reference.greedy
         print(f"{reference.name} {precision}: mean KL {divergence:.2e}")
         assert divergence < bound
+    with LLM(reference.name, kv_dtype="int8") as llm:
+        assert mean_kl(reference.logits, llm.logits(reference.ids)) < 0.005
+
+
+@pytest.mark.parametrize("reference", [MODELS[1]], indirect=True)
+@pytest.mark.parametrize(("precision", "bound"), [("int6", 0.015), ("int4", 0.2)])
+def test_low_bit_weights(reference, precision, bound):
+    with LLM(reference.name, precision=precision) as llm:
+        assert mean_kl(reference.logits, llm.logits(reference.ids)) < bound
 
 
 def test_a_cached_model_needs_neither_the_network_nor_its_download(tmp_path, monkeypatch):

@@ -41,10 +41,14 @@ def attention(path, qkv, heads, kv_heads, size, scale, frequencies, dtype, **fie
         {"kind": "rotary", "frequencies": frequencies[None], **rotary},
         {"kind": "attend", "qkv": -1, "angles": -2, **fields},
     ]
-    cache = dtype, 12, (kv_heads, 2, 32 * (size + -size % 16))
+    cache = (
+        dtype,
+        12,
+        (kv_heads, 2, 32 * (size + -size % 16 + {"int16": 2, "int8": 4}.get(dtype, 0))),
+    )
     runner = load(path / "attention.onnx", stages, heads * size, len(qkv), 2, cache)
     for page in range(12):
-        runner.page(0, page).view(dtype)[:] = np.nan
+        runner.page(0, page)[:] = 0xFF  # NaN as any float
     return runner
 
 
@@ -85,6 +89,31 @@ def test_attention_matches_numpy_in_any_pieces(
         assert np.isnan(runner.page(0, page).view(dtype)).all()
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("int16", 1e-3), ("int8", 0.06)])
+@pytest.mark.parametrize(
+    ("heads", "size", "fields"),
+    [(1, 1, {}), (3, 18, {"window": 37}), (7, 64, {}), (2, 80, {"score_cap": 1.5}), (1, 512, {})],
+)
+def test_a_cache_of_integers_matches_numpy_in_any_pieces(
+    tmp_path, isa, dtype, tolerance, heads, size, fields
+):
+    rng = np.random.default_rng(size)
+    qkv = rng.standard_normal((TOKENS, (heads + 2) * size), np.float32)
+    common = size**-0.5, rng.random(size // 4, np.float32)
+    gains = np.exp2(rng.integers(0, 2, (1, size))).astype(np.float32)
+    runner = attention(tmp_path, qkv, heads, 1, size, *common, dtype, key_gains=gains, **fields)
+    expected = reference(qkv, heads, 1, *common, "float64", **fields)
+    np.testing.assert_allclose(in_any_pieces(runner), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int8"])
+def test_equal_values_do_not_overflow_a_sum_of_integers(tmp_path, isa, dtype):
+    qkv = np.zeros((TOKENS, 3, 256), np.float32)
+    qkv[:, :2], qkv[:, 2, 0] = 1, 7
+    runner = attention(tmp_path, qkv.reshape(TOKENS, -1), 1, 1, 256, 1.0, np.zeros(0, "f4"), dtype)
+    np.testing.assert_allclose(in_any_pieces(runner), qkv[:, 2], rtol=3e-3)
+
+
 @pytest.mark.parametrize("window", [1, 2, 5, 16, 37, 128, 129, 257])
 @pytest.mark.parametrize(("heads", "fields"), [(1, {}), (5, {"score_cap": 1.5})])
 def test_a_window_and_a_cap_match_numpy_in_any_pieces(tmp_path, isa, window, heads, fields):
@@ -97,9 +126,10 @@ def test_a_window_and_a_cap_match_numpy_in_any_pieces(tmp_path, isa, window, hea
 
 
 @pytest.mark.parametrize("spoilt", [np.nan, np.inf])
-def test_what_has_left_the_window_has_no_effect(tmp_path, isa, spoilt):
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_what_has_left_the_window_has_no_effect(tmp_path, isa, spoilt, dtype):
     qkv = np.random.default_rng(0).standard_normal((TOKENS, 4 * 16), np.float32)
-    arguments = 2, 1, 16, 0.3, np.zeros(0, np.float32), "float32"
+    arguments = 2, 1, 16, 0.3, np.zeros(0, np.float32), dtype
     expected = in_any_pieces(attention(tmp_path, qkv, *arguments, window=37))
     qkv[:130] = spoilt
     actual = in_any_pieces(attention(tmp_path, qkv, *arguments, window=37))

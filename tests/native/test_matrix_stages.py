@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from scipy.linalg import hadamard
 from scipy.special import expit, ndtr
 from small_graphs import STEP, load, lookup, matrix, run
 
+from kvdecode import _core
 from kvdecode.graphs.cpu_packing import fuse
-from kvdecode.weights.formats import FP32, INT4, INT8, PRECISIONS, Format
-from kvdecode.weights.quantise import convert
+from kvdecode.weights.formats import FP32, INT4, INT6, INT8, INT16, PRECISIONS, ROTATED_INT8, Format
+from kvdecode.weights.quantise import LONGEST_OCTET, convert
 from kvdecode.weights.rows import Rows, combined, padded
 
-FORMATS = [*PRECISIONS.values()] + [
+OWN = [*PRECISIONS.values(), INT8, INT16]
+FORMATS = [format for format in OWN if not format.rotated and format != INT16] + [
     Format("integer", bits, group, 32, zero_point)
     for bits in (8, 4)
     for group, zero_point in [(32, False), (32, True), (16, True)]
@@ -27,11 +30,12 @@ ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
 }
 EPSILON = 1e-2
+ROTATION = hadamard(64) * [(-1) ** bin(i & i >> 3).count("1") for i in range(64)] / 8
 
 
 def stored(values, format):
     """Rows of about these values' size. Foreign formats take every integer and zero point."""
-    if format in PRECISIONS.values():
+    if format in OWN:
         return convert(values, format)
     rng, half = np.random.default_rng(values.view("u4")[0]), 2**format.bits // 2
     blocks = len(values), -(-values.shape[1] // format.group)
@@ -47,14 +51,18 @@ def widened(rows):
     values = rows.values.astype(np.float64)
     if rows.scales is None:
         return values
-    block = np.arange(values.shape[1]) // rows.format.group
-    return (values - (0 if rows.zeros is None else rows.zeros[:, block])) * rows.scales[:, block]
+    block = np.arange(values.shape[1]) // (rows.format.group or values.shape[1])
+    values = (values - (0 if rows.zeros is None else rows.zeros[:, block])) * rows.scales[:, block]
+    return (
+        (values.reshape(-1, 64) @ ROTATION).reshape(values.shape) if rows.format.rotated else values
+    )
 
 
 def as_int8_blocks(x, format):
-    """What quantised kernels see of their input. csrc/kernels/linear.h gives the rule."""
+    """What quantised kernels see of their input. csrc/kernels/prepared.h gives the rule."""
     blocks = padded(x, 1, format.group).reshape(len(x), -1, format.group)
-    pairs = [blocks[..., 0::2] + blocks[..., 1::2]] if format.bits == 8 else []
+    is_limited = format.bits == 8 and _core.instruction_set() == "avx2"
+    pairs = [blocks[..., 0::2] + blocks[..., 1::2]] if is_limited else []
     sizes = abs(np.concatenate([blocks, *pairs], axis=2))
     peaks = np.maximum(sizes.max(axis=2, keepdims=True), np.float32(1e-30))
     levels = np.rint(blocks * (np.float32(127) / peaks))
@@ -108,6 +116,48 @@ def test_linear_matches_numpy_and_rows_ignore_their_neighbours(
         np.testing.assert_array_equal(run(runner, range(count)[-height:]), result[-height:])
 
 
+@pytest.mark.parametrize(
+    ("format", "noise"), [(INT16, 2e-4), (ROTATED_INT8, 0.012), (INT6, 0.009)], ids=str
+)
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    sizes=st.tuples(st.integers(1, 110), st.integers(1, 2600), st.integers(16, 150)),
+    threads=st.integers(1, 3),
+)
+def test_wide_blocks_match_numpy_and_rows_ignore_their_neighbours(
+    tmp_path, isa, format, noise, sizes, threads
+):
+    """`noise` is for rounding the inputs, one of which is an outlier, beside their length."""
+    (count, inputs, outputs), rng = sizes, np.random.default_rng(sizes)
+    inputs += -inputs % (format.group or 1)
+    x, rows = normal(rng, count, inputs), stored(normal(rng, outputs, inputs), format)
+    x[:, 0] *= 30
+    runner = linear(tmp_path, x, [rows], threads=threads)
+    result = run(runner, range(count))
+    errors = (result - x @ widened(rows).T) / np.linalg.norm(x, axis=1, keepdims=True)
+    assert np.sqrt(np.square(errors).mean()) < noise
+    for height in range(1, min(count, 11)):
+        np.testing.assert_array_equal(run(runner, range(count)[-height:]), result[-height:])
+
+
+@pytest.mark.parametrize(
+    ("format", "tolerance"), [(INT16, 1e-3), (ROTATED_INT8, 0.03), (INT6, 0.03)], ids=str
+)
+def test_inputs_that_line_up_with_the_weights_do_not_overflow(tmp_path, isa, format, tolerance):
+    rng = np.random.default_rng(0)
+    values = np.sign(normal(rng, 64, 1024)) * (rng.random((64, 1024)) < rng.random((64, 1)) + 0.1)
+    values[:2] = [[1], [-1]]
+    if format.rotated:
+        values = (values.reshape(-1, 64) @ ROTATION).reshape(values.shape)
+    rows = stored(values.astype(np.float32), format)
+    x = widened(rows).astype(np.float32)
+    result = run(linear(tmp_path, x, [rows]), range(len(x)))
+    np.testing.assert_allclose(result.diagonal(), np.square(x).sum(axis=1), rtol=tolerance)
+    if format == ROTATED_INT8:
+        octets = np.square(rows.values, dtype=float).reshape(-1, 4, 8, 2).sum(axis=(1, 3))
+        assert 0.95 * LONGEST_OCTET < np.sqrt(octets.max()) <= LONGEST_OCTET
+
+
 @pytest.mark.parametrize("norm", ["rms", "layer"])
 @pytest.mark.parametrize("width", [2, 16, 45, 96])
 def test_norms_match_numpy(tmp_path, isa, norm, width):
@@ -143,23 +193,25 @@ def test_the_largest_integers_do_not_saturate(tmp_path, isa, format, ends):
     np.testing.assert_allclose(run(runner, range(5)), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("format", FORMATS[3:], ids=str)
+@pytest.mark.parametrize("format", [*FORMATS[3:], ROTATED_INT8, INT6], ids=str)
 def test_a_second_pass_all_but_keeps_the_inputs(tmp_path, isa, format):
     rng = np.random.default_rng(0)
-    x, rows = normal(rng, 15, 83), stored(normal(rng, 50, 83) / 9, format)
+    inputs = 64 if format.rotated else 83
+    x, rows = normal(rng, 15, inputs), stored(normal(rng, 50, inputs) / 9, format)
     runner = linear(tmp_path, x, [replace(rows, format=replace(format, passes=2))])
     result = run(runner, range(15))
     np.testing.assert_allclose(result, x @ widened(rows).T, atol=2e-4)
     np.testing.assert_array_equal(run(runner, [3]), result[3:4])
 
 
-@pytest.mark.parametrize("format", [*FORMATS[:5], FORMATS[-1]], ids=str)
+@pytest.mark.parametrize("format", [*OWN, FORMATS[-1]], ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_nan_reaches_its_own_row_and_no_other(tmp_path, isa, format, activation):
     rng = np.random.default_rng(0)
-    x = normal(rng, 40, 40)
+    inputs = 64 if format.rotated else 40
+    x = normal(rng, 40, inputs)
     np.fill_diagonal(x[1:], np.nan)
-    parts = [stored(normal(rng, 20, 40), format)]
+    parts = [stored(normal(rng, 20, inputs), format)]
     result = run(linear(tmp_path, x, parts, activation=activation), range(40))
     assert np.isfinite(result[0]).all()
     assert np.isnan(result[1:]).all()
@@ -172,3 +224,12 @@ def test_embed_gives_the_stored_rows(tmp_path, format):
     runner = load(tmp_path / "embed.onnx", [embed], 70, 37, 2)
     np.testing.assert_array_equal(run(runner, range(37)), rows.floats())
     np.testing.assert_array_equal(run(runner, range(37)), widened(rows).astype("f4"))
+
+
+@pytest.mark.parametrize("format", [INT16, ROTATED_INT8, INT6], ids=str)
+def test_embed_undoes_wide_scales_and_rotations(tmp_path, format):
+    rows = stored(normal(np.random.default_rng(0), 37, 128), format)
+    embed = {"kind": "embed", "ids": STEP["ids"], **matrix(rows)}
+    result = run(load(tmp_path / "embed.onnx", [embed], 128, 37, 2), range(37))
+    np.testing.assert_allclose(result, widened(rows), atol=1e-6)
+    np.testing.assert_allclose(rows.floats(), widened(rows), atol=1e-6)

@@ -80,6 +80,17 @@ def test_other_kinds_of_layers_open_with_their_state(folder):
         assert llm.stats().computed_tokens == computed + 1
 
 
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/rotated-*/")), ids=lambda path: path.name)
+@pytest.mark.parametrize("kv_dtype", ["int16", "int8"])
+def test_rotated_weights_open_with_caches_of_integers(folder, kv_dtype):
+    then = json.loads(folder.with_suffix(".json").read_text())
+    with LLM(folder, kv_dtype=kv_dtype) as llm:
+        context = llm.restore(f"{folder}-{kv_dtype}.safetensors")
+        np.testing.assert_allclose(context.logits(), then, atol=0.1)
+        assert llm.stats().computed_tokens == 1
+        np.testing.assert_allclose(llm.logits(EXPORT_IDS)[-1], then, atol=0.1)
+
+
 def test_the_formats_that_are_written_today_have_a_stored_sample(tmp_path):
     def versions(folder, context):
         with safe_open(context, "numpy") as file:
@@ -117,6 +128,29 @@ def write(release):
             context.save(release / f"context-{kv_dtype}.safetensors")
     write_export(release)
     write_other_layers(release)
+    write_rotated(release)
+
+
+def write_rotated(release):
+    from checkpoints import tiny_llama
+
+    from kvdecode.files import locate
+    from kvdecode.weights import build
+
+    folder = release / "rotated-int6"  # which has int8 matrices too
+    with tempfile.TemporaryDirectory() as source:
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+        sizes |= {"head_dim": 64, "num_key_value_heads": 1}
+        model = tiny_llama(source, tie_word_embeddings=True, attention_bias=True, **sizes)
+        model.model.layers[0].self_attn.q_proj.bias.data[::32] = 4
+        model.save_pretrained(source)
+        build(locate(source), folder, "int6")
+    for kv_dtype in ("int8", "int16"):
+        with LLM(folder, kv_dtype=kv_dtype) as llm, llm.context() as context:
+            context.append(EXPORT_IDS)
+            context.save(f"{folder}-{kv_dtype}.safetensors")
+            logits = context.logits().astype(float).round(5).tolist()
+    folder.with_suffix(".json").write_text(json.dumps(logits))
 
 
 def write_other_layers(release):

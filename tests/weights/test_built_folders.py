@@ -13,17 +13,20 @@ import pytest
 import torch
 from checkpoints import tiny_gpt2, tiny_llama
 from safetensors.torch import load_file, save_file
+from scipy.linalg import hadamard
 
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
 from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
 from kvdecode.weights import build, built_folder
-from kvdecode.weights.formats import Format
+from kvdecode.weights.formats import INT8, Format
+from kvdecode.weights.readers import open_weights
 
-PRECISIONS = ["auto", "fp32", "fp16", "bf16", "int8", "int4"]
+PRECISIONS = ["auto", "fp32", "fp16", "bf16", "int8", "int6", "int4"]
 tied_llama = partial(tiny_llama, tie_word_embeddings=True)
 biased_llama = partial(tiny_llama, attention_bias=True, mlp_bias=True, dtype=torch.bfloat16)
+wide_llama = partial(tied_llama, hidden_size=64, intermediate_size=128, num_attention_heads=4)
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
@@ -78,7 +81,7 @@ def edit_json(path, **changes):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("make", [tied_llama, biased_llama, tiny_gpt2])
+@pytest.mark.parametrize("make", [wide_llama, biased_llama, tiny_gpt2])
 def test_a_built_folder_packs_like_its_checkpoint(tmp_path, out, monkeypatch, make, precision):
     make(tmp_path / "model")
     expected = prepared(tmp_path / "model", precision)
@@ -87,15 +90,19 @@ def test_a_built_folder_packs_like_its_checkpoint(tmp_path, out, monkeypatch, ma
     )  # nor may the cuts between slabs matter
     build(locate(tmp_path / "model"), out, precision)
     shutil.rmtree(tmp_path / "model")
-    assert prepared(out) == expected
-    assert prepare(locate(out), precision) == prepare(locate(out), "auto")
+    assert prepared(out, precision) == expected
+    if precision not in ("fp16", "bf16"):  # At auto, those may be packed as integers.
+        assert prepare(locate(out), precision) == prepare(locate(out), "auto")
 
 
 def test_the_graph_is_valid_and_its_weights_are_aligned_and_in_order(tmp_path):
     model = biased_llama(tmp_path / "model")
     entry = prepare(locate(tmp_path / "model"), "auto")
     manifest, graph = Manifest.read(entry), graph_of(entry)
-    assert (manifest.precision, list(manifest.graphs)) == ("bf16", ["fp16", "fp32", "int8"])
+    assert (manifest.precision, list(manifest.graphs)) == (
+        "bf16",
+        ["fp16", "fp32", "int16", "int8"],
+    )
     assert manifest.parameters == model.num_parameters()
     for dtype in manifest.graphs:
         onnx.checker.check_model(graph_file(entry, dtype))
@@ -111,7 +118,9 @@ def test_the_graph_is_valid_and_its_weights_are_aligned_and_in_order(tmp_path):
     [
         (tied_llama, "auto", "fp32", "fp32", True),
         (tied_llama, "int8", "int8", "int8", True),
-        (tied_llama, "int4", "int8", "int4", False),
+        (tied_llama, "int4", "int8", "int8", True),
+        (wide_llama, "int4", "int6", "int6", True),
+        (wide_llama, "int6", "int8", "int8", True),
         (tiny_llama, "int8", "int8", "int8", False),
         (tiny_gpt2, "int4", "fp16", "fp16", True),
         (partial(tiny_gpt2, dtype=torch.bfloat16), "int8", "bf16", "bf16", True),
@@ -128,6 +137,12 @@ def test_formats_of_the_embedding_and_head(tmp_path, make, precision, embedding,
     assert Manifest.read(entry).parameters == model.num_parameters()
 
 
+def test_only_auto_packs_16_bit_floats_as_integers(tmp_path, isa):
+    biased_llama(tmp_path)
+    formats = {p: {f for _, f in matrices(prepare(locate(tmp_path), p))} for p in ("auto", "bf16")}
+    assert formats == {"auto": {"int16" if isa.startswith("avx") else "bf16"}, "bf16": {"bf16"}}
+
+
 def test_auto_keeps_each_matrix_exact_when_types_are_mixed(llama):
     narrowed = [DOWN, "model.layers.0.self_attn.q_proj.weight"]
     edit_tensors(
@@ -136,7 +151,7 @@ def test_auto_keeps_each_matrix_exact_when_types_are_mixed(llama):
     entry = prepare(locate(llama), "auto")
     found = dict(matrices(entry))
     assert (found["layers.1.down.weight"], found["layers.0.query.weight"]) == ("fp16", "fp32")
-    assert list(Manifest.read(entry).graphs) == ["fp32", "fp16", "int8"]
+    assert list(Manifest.read(entry).graphs) == ["fp32", "fp16", "int16", "int8"]
 
 
 @pytest.mark.parametrize(("factor", "shared"), [(1, True), (2, False)])
@@ -177,6 +192,43 @@ def test_a_built_folder_reads_as_the_docs_say(tmp_path, out, precision):
             (expected / scales).round().clip(*(-8, 7) if precision == "int4" else (-127, 127))
         )
     assert torch.equal(values.float(), expected)
+
+
+@pytest.mark.parametrize(("precision", "noise"), [("int8", 0.01), ("int6", 0.03)])
+def test_rotated_matrices_read_as_the_docs_say(tmp_path, out, precision, noise):
+    expected = wide_llama(tmp_path / "model").model.layers[1].mlp.down_proj.weight.detach().numpy()
+    build(locate(tmp_path / "model"), out, precision)
+    tensors = load_file(out / "weights.safetensors")
+    values = tensors["layers.1.down.weight"].numpy().astype(int)
+    if precision == "int6":
+        three = values.reshape(-1, 3)
+        values = np.column_stack([three % 64, three // 64 @ [1, 4, 16]]) - 32
+    scaled = values.reshape(-1, 64) * tensors["layers.1.down.rotated_scales"].numpy().reshape(-1, 1)
+    signs = [(-1) ** (k & k >> 3).bit_count() for k in range(64)]
+    found = (scaled @ hadamard(64) * signs / 8).reshape(expected.shape)
+    assert np.linalg.norm(found - expected) < noise * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int6"])
+def test_a_gpu_gets_no_rotated_matrix(tmp_path, out, precision):
+    wide_llama(tmp_path / "model")
+    build(locate(tmp_path / "model"), out, precision)
+    rotated, _ = open_weights(locate(out), "auto")
+    for source in (out, tmp_path / "model"):
+        plain, _ = open_weights(locate(source), precision, rotates=False)
+        rows, expected = (each.rows("layers.1.down.weight", 0, 64) for each in (plain, rotated))
+        assert rows.format == INT8
+        assert np.linalg.norm(rows.floats() - expected.floats()) < 0.03 * np.linalg.norm(
+            rows.floats()
+        )
+
+
+def test_a_rotated_block_that_could_overflow_is_refused(tmp_path, out):
+    wide_llama(tmp_path / "model")
+    build(locate(tmp_path / "model"), out, "int8")
+    edit_tensors(out / "weights.safetensors", lambda t: t["layers.1.down.weight"][3].fill_(71))
+    with pytest.raises(ModelError, match=r"layers\.1\.down.*out of range"):
+        prepare(locate(out), "auto")
 
 
 def test_the_fingerprint_never_changes(tmp_path):

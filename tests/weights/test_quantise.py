@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvdecode.weights.formats import BF16, FP16, INT4, INT8, Format
+from kvdecode.weights.formats import BF16, FP16, INT4, INT6, INT8, INT16, ROTATED_INT8, Format
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import FLOAT_DTYPES, Rows, all_finite
 
@@ -49,6 +49,19 @@ def test_no_int4_block_is_worse_than_with_its_peak_at_the_end_of_the_range(seed,
     assert ours.sum() < 0.97 * usual.sum()
 
 
+@pytest.mark.parametrize(
+    ("format", "noise"), [(INT16, 2e-4), (ROTATED_INT8, 0.007), (INT6, 0.024)], ids=str
+)
+@given(seed=st.integers(0, 99), magnitude=st.integers(-6, 12), offset=st.sampled_from([0, 5]))
+def test_an_outlier_or_an_offset_costs_wide_blocks_nothing(format, noise, seed, magnitude, offset):
+    values = np.random.default_rng(seed).normal(offset, 1, (20, 320)) * 2.0**magnitude
+    values[:, ::64] *= 1 if offset else 20
+    values[0] = 0
+    found = convert(values.astype(np.float32), format).floats()
+    assert not found[0].any()
+    assert np.linalg.norm(found - values) < noise * np.linalg.norm(values)
+
+
 @pytest.mark.parametrize("gains", [[0, 0, 0], [0, 0, 1e38], [1e-44, 0, -1e-44]])
 def test_extreme_gains_lose_no_input(gains):
     values = np.array([[2, -0.5, 0.25]], np.float32)
@@ -73,11 +86,12 @@ def test_floats_round_as_in_torch(format, dtype):
 
 
 @pytest.mark.parametrize(
-    ("format", "value"), [(FP16, 7e4), (BF16, 3.4e38), (INT8, 1e7), (INT4, -6e5)]
+    ("format", "value"),
+    [(FP16, 7e4), (BF16, 3.4e38), (INT8, 1e7), (INT4, -6e5), (ROTATED_INT8, 3e38), (INT6, 3e38)],
 )
 def test_overflow_is_an_error(format, value):
     with pytest.raises(OverflowError):
-        convert(np.array([[1, value]], np.float32), format)
+        convert(np.tile(np.float32([1, value]), (1, 32)), format)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)

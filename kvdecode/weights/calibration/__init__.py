@@ -8,7 +8,7 @@ from kvdecode.errors import RequestError
 from kvdecode.files import Source, cached, locate
 from kvdecode.weights.built_record import RECORD_FILE
 
-VERSION = 2
+VERSION = 3
 """Raise this when the same checkpoint and text would give other values."""
 
 

@@ -17,8 +17,8 @@ from kvdecode.weights.calibration import VERSION
 from kvdecode.weights.calibration.gptq import Rounding
 from kvdecode.weights.calibration.numpy_ops import Lazy, NumpyOps
 from kvdecode.weights.calibration.threads import Run
-from kvdecode.weights.conversion import format_at
-from kvdecode.weights.formats import FP32, INT4, INT8, Format
+from kvdecode.weights.conversion import for_width, format_at
+from kvdecode.weights.formats import FP32, INT4, INT6, INT8, Format
 from kvdecode.weights.interface import Weights
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import Array, Rows, combined
@@ -108,7 +108,8 @@ class Calibrated:
 
 
 def _formats(exact: Weights, head: str) -> dict[str, Format]:
-    """int4, but int8 for the embedding and then the head, where the whole stays in `MOST_BITS`.
+    """int4, but int6 for the embedding, then the head, and then the matrices that repay it, as
+    far as the whole stays in `MOST_BITS`.
 
     The embedding comes first because it is only looked up, so nothing can make up for its errors.
     """
@@ -119,10 +120,14 @@ def _formats(exact: Weights, head: str) -> dict[str, Format]:
         else FP32
         for name, shape in exact.shapes.items()
     }
-    formats |= {name: INT4 for name, format in formats.items() if format == INT8}  # the tables
-    for name in (EMBEDDING, head):
-        wider = formats | {name: INT8}
+    formats |= {name: INT4 for name, format in formats.items() if format in (INT6, INT8)}
+    modules = exact.spec.modules.values()
+    finer = [m.weight for m in modules if isinstance(m, Linear) and m.storage == "finer"]
+    for names in ([EMBEDDING], [head], finer):
+        wider = formats | {
+            name: for_width(INT6, exact.shapes[name][1]) for name in names if formats[name] == INT4
+        }
         bits = sum(wider[each].stored_bits * n for each, n in sizes.items()) / sum(sizes.values())
-        if formats[name] == INT4 and bits <= MOST_BITS:
+        if bits <= MOST_BITS:
             formats = wider
     return formats
