@@ -152,7 +152,7 @@ def _prepare(
             check_fits(source, precision, DeviceMemory(device.name, size))
         weights = calibrated(source, precision, calibration) if calibration else source
         target = device.target(stored_dtype(weights, precision)) if device.gpu else None
-        return prepare(weights, precision, target)
+        return prepare(weights, precision, target, fast_words=runtime.has_fast_words())
     except ModelError as error:
         if names := exports_beside(source):
             raise ModelError(

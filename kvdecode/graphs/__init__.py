@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
-from kvdecode import _core
 from kvdecode.errors import DeviceError
 from kvdecode.files import Source, cached, recall, remember
 from kvdecode.graphs import manifest
@@ -16,10 +15,13 @@ from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord, check_precis
 from kvdecode.weights.formats import PRECISIONS
 
 
-def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> Path:
+def prepare(
+    source: Source, precision: str, target: GpuTarget | None = None, *, fast_words: bool = False
+) -> Path:
     """The cache entry with the model's manifest, graphs, packed weights and text files.
 
-    They are for the CPU, unless there is a `target`.
+    They are for the CPU, unless there is a `target`. `fast_words` says that the CPU multiplies
+    16-bit integers faster than floats.
     """
     check_precision_name(precision)
     key: dict[str, object] = {"precision": precision, "version": manifest.VERSION}
@@ -28,10 +30,7 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
         key["target"] = asdict(target)
     if record := _local_record(source, precision):
         key |= {"precision": record.precision, "fingerprint": record.fingerprint}
-    words = False
-    if target is None and _core.has_fast_words():
-        is_floats = record is None or record.precision in ("fp16", "bf16")
-        key["words"] = words = precision == "auto" and is_floats
+    key["words"] = words = fast_words and target is None and precision not in ("fp16", "bf16")
 
     def make(entry: Path) -> None:
         from kvdecode.graphs import cpu, gpu

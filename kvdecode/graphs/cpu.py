@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kvdecode import _core
 from kvdecode.graphs.cpu_packing import TILE, fuse, fused_format, packed_slabs
 from kvdecode.graphs.key_gains import key_gains
 from kvdecode.graphs.manifest import KvDtype
@@ -35,12 +34,12 @@ _Fields: TypeAlias = dict[str, object]
 def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
     """Write the packed weights, a graph for each KV dtype, and the manifest.
 
-    With `words`, matrices of 16-bit floats become 16-bit integers.
+    `words` prefers 16-bit integers: for a model's 16-bit floats, or for a quantised one's cache.
     """
     with new_graph(weights, weights.precision, folder) as graph:
-        weights.spec.forward(ops := CpuOps(graph, words and weights.precision != "fp32"))
+        weights.spec.forward(ops := CpuOps(graph, words and weights.precision in ("fp16", "bf16")))
     first: KvDtype = "fp32" if weights.precision == "fp32" else "fp16"
-    if weights.precision.startswith("int") and _core.has_fast_words():
+    if words and weights.precision.startswith("int"):
         first = "int16"
     kv_dtypes: list[KvDtype] = [first, "fp32", "fp16", "int16", "int8"]
     inputs = [given for given in _INPUTS if given.name in ops.inputs]

@@ -4,6 +4,7 @@ from kvdecode._core import NO_TOKEN, UNSOUND, logprobs
 from kvdecode.runtime.built import open_built
 from kvdecode.runtime.dense import DenseRunner, Embedding, rehearse
 from kvdecode.runtime.device import Device, open_device
+from kvdecode.runtime.library import has_fast_words
 from kvdecode.runtime.machine import usable_memory
 from kvdecode.runtime.mapped import MappedFiles
 from kvdecode.runtime.options import Options
@@ -25,6 +26,7 @@ __all__ = [
     "Runner",
     "Sampler",
     "Session",
+    "has_fast_words",
     "logprobs",
     "open_built",
     "open_device",

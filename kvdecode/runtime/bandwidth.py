@@ -26,7 +26,7 @@ def arithmetic_of(precision: str) -> str:
     """The fastest that the CPU's kernels multiply in, for weights of this precision."""
     if precision.startswith("int"):
         return "int8"
-    return "int16" if precision != "fp32" and _core.has_fast_words() else "fp32"
+    return "int16" if precision != "fp32" and library.has_fast_words() else "fp32"
 
 
 def arithmetic_peak(device: str, threads: int, arithmetic: str) -> float | None:

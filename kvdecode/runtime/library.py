@@ -33,3 +33,9 @@ def start() -> str:
     if name := os.environ.get("KVDECODE_ISA"):
         _core.choose_instruction_set(name)
     return _core.load_ort(find_library())
+
+
+def has_fast_words() -> bool:
+    """Whether the chosen kernels multiply 16-bit integers faster than floats."""
+    start()
+    return _core.has_fast_words()

@@ -103,7 +103,7 @@ def _costs(gains: Array) -> Array:
 
 
 def _planes(values: Array) -> Array:
-    """A float32 copy as [32, rows, blocks]. Reducing across planes is much faster than along a block."""
+    """As float32 [32, rows, blocks]. Reducing across planes is much faster than along a block."""
     return (
         padded(values, 1, BLOCK)
         .reshape(len(values), -1, BLOCK)

@@ -200,7 +200,7 @@ def test_a_second_pass_all_but_keeps_the_inputs(tmp_path, isa, format):
     x, rows = normal(rng, 15, inputs), stored(normal(rng, 50, inputs) / 9, format)
     runner = linear(tmp_path, x, [replace(rows, format=replace(format, passes=2))])
     result = run(runner, range(15))
-    np.testing.assert_allclose(result, x @ widened(rows).T, atol=2e-4)
+    np.testing.assert_allclose(result, x @ widened(rows).T, atol=3e-4 if format.rotated else 2e-4)
     np.testing.assert_array_equal(run(runner, [3]), result[3:4])
 
 

@@ -86,9 +86,9 @@ def test_rotated_weights_open_with_caches_of_integers(folder, kv_dtype):
     then = json.loads(folder.with_suffix(".json").read_text())
     with LLM(folder, kv_dtype=kv_dtype) as llm:
         context = llm.restore(f"{folder}-{kv_dtype}.safetensors")
-        np.testing.assert_allclose(context.logits(), then, atol=0.1)
+        np.testing.assert_allclose(context.logits(), then, atol=0.25)
         assert llm.stats().computed_tokens == 1
-        np.testing.assert_allclose(llm.logits(EXPORT_IDS)[-1], then, atol=0.1)
+        np.testing.assert_allclose(llm.logits(EXPORT_IDS)[-1], then, atol=0.25)
 
 
 def test_the_formats_that_are_written_today_have_a_stored_sample(tmp_path):

@@ -90,9 +90,8 @@ def test_a_built_folder_packs_like_its_checkpoint(tmp_path, out, monkeypatch, ma
     )  # nor may the cuts between slabs matter
     build(locate(tmp_path / "model"), out, precision)
     shutil.rmtree(tmp_path / "model")
-    assert prepared(out, precision) == expected
-    if precision not in ("fp16", "bf16"):  # At auto, those may be packed as integers.
-        assert prepare(locate(out), precision) == prepare(locate(out), "auto")
+    assert prepared(out) == expected
+    assert prepare(locate(out), precision) == prepare(locate(out), "auto")
 
 
 def test_the_graph_is_valid_and_its_weights_are_aligned_and_in_order(tmp_path):
@@ -137,10 +136,22 @@ def test_formats_of_the_embedding_and_head(tmp_path, make, precision, embedding,
     assert Manifest.read(entry).parameters == model.num_parameters()
 
 
-def test_only_auto_packs_16_bit_floats_as_integers(tmp_path, isa):
-    biased_llama(tmp_path)
-    formats = {p: {f for _, f in matrices(prepare(locate(tmp_path), p))} for p in ("auto", "bf16")}
-    assert formats == {"auto": {"int16" if isa.startswith("avx") else "bf16"}, "bf16": {"bf16"}}
+@pytest.mark.parametrize(
+    ("precision", "fast_words", "format", "kv_dtype"),
+    [
+        ("auto", True, "int16", "fp16"),
+        ("auto", False, "bf16", "fp16"),
+        ("bf16", True, "bf16", "fp16"),
+        ("fp32", True, "fp32", "fp32"),
+        ("int8", True, "int8", "int16"),
+        ("int8", False, "int8", "fp16"),
+    ],
+)
+def test_where_16_bit_integers_are_used(tmp_path, precision, fast_words, format, kv_dtype):
+    biased_llama(tmp_path / "model")
+    entry = prepare(locate(tmp_path / "model"), precision, fast_words=fast_words)
+    assert {found for _, found in matrices(entry)} == {format}
+    assert next(iter(Manifest.read(entry).graphs)) == kv_dtype
 
 
 def test_auto_keeps_each_matrix_exact_when_types_are_mixed(llama):

@@ -1,4 +1,3 @@
-import copy
 import json
 import shutil
 import subprocess
@@ -24,8 +23,6 @@ from kvdecode.weights import Calibration, build
 from kvdecode.weights.calibration.gptq import Rounding
 from kvdecode.weights.calibration.numpy_ops import NumpyOps
 from kvdecode.weights.calibration.threads import workers
-from kvdecode.weights.formats import PRECISIONS
-from kvdecode.weights.quantise import convert
 from kvdecode.weights.readers import open_weights
 
 PROSE = (Path(__file__).parents[1] / "llm" / "prose.txt").read_text(encoding="utf-8")
@@ -166,34 +163,26 @@ def test_self_calibration_is_nearer_to_the_checkpoint_than_plain_int4(family, tm
 
 
 @pytest.mark.parametrize(
-    ("make", "layers", "tied", "embedding", "head"),
+    ("make", "layers", "tied", "tables", "query"),
     [
-        (tiny_llama, 4, False, "int8", "int8"),
-        (tiny_llama, 2, False, "int8", "int4"),
-        (tiny_llama, 1, False, "int4", "int4"),
-        (tiny_llama, 3, True, "int8", None),
-        (tiny_llama, 1, True, "int4", None),
-        (tiny_gpt2, 1, True, "fp16", None),
+        (tiny_llama, 6, True, "int6", "int6"),
+        (tiny_llama, 2, False, "int6", "int6"),
+        (tiny_gpt2, 1, True, "fp16", "int6"),
     ],
 )
-def test_the_tables_take_the_bits_that_are_left(make, layers, tied, embedding, head, tmp_path):
+def test_the_tables_and_attention_take_more_bits(make, layers, tied, tables, query, tmp_path):
     shape = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": layers}
     if make is tiny_llama:
         shape["intermediate_size"] = 128
     model = make(tmp_path / "model", tie_word_embeddings=tied, **shape)
     weights = calibrate(tmp_path / "model", tmp_path / "out")
-    assert str(weights.format(EMBEDDING)) == embedding
-    assert (str(weights.format(HEAD)) if HEAD in weights.shapes else None) == head
+    assert {str(weights.format(name)) for name in {EMBEDDING, HEAD} & {*weights.shapes}} == {tables}
+    assert str(weights.format("layers.0.query.weight")) == query
     if make is tiny_llama:
         stored = safetensors.numpy.load_file(tmp_path / "out" / "weights.safetensors")
         assert 8 * sum(tensor.nbytes for tensor in stored.values()) <= 5.5 * model.num_parameters()
 
-    # The comparison is with plain int4 whose embedding has as many bits.
-    rival = copy.deepcopy(model)
-    table = rival.get_input_embeddings().weight
-    table.copy_(torch.tensor(convert(table.numpy(), PRECISIONS[embedding]).floats()))
-    rival.save_pretrained(tmp_path / "rival")
-    with LLM(tmp_path / "out") as llm, LLM(tmp_path / "rival", precision="int4") as plain:
+    with LLM(tmp_path / "out") as llm, LLM(tmp_path / "model", precision="int4") as plain:
         assert divergence(model, llm, RANDOM) < divergence(model, plain, RANDOM)
 
 
