@@ -23,7 +23,7 @@ _SHORT = 16
 def _measure(name: str, rounds: int, threads: int) -> None:
     peer, model, precision, long = EXPORTS[name]
     folder = str(converted(peer, model, precision))
-    with LLM(folder, device="cpu", threads=threads) as llm:
+    with LLM(folder, device="cpu", threads=threads, speculate=None) as llm:
         if llm.stats().runner != "paged":
             raise SystemExit(f"It was not rewritten. See `kvdecode inspect {folder}`.")
     with (

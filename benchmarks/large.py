@@ -46,7 +46,10 @@ def compare(models: dict[str, str], precision: str, args: argparse.Namespace) ->
     figures: dict[str, list[Figures]] = {name: [] for name in models}
     bandwidths = []
     with ExitStack() as stack:
-        llms = {name: stack.enter_context(LLM(at, **settings)) for name, at in models.items()}
+        llms = {
+            name: stack.enter_context(LLM(at, speculate=None, **settings))
+            for name, at in models.items()
+        }
         for llm in llms.values():
             llm.generate([0], max_tokens=2, ignore_eos=True)
         for _ in range(args.rounds):

@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
 
-    llm = LLM(args.model, precision=args.precision)
+    llm = LLM(args.model, precision=args.precision, speculate=None)
     settings = {"max_tokens": args.tokens, "min_tokens": args.tokens, "temperature": 0}
     library, server, firsts, gaps, paces = [], [], [], [], []
     with serving(args.model, f"--precision={args.precision}") as port:

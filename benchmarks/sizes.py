@@ -50,7 +50,7 @@ JOBS = {
 
 def cost(args: argparse.Namespace, title: str, size: int) -> tuple[float, int]:
     """Seconds, and the bytes by which the peak exceeds what a warm model holds."""
-    llm = LLM(args.model, precision=args.precision)
+    llm = LLM(args.model, precision=args.precision, speculate=None)
     llm.generate("Hello", max_tokens=2)
     memory.reset_peak()
     before, start = memory.resident(), perf_counter()

@@ -162,8 +162,9 @@ class NativePagedRunner(NativeRunner):
         max_results: int,
         window_pages: int = 0,
         slots: int = 0,
+        owner: NativeRunner | None = None,
     ) -> None:
-        """Each cache's shape is that of one page."""
+        """Each cache's shape is that of one page. With an `owner`, the caches are that runner's."""
 
 class NativeDenseRunner(NativeRunner):
     def __init__(

@@ -49,7 +49,7 @@ class LLM:
         kv_dtype: str = "auto",
         threads: int | None = None,
         prefix_cache: bool = True,
-        speculate: str | os.PathLike[str] | None = None,
+        speculate: str | os.PathLike[str] | None = "auto",
         rewrite: bool = True,
         revision: str | None = None,
         variant: str | None = None,
@@ -62,14 +62,15 @@ class LLM:
             kv_memory=kv_memory,
             kv_dtype=kv_dtype,
             threads=threads,
-            spins=speculate in (None, "ngram"),
+            spins=speculate in (None, "none", "ngram", "auto"),
         )
         for name, flag in (("prefix_cache", prefix_cache), ("rewrite", rewrite)):
             if not isinstance(flag, bool):
                 raise RequestError(f"{name} must be True or False, not {flag!r}.")
         if speculate is not None and not (speculate and isinstance(speculate, str | os.PathLike)):
             raise RequestError(
-                f'speculate must be "ngram" or a draft model\'s id or folder, not {speculate!r}.'
+                'speculate must be "auto", "self", "ngram", None, '
+                f"or a draft model's id or folder, not {speculate!r}."
             )
         loaded = load(
             model,
@@ -90,10 +91,10 @@ class LLM:
             )
         self._prompts = Prompts(loaded, runner.limits.max_length)
         speculator = None
-        if speculate is not None:
+        if speculate is not None and speculate != "none":
             beside = replace(options, device=runner.device, max_length=None, kv_dtype="auto")
             load_draft = partial(load, options=beside, precision=precision, rewrite=rewrite)
-            speculator = open_speculator(speculate, loaded, load_draft, prefix_cache)
+            speculator = open_speculator(speculate, loaded, beside, load_draft, prefix_cache)
         self._loop = Loop(runner, prefix_cache and runner.hidden_size is None, speculator)
         self.engine = Engine(self._loop, self._prompts)
 

@@ -32,6 +32,8 @@ class Loaded:
     notes: Sequence[str] = ()
     why_limited: str = ""
     """As in `Signature`."""
+    source: Source | None = None
+    """The checkpoint or built folder, if it is not an export. Its build is the first of `files`."""
 
 
 def load(
@@ -77,9 +79,10 @@ def _load_checkpoint(
     folder = _prepare(source, precision, calibration, device)
     runner = runtime.open_built(folder, options, device)
     with suppress(ModelError):
-        return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
+        return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder], source=source)
     # Those were the cache's copies. The error must name the files that the user can correct.
-    return Loaded(runner, *_text(source, runner, [source.text_folder()], tokenizer), [folder])
+    text = _text(source, runner, [source.text_folder()], tokenizer)
+    return Loaded(runner, *text, [folder], source=source)
 
 
 def _load_export(

@@ -17,8 +17,8 @@ def _greedy(tokens: int) -> SamplingParams:
 
 class Engine:
     def __init__(self, **arguments: Any) -> None:
-        self.arguments = arguments
-        self.llm = LLM(prefix_cache=False, **arguments)
+        self.arguments = {"speculate": None} | arguments
+        self.llm = LLM(prefix_cache=False, **self.arguments)
         self.kept = None
 
     def generate(self, prompts: list[list[int]], tokens: int) -> tuple[float, float]:

@@ -68,15 +68,16 @@ void bind_runners(py::module_& module) {
   py::class_<PagedRunner, Runner>(module, "NativePagedRunner")
       .def(py::init([](py::handle given, const std::shared_ptr<Graph>& session, Index pages,
                        Index page_tokens, Index max_batch, Index max_results, Index window_pages,
-                       Index slots) {
+                       Index slots, const PagedRunner* owner) {
              const auto signature = to_signature(given, {session});
              const Runner::Sizes sizes{pages, signature.width, max_results, window_pages, slots};
              return on_device(*session->device(), [&] {
-               return std::make_unique<PagedRunner>(signature, sizes, page_tokens, max_batch);
+               return std::make_unique<PagedRunner>(signature, sizes, page_tokens, max_batch,
+                                                    owner);
              });
            }),
            "signature"_a, "session"_a, "pages"_a, "page_tokens"_a, "max_batch"_a, "max_results"_a,
-           "window_pages"_a = 0, "slots"_a = 0);
+           "window_pages"_a = 0, "slots"_a = 0, "owner"_a = py::none());
 
   py::class_<DenseRunner, Runner>(module, "NativeDenseRunner")
       .def(py::init([](py::handle given, const Sessions& sessions, Index pages, Index banks,

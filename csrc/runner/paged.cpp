@@ -79,7 +79,7 @@ struct PackedRows {
 }  // namespace
 
 PagedRunner::PagedRunner(signature::Signature signature, Sizes sizes, Index page_tokens,
-                         Index max_batch)
+                         Index max_batch, const PagedRunner* owner)
     : Runner(*signature.call.graph, sizes),
       signature_(std::move(signature)),
       graph_(*signature_.call.graph),
@@ -90,7 +90,8 @@ PagedRunner::PagedRunner(signature::Signature signature, Sizes sizes, Index page
     std::vector<Index> shape{size_of(pool) + (graph_.captures() ? 1 : 0)};
     shape.insert(shape.end(), state.shape.begin(), state.shape.end());
     const Index page_bytes = ort::elements(state.shape) * ort::size_of(state.type);
-    const Buffer buffer = allocate_kv(shape[0] * page_bytes);
+    const size_t size = shape[0] * page_bytes;
+    const Buffer buffer = owner != nullptr ? owner->lend_kv(caches(), size) : allocate_kv(size);
     add_cache({&device(), buffer, page_bytes, pool});
     values_.push_back(device().view(buffer, state.type, shape));
     pasts_.add(state.past.c_str(), values_.back().get());

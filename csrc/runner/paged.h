@@ -9,8 +9,10 @@ namespace kvd {
 
 class PagedRunner : public Runner {
  public:
-  // The shape of each of the signature's caches is that of one page.
-  PagedRunner(signature::Signature signature, Sizes sizes, Index page_tokens, Index max_batch);
+  // The shape of each of the signature's caches is that of one page. With an `owner`, it works on
+  // that runner's caches and allocates none. The two must not step at once.
+  PagedRunner(signature::Signature signature, Sizes sizes, Index page_tokens, Index max_batch,
+              const PagedRunner* owner = nullptr);
 
  private:
   bool forward(std::span<const Row> rows) override;

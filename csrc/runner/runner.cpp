@@ -102,6 +102,13 @@ Buffer Runner::allocate_kv(size_t size) {
   return device_->allocate(size);
 }
 
+Buffer Runner::lend_kv(size_t cache, size_t size) const {
+  require(
+      device_->is_host() && cache < caches_.size() && caches_[cache].buffer.bytes.size() == size,
+      Fault::model, "Two graphs with different caches cannot share them.");
+  return caches_[cache].buffer;
+}
+
 void Runner::check_pages(const Row& row, Index page_tokens, Index max_length) const {
   const Index end = row.position + std::ssize(row.tokens);
   const auto exists = [&](int32_t page) { return 0 <= page && page < sizes_.pages; };

@@ -84,6 +84,8 @@ class Runner {
   virtual void expose(Index /*page*/) {}
 
   Buffer allocate_kv(size_t size);
+  // For another runner on the host, which expects it to have this size.
+  [[nodiscard]] Buffer lend_kv(size_t cache, size_t size) const;
   void add_cache(Pages pages) { caches_.push_back(std::move(pages)); }
   // Refuses a row whose pages do not exist or do not hold it.
   void check_pages(const Row& row, Index page_tokens, Index max_length) const;

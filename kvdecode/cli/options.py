@@ -39,7 +39,9 @@ class ModelOptions:
     kv_dtype: Annotated[str, Option(help="KV type: auto, fp32, fp16, bf16 or int8.")] = "auto"
     threads: Threads = None
     prefix_cache: Annotated[bool, Option(help="Reuse the work on a repeated prefix.")] = True
-    speculate: Annotated[str | None, Option(help="Draft tokens: ngram, or a small model.")] = None
+    speculate: Annotated[
+        str, Option(help="Draft tokens: auto, none, self, ngram, or a small model.")
+    ] = "auto"
     rewrite: Annotated[bool, Option(help="Move an ONNX export onto the fast path.")] = True
     revision: Revision = None
     variant: Annotated[str | None, Option(help="Which ONNX file or subfolder to run.")] = None

@@ -3,22 +3,41 @@
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 from kvdecode.engine.draft_model import DraftModel
+from kvdecode.engine.self_draft import SelfDraft
 from kvdecode.engine.speculation import Speculator
 from kvdecode.errors import ModelError
+from kvdecode.graphs.low_bit_copy import LowBitCopy
+from kvdecode.graphs.manifest import Manifest
 from kvdecode.graphs.signature import Signature
 from kvdecode.loading import Loaded
+from kvdecode.runtime import Options
 
 
 def open_speculator(
     speculate: str | os.PathLike[str],
     target: Loaded,
+    options: Options,
     load: Callable[[str | os.PathLike[str]], Loaded],
     prefix_cache: bool,
 ) -> Speculator | None:
-    """None, with a warning, if the model cannot check a draft for less than decoding it."""
-    if not _checks_drafts(target.runner.signature):
+    """None if "auto" would change the output, or the model cannot check a draft for less than
+    decoding it. Only the second has a warning.
+    """
+    runner = target.runner
+    keeps_bits = runner.name == "paged" and runner.device == "cpu"
+    if speculate in ("auto", "self"):
+        copy = None
+        if keeps_bits and target.source is not None:
+            copy = LowBitCopy(target.source, Manifest.read(target.files[0]))
+        options = replace(options, kv_dtype=runner.kv_dtype if runner.signature.caches else "auto")
+        if speculate == "self":
+            return Speculator(runner, _open_copy(copy, target, options))
+        drafter = SelfDraft(copy, runner, options) if copy and copy.pays() else None
+        return Speculator(runner, drafter) if keeps_bits else None
+    if not _checks_drafts(runner.signature):
         warnings.warn(
             "speculate is ignored: this export cannot give the logits of several new tokens over "
             "its past in one run, as it would one by one. Load the model's checkpoint instead.",
@@ -26,19 +45,37 @@ def open_speculator(
         )
         return None
     if speculate == "ngram":
-        return Speculator(target.runner, None)
+        return Speculator(runner, None)
     try:
         draft = load(speculate)
     except ModelError as error:
         raise ModelError(
-            f'speculate takes "ngram" or a draft model, and {speculate} did not load: {error}'
+            f'speculate takes "auto", "self", "ngram" or a draft model, and {speculate} did not '
+            f"load: {error}"
         ) from None
     if fault := _mismatch(draft, target):
         raise ModelError(
             f"{speculate} cannot draft for this model: {fault}. Choose a smaller model with the "
-            'same tokenizer, or speculate="ngram".'
+            'same tokenizer, or speculate="auto".'
         )
-    return Speculator(target.runner, DraftModel(draft.runner, target.runner, prefix_cache))
+    return Speculator(runner, DraftModel(draft.runner, runner, prefix_cache))
+
+
+def _open_copy(copy: LowBitCopy | None, target: Loaded, options: Options) -> SelfDraft:
+    if target.runner.device != "cpu":
+        obstacle: str | None = (
+            f"it runs only on the CPU, and this model is on {target.runner.device}"
+        )
+    else:
+        obstacle = copy.obstacle() if copy else "it cannot be made from an ONNX export"
+    if copy is None or obstacle:
+        raise ModelError(
+            f'speculate="self" drafts with an int4 copy of the model, but {obstacle}. '
+            'Use "auto", "ngram" or a draft model.'
+        )
+    drafter = SelfDraft(copy, target.runner, options)
+    drafter.open(copy.make())
+    return drafter
 
 
 def _checks_drafts(signature: Signature) -> bool:

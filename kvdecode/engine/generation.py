@@ -109,7 +109,12 @@ class Generation(Task):
 
     def copy_sampler(self) -> runtime.Sampler:
         """One that draws as this request's will, so that like logits give the same tokens."""
-        return self._new_sampler(self._guide and self._guide.copy())
+        sampler = self._new_sampler(self._guide and self._guide.copy())
+        sampler.reads_logits = True
+        return sampler
+
+    def stops_at(self, token: int) -> bool:
+        return token in self._ending.stop_ids
 
     def record(self, token: int, logits: Logits, first: int, count: int) -> FinishReason | None:
         params, sequence = self._params, self.sequence

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, cast
 
 from kvdecode import runtime
+from kvdecode.engine.drafter import Draft
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.scheduler import Scheduler
 from kvdecode.engine.snapshots import open_pool
-from kvdecode.engine.speculation import Draft, Speculator
+from kvdecode.engine.speculation import Speculator
 from kvdecode.engine.step_lock import StepLock
 from kvdecode.engine.task import Task
 from kvdecode.engine.waiting import Waiting
@@ -172,20 +173,12 @@ class Loop:
 
     def _speculate(self, speculator: Speculator, tasks: list[Task], rows: list[Row]) -> bool:
         """Run the rows with drafts. False if they have yet to run, without."""
-        if not (drafts := speculator.propose(tasks, rows)):
+        if not (drafts := speculator.propose(tasks, rows, self._lengthen)):
             return False
-        # However the step ends, the pages that only its drafts needed go back before the next.
-        self._notes.append(functools.partial(self.scheduler.trim, drafts))
-        try:
-            rows = [
-                self.pool.lengthen(task.sequence, row, drafts[task].tokens)
-                if task in drafts
-                else row
-                for task, row in zip(tasks, rows, strict=True)
-            ]
-        except BaseException:
-            self._recover()
-            raise
+        rows = [
+            self._lengthen(task, row, drafts[task].tokens) if task in drafts else row
+            for task, row in zip(tasks, rows, strict=True)
+        ]
         try:
             tokens = self.runner.step(rows)
         except (KVDecodeError, MemoryError):
@@ -196,17 +189,31 @@ class Loop:
         self._record_step(tasks, rows, tokens, drafts)
         return True
 
+    def _lengthen(self, task: Task, row: Row, draft: list[int]) -> Row:
+        # However the step ends, the pages that only its drafts needed go back before the next.
+        self._notes.append(functools.partial(self.scheduler.trim, task))
+        try:
+            return self.pool.lengthen(task.sequence, row, draft)
+        except BaseException:
+            self._recover()
+            raise
+
     def _record_step(
         self, tasks: list[Task], rows: list[Row], tokens: list[int], drafts: dict[Task, Draft]
     ) -> None:
         self._steps += 1
-        first = 0
+        speculator, first = self.speculator, 0
+        if speculator is not None:
+            speculator.measure(rows)
         try:
             for task, row, token in zip(tasks, rows, tokens, strict=True):
-                if self.speculator and (draft := drafts.get(task)) and draft.tokens:
-                    self.speculator.review(draft, self._check(task, row, first))
+                draft, accepted = drafts.get(task), 0
+                if draft and draft.tokens:
+                    accepted = self._check(task, row, first)
                 else:
                     self._record(task, row, token, first)
+                if draft and speculator:
+                    speculator.review(draft, accepted)
                 first += row.results
         except BaseException:
             self._recover()

@@ -1,7 +1,6 @@
 """Chooses the rows of each step. It handles only integers."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
 
 from kvdecode.engine.pages import PagePool, TokenSequence
 from kvdecode.engine.task import Task, shifted_out
@@ -86,11 +85,10 @@ class Scheduler:
                     return True
         return False
 
-    def trim(self, tasks: Iterable[Task]) -> None:
+    def trim(self, task: Task) -> None:
         """Free the pages that only drafts needed."""
-        for task in tasks:
-            if task in self.running:
-                self.pool.trim(task.sequence, task.end)
+        if task in self.running:
+            self.pool.trim(task.sequence, task.end)
 
     def _grow_running(self) -> None:
         preempted: set[Task] = set()

@@ -20,13 +20,7 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
 
     They are for the CPU, unless there is a `target`.
     """
-    check_precision_name(precision)
-    key: dict[str, object] = {"precision": precision, "version": manifest.VERSION}
-    if target is not None:
-        _check_on_gpu(precision, target.dtype)
-        key["target"] = asdict(target)
-    if record := _local_record(source, precision):
-        key |= {"precision": record.precision, "fingerprint": record.fingerprint}
+    key = entry_key(source, precision, target)
 
     def make(entry: Path) -> None:
         from kvdecode.graphs import cpu, gpu
@@ -43,6 +37,17 @@ def prepare(source: Source, precision: str, target: GpuTarget | None = None) -> 
 
     kind = f"calibrated {precision}" if source.made_from else precision
     return cached(source.origin(), key, make, f"{kind} for a GPU" if target else kind)
+
+
+def entry_key(source: Source, precision: str, target: GpuTarget | None = None) -> dict[str, object]:
+    check_precision_name(precision)
+    key: dict[str, object] = {"precision": precision, "version": manifest.VERSION}
+    if target is not None:
+        _check_on_gpu(precision, target.dtype)
+        key["target"] = asdict(target)
+    if record := _local_record(source, precision):
+        key |= {"precision": record.precision, "fingerprint": record.fingerprint}
+    return key
 
 
 def stored_dtype(source: Source, precision: str) -> Literal["fp16", "bf16"]:

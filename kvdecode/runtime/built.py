@@ -12,7 +12,10 @@ from kvdecode.runtime.runner import Identity, Runner
 from kvdecode.runtime.session import Session
 
 
-def open_built(folder: Path, options: Options, device: Device | None = None) -> Runner:
+def open_built(
+    folder: Path, options: Options, device: Device | None = None, owner: Runner | None = None
+) -> Runner:
+    """With an `owner`, which is another build of the model on the CPU, the two share its KV."""
     manifest, device = Manifest.read(folder), device or Device()
     kv_dtype = options.choose_kv_dtype([*manifest.graphs])
     signature, identity = (
@@ -22,7 +25,7 @@ def open_built(folder: Path, options: Options, device: Device | None = None) -> 
     session = Session.built(graph_file(folder, kv_dtype), options, device, manifest.capturable)
     if signature.layout != "paged":
         return DenseRunner(signature, [session], options, identity)
-    runner = PagedRunner(signature, session, options, identity, manifest.work)
+    runner = PagedRunner(signature, session, options, identity, manifest.work, owner)
     if device.gpu is None:
         runner.mapped = MappedFiles([folder / WEIGHTS_FILE], manifest.digest)
     return runner

@@ -32,11 +32,16 @@ class PagedRunner(Runner):
         options: Options,
         identity: Identity,
         work: int,
+        owner: Runner | None = None,
     ) -> None:
+        """With an `owner`, it has that runner's limits and works on its KV."""
         page_tokens = _CUDA_PAGE_TOKENS if session.device.is_cuda else PAGE_TOKENS
         pages = [replace(cache, shape=cache.page_shape(page_tokens)) for cache in signature.caches]
         self._page_sizes = [math.prod(p.shape) * dtype_named(p.dtype).itemsize for p in pages]
-        limits = _limits(signature, session, options, page_tokens, self._page_sizes, work)
+        if owner is None:
+            limits = _limits(signature, session, options, page_tokens, self._page_sizes, work)
+        else:
+            limits = owner.limits
         laid_out = replace(signature, caches=tuple(pages), max_length=limits.max_length)
         with explaining_memory(session.device):
             native = _core.NativePagedRunner(
@@ -48,6 +53,7 @@ class PagedRunner(Runner):
                 limits.step_results,
                 limits.window_pages,
                 limits.slots,
+                None if owner is None else owner.native,
             )
         super().__init__(signature, session, options, identity, limits, native)
 

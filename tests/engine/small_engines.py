@@ -4,7 +4,10 @@ import random
 from collections import Counter
 from functools import cache
 
+from drafting import eager
+
 from kvdecode import LLM
+from kvdecode.engine.draft_model import DraftModel
 from kvdecode.engine.snapshots import SnapshotPool
 
 PAGE = 32
@@ -18,7 +21,7 @@ def ids(count, seed=0):
 
 
 def small(folder, pages, step_tokens=512, **options):
-    options = {"max_length": min(pages * PAGE, 512), "threads": 1} | options
+    options = {"max_length": min(pages * PAGE, 512), "threads": 1, "speculate": None} | options
     llm = LLM(folder, kv_memory=pages * PAGE_BYTES, **options)
     assert llm.stats().pages == pages
     return _tuned(llm, step_tokens)
@@ -26,7 +29,7 @@ def small(folder, pages, step_tokens=512, **options):
 
 def cramped(folder, pages, step_tokens=512, *, max_length, **options):
     """For a model with slots or windows, of which it then has few too."""
-    llm = LLM(folder, threads=1, **options)
+    llm = LLM(folder, **{"threads": 1, "speculate": None} | options)
     limits, pool = llm._loop.runner.limits, llm._loop.pool
     assert limits.slots or limits.window_pages
     limits.max_length = llm._prompts.max_length = max_length
@@ -38,17 +41,14 @@ def cramped(folder, pages, step_tokens=512, *, max_length, **options):
 
 def _tuned(llm, step_tokens):
     llm._loop.scheduler.limits.step_tokens = step_tokens
-    if speculator := llm._loop.speculator:  # Draft in any batch, and whatever the clock said.
-        speculator.cheap_rows = 64
-        if speculator.model:
-            speculator.model.price = 0.01
-    return llm
+    return eager(llm)
 
 
 @cache
 def cold(folder, max_length=None):
     """Runs each request alone, and reuses nothing."""
-    return LLM(folder, max_batch=1, prefix_cache=False, threads=1, max_length=max_length)
+    options = {"max_batch": 1, "prefix_cache": False, "threads": 1, "speculate": None}
+    return LLM(folder, max_length=max_length, **options)
 
 
 def finish(engine):
@@ -87,10 +87,10 @@ def audit(llm):
             prefix = sequence.tokens[: (index + 1) * PAGE]
             assert prefixes.setdefault(page, prefix) == prefix
     speculator = llm._loop.speculator
-    if speculator and speculator.model and not speculator._torn:
-        shadows = [request.shadow.sequence for request in speculator._requests.values()]
-        held = Counter(page for sequence in shadows for page in sequence.pages)
-        assert held == speculator.model.pool.pages.holders
+    if speculator and isinstance(model := speculator.drafter, DraftModel) and not speculator._torn:
+        assert model._shadows.keys() <= set(speculator._requests.values())
+        held = Counter(page for shadow in model._shadows.values() for page in shadow.sequence.pages)
+        assert held == model.pool.pages.holders
 
 
 def assert_idle(llm):

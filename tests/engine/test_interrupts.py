@@ -8,6 +8,7 @@ import pytest
 from small_engines import REPETITIVE, SAMPLED, assert_idle, audit, cold, ids, small
 
 import kvdecode
+from kvdecode.engine.acceptance import Acceptance
 
 PACKAGE = str(Path(kvdecode.__file__).parent)
 SHIFTING = SAMPLED | {"max_tokens": 5, "overflow": "shift", "logprobs": 1, "stop": "never"}
@@ -77,7 +78,7 @@ def test_an_interrupt_anywhere(talker, name):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
+@pytest.mark.parametrize("drafter", ["ngram", "model", "self"])
 def test_an_interrupt_amid_drafts(folder, cousin, drafter):
     speculate = cousin if drafter == "model" else drafter
     llm, alone = small(folder, 4, max_length=40, speculate=speculate), cold(folder, 40)
@@ -88,8 +89,8 @@ def test_an_interrupt_amid_drafts(folder, cousin, drafter):
     for point in itertools.count():
         stream = llm.stream(prompt, **params)
         deltas = [next(stream)]
-        if model := llm._loop.speculator.model:
-            model._tally.right = model._tally.tried * 0.8
+        speculator = llm._loop.speculator
+        speculator._acceptance, speculator._streak = Acceptance(), 0
         before = llm.stats()
         hit = interrupted(lambda: llm._loop.step_unless(lambda: False), point)
         after = llm.stats()

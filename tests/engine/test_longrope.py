@@ -69,7 +69,7 @@ def test_pages_are_shared_on_each_side_and_never_across(folder):
     assert [reused(length) for length in (40, 90, SHORT, SHORT + 1, 66)] == [0, 0, 32, 64, 64]
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
+@pytest.mark.parametrize("drafter", ["ngram", "model", "self"])
 @pytest.mark.parametrize("length", range(SHORT - 12, SHORT - 8))
 def test_no_draft_reaches_across(folder, drafter, length):
     llm = small(folder, 8, speculate=folder if drafter == "model" else drafter)

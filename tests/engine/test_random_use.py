@@ -20,7 +20,7 @@ picks = st.integers(0, 99)
 with_context = precondition(lambda self: self.contexts)
 
 
-@pytest.mark.parametrize("drafter", [None, "ngram", "model"])
+@pytest.mark.parametrize("drafter", [None, "ngram", "model", "self"])
 @pytest.mark.parametrize("kind", ["dense", "recurrent", "windowed"])
 def test_random_use(request, cousin, tmp_path, kind, drafter):
     folder = request.getfixturevalue("folder" if kind == "dense" else kind)

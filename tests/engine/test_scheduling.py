@@ -92,7 +92,7 @@ def test_a_prefix_serves_only_its_own_salt(folder, cousin, speculate):
 
     assert [cached(salt) for salt in salts * 2] == [0] * 5 + [64] * 5
     if speculate:
-        assert len(llm._loop.speculator.model.pool.pages.by_key) == 2 * len(salts)
+        assert len(llm._loop.speculator.drafter.pool.pages.by_key) == 2 * len(salts)
 
 
 def test_a_context_keeps_its_salt(folder, tmp_path):

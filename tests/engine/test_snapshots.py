@@ -1,6 +1,7 @@
 """What a model with recurrent layers or windows reuses, and what memory that takes."""
 
 import pytest
+from drafting import eager
 from safetensors import safe_open
 from small_engines import REPETITIVE, SAMPLED, assert_idle, audit, cold, ids
 
@@ -90,12 +91,12 @@ def test_a_saved_window_is_short_and_opens_without_a_pool_for_windows(windowed, 
         assert (llm.restore(tmp_path / "saved").logits() == expected).all()
 
 
-def test_drafts_change_no_token(stateful):
-    llm = LLM(stateful, threads=1, speculate="ngram")
-    done = llm.generate(ids(50), max_tokens=300, **REPETITIVE)
-    assert (
-        done.token_ids == cold(stateful).generate(ids(50), max_tokens=300, **REPETITIVE).token_ids
-    )
+@pytest.mark.parametrize(("speculate", "settings"), [("ngram", REPETITIVE), ("self", SAMPLED)])
+def test_drafts_change_no_token(stateful, speculate, settings):
+    llm = eager(LLM(stateful, threads=1, speculate=speculate))
+    settings = settings | {"max_tokens": 300, "logprobs": 1}
+    done = llm.generate(ids(50), **settings)
+    assert done.logprobs == cold(stateful).generate(ids(50), **settings).logprobs
     assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
     assert_idle(llm)
 
@@ -109,7 +110,7 @@ def test_a_long_context_costs_what_its_full_layers_cost(windowed):
 
 
 def test_a_long_reply_touches_little_memory(stateful):
-    llm = LLM(stateful, threads=1)
+    llm = LLM(stateful, threads=1, speculate=None)
     llm.generate(ids(20), max_tokens=3000, **SAMPLED)
     pool = llm._loop.pool
     assert pool.slots._untouched <= 6

@@ -1,6 +1,7 @@
 """Drafts change how many steps a request takes, and nothing else."""
 
 import json
+import random
 import shutil
 import weakref
 from dataclasses import replace
@@ -8,13 +9,15 @@ from pathlib import Path
 
 import pytest
 from checkpoints import VOCAB_SIZE, tiny_llama
+from drafting import eager
 from hypothesis import given
 from hypothesis import strategies as st
 from small_engines import REPETITIVE, SAMPLED, assert_idle, cold, ids, small
 
 from kvdecode import LLM, DeviceError, ModelError, NumericsError, RequestError, SamplingParams
-from kvdecode.engine.draft_lengths import CHEAP_ROW, FULL_ROW, Offer, draft_lengths
+from kvdecode.engine.draft_lengths import Offer, draft_lengths
 from kvdecode.engine.ngram_lookup import Lookup
+from kvdecode.engine.step_costs import StepCosts
 
 EXPORTS = Path(__file__).parents[1] / "exports" / "data"
 CYCLE = list(range(40, 60))
@@ -47,7 +50,7 @@ def unrepeating(seen, logits):
     logits[7 if len(seen) % 3 else 9 + len(seen) // 3] = 1e9
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
+@pytest.mark.parametrize("drafter", ["ngram", "model", "self"])
 def test_the_output_is_that_of_plain_decoding(folder, cousin, drafter):
     llm = small(folder, 9, 40, max_length=96, speculate=cousin if drafter == "model" else drafter)
     prompts = [ids(9 + 4 * i, i) * 2 for i in range(len(SETTINGS))]
@@ -64,7 +67,7 @@ def test_the_output_is_that_of_plain_decoding(folder, cousin, drafter):
 def test_a_draft_model_draws_as_the_request_does(folder, settings, monkeypatch):
     monkeypatch.setattr(Lookup, "chances", lambda *_: [])
     llm = small(folder, 8, speculate=folder)
-    model, fed = llm._loop.speculator.model, []
+    model, fed = llm._loop.speculator.drafter, []
     step = model.runner.step
     monkeypatch.setattr(model.runner, "step", lambda rows: fed.append(rows) or step(rows))
     done = llm.generate_batch([ids(20, 1), ids(20, 2)], max_tokens=22, **settings)
@@ -100,26 +103,13 @@ def test_a_request_ends_inside_a_draft(talker, place):
 
 
 def test_quoting_takes_few_steps(folder):
-    llm = LLM(folder, speculate="ngram")
+    llm = eager(LLM(folder), cheap_tokens=8)
     llm.generate(CYCLE, max_tokens=100, logits_processor=forcing(CYCLE))
     assert llm.stats().steps < 30
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
-def test_drafts_that_never_match_cost_under_a_twentieth(folder, cousin, drafter, monkeypatch):
-    llm, fed = LLM(folder, speculate=cousin if drafter == "model" else drafter), []
-    if model := llm._loop.speculator.model:
-        model.price, step = 0.3, model.runner.step
-        monkeypatch.setattr(model.runner, "step", lambda rows: fed.extend(rows) or step(rows))
-    for _ in range(3):
-        llm.generate([9], max_tokens=300, logits_processor=unrepeating)
-    drafting = sum(0.3 * (1 + FULL_ROW * (len(row[0]) - 1)) for row in fed)
-    assert 0 < drafting + CHEAP_ROW * llm.stats().drafted_tokens < 0.05 * 900
-
-
 def test_a_draft_model_is_tried_again_later(folder):
-    llm = LLM(folder, speculate=folder)
-    llm._loop.speculator.model.price = 0.3
+    llm = eager(LLM(folder, speculate=folder), 0.3, 8)
     for _ in range(5):
         llm.generate([9], max_tokens=100, logits_processor=unrepeating)
     before = llm.stats().accepted_tokens
@@ -129,11 +119,12 @@ def test_a_draft_model_is_tried_again_later(folder):
 
 
 def test_drafts_shrink_as_the_batch_grows():
-    lengths = [draft_lengths([Offer([0.9] * 7)] * n, n, 4, 99) for n in (1, 2, 4, 32)]
+    cost = StepCosts(8).likely
+    lengths = [draft_lengths([Offer([0.75] * 7)] * n, n, cost, 99)[0] for n in (1, 2, 4, 32)]
     assert [min(each) for each in lengths] == sorted(map(min, lengths), reverse=True)
     assert lengths[0][0] >= 3
     assert not any(lengths[-1])
-    assert sum(draft_lengths([Offer([1] * 7)] * 2, 2, 64, 5)) == 5
+    assert sum(draft_lengths([Offer([1] * 7)] * 2, 2, cost, 5)[0]) == 5
 
 
 def test_drafts_take_no_pages_from_others(folder):
@@ -151,6 +142,7 @@ def test_drafts_take_no_pages_from_others(folder):
 def test_a_lookup_continues_an_earlier_occurrence(tokens, first):
     live = tokens[:first]
     lookup = Lookup(live)
+    lookup.chances(3)
     live += tokens[first:]
     places = [end for end in range(2, len(tokens)) if tokens[end - 2 : end] == tokens[-2:]]
     assert bool(lookup.chances(3)) == bool(places)
@@ -165,7 +157,7 @@ def test_a_bad_result_fails_a_request_only_if_it_is_reached(tmp_path):
     model.model.embed_tokens.weight[bad, 0] = 1
     model.model.layers[0].self_attn.v_proj.weight[:, 0] = 1e6  # too large for an fp16 cache
     model.save_pretrained(tmp_path / "target")
-    llm = LLM(tmp_path / "target", kv_dtype="fp16", speculate="ngram")
+    llm = eager(LLM(tmp_path / "target", kv_dtype="fp16", speculate="ngram"))
     settings = {"max_tokens": 70, "logits_processor": forcing(CYCLE)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Lookup, "draft", lambda _, count: [bad] * count)
@@ -189,7 +181,7 @@ def test_a_draft_model_that_cannot_go_on_only_stops_drafting(folder, tmp_path, f
         raise DeviceError("out of memory")
 
     if fault == "raises":
-        monkeypatch.setattr(llm._loop.speculator.model.runner, "step", fail)
+        monkeypatch.setattr(llm._loop.speculator.drafter.runner, "step", fail)
     expected = cold(folder).generate(ids(9), max_tokens=60, **SAMPLED).token_ids
     assert llm.generate(ids(9), max_tokens=60, **SAMPLED).token_ids == expected
     assert (llm.stats().accepted_tokens > 10) == (fault == "short")
@@ -219,13 +211,14 @@ def test_bad_arguments(folder, tmp_path):
     for value in (True, False, 4, ""):
         with pytest.raises(RequestError, match="speculate must be"):
             LLM(folder, speculate=value)
-    with pytest.raises(ModelError, match='speculate takes "ngram"'):
+    with pytest.raises(ModelError, match='speculate takes "auto"'):
         LLM(folder, speculate=tmp_path)
 
 
-def test_closing_frees_the_draft_model(folder):
-    llm = small(folder, 4, speculate=folder)
-    memory = weakref.ref(llm._loop.speculator.model.runner.native)
+@pytest.mark.parametrize("drafter", ["model", "self"])
+def test_closing_frees_the_drafter(folder, drafter):
+    llm = small(folder, 4, speculate=folder if drafter == "model" else drafter)
+    memory = weakref.ref(llm._loop.speculator.drafter.runner.native)
     llm.generate([3], max_tokens=9)
     llm.close()
     assert memory() is None
@@ -233,14 +226,14 @@ def test_closing_frees_the_draft_model(folder):
 
 @pytest.mark.parametrize("name", ["genai-phi3-int4", "optimum-merged-gpt2", "optimum1-bloom"])
 def test_an_export_checks_drafts(name, monkeypatch):
-    llm = LLM(EXPORTS / name, rewrite=False, speculate=EXPORTS / name)
-    model = llm._loop.speculator.model
-    model.price, draft = 0.01, model.draft
+    llm = eager(LLM(EXPORTS / name, rewrite=False, speculate=EXPORTS / name))
+    model = llm._loop.speculator.drafter
+    step = model.step
 
-    def spoil(orders):
-        return [[*tokens[:2], 5, 5][: len(tokens)] for tokens in draft(orders)]
+    def spoil(drafts):
+        return [(d, token if len(d.tokens) < 2 else 5, logits) for d, token, logits in step(drafts)]
 
-    monkeypatch.setattr(model, "draft", spoil)
+    monkeypatch.setattr(model, "step", spoil)
     for case in json.loads((EXPORTS / name / "expected.json").read_text())["cases"]:
         done = llm.generate(case["prompt"], max_tokens=24, temperature=0, ignore_eos=True)
         assert done.token_ids == case["greedy"]
@@ -252,3 +245,98 @@ def test_an_export_that_takes_one_token_at_a_time_decodes_plainly():
         llm = LLM(EXPORTS / "static-cache", rewrite=False, speculate="ngram")
     llm.generate([3, 4] * 3, max_tokens=5)
     assert llm.stats().drafted_tokens == 0
+
+
+@pytest.mark.parametrize("name", ["static-cache", "genai-phi3-int4"])
+@pytest.mark.filterwarnings("error")
+def test_by_default_nothing_is_drafted_where_that_would_change_bits(name):
+    llm = LLM(EXPORTS / name, rewrite=False)
+    llm.generate([7] * 6, max_tokens=20, logit_bias={7: 60})
+    assert llm.stats().drafted_tokens == 0
+
+
+@pytest.mark.parametrize("speculate", [None, "none"])
+def test_none_is_none(folder, speculate):
+    llm = LLM(folder, speculate=speculate)
+    llm.generate(CYCLE * 2, max_tokens=20, logits_processor=forcing(CYCLE))
+    assert llm.stats().steps == 20
+
+
+class Machine:
+    """A clock that only steps move, by `cost` of their tokens, at a pace that keeps changing."""
+
+    def __init__(self, llm, cost, price=0.3):
+        self.now = self.work = 0.0
+        self._random, self._pace = random.Random(0), 0.1
+        speculator = llm._loop.speculator
+        speculator.clock = lambda: self.now
+        self._charge(llm._loop.runner, cost)
+        if speculator.drafter:
+            speculator.drafter.price = 0.3
+            self._charge(speculator.drafter.runner, lambda tokens: price * tokens**0.7)
+
+    def _charge(self, runner, cost):
+        step, noise = runner.step, self._random
+
+        def charged(rows):
+            self.work += (work := cost(sum(len(row.tokens) for row in rows)))
+            if noise.random() < 0.02:
+                self._pace = noise.uniform(0.05, 0.2)
+            stall = 10 if noise.random() < 0.02 else 1
+            self.now += work * self._pace * stall * noise.lognormvariate(0, 0.05)
+            return step(rows)
+
+        runner.step = charged
+
+
+CURVES = {
+    "flat": lambda tokens: 1 + 0.02 * (tokens - 1),
+    "stairs": lambda tokens: -(-tokens // 4),
+    "linear": lambda tokens: tokens,
+    "only one is cheap": lambda tokens: 1 if tokens == 1 else 4 + 0.02 * tokens,
+}
+
+
+def speedup(llm, machine, cost, batch=1, requests=4, **settings):
+    for seed in range(requests):
+        llm.generate_batch([[9 + seed + i] for i in range(batch)], max_tokens=300, **settings)
+    return requests * 300 * cost(batch) / machine.work
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "model", "self"])
+@pytest.mark.parametrize("curve", ["flat", "linear"])
+def test_drafts_that_never_match_cost_under_a_fiftieth(folder, cousin, drafter, curve):
+    llm = LLM(folder, threads=1, speculate=cousin if drafter == "model" else drafter)
+    machine = Machine(llm, CURVES[curve])
+    assert speedup(llm, machine, CURVES[curve], logits_processor=unrepeating) > 0.98
+    assert llm.stats().drafted_tokens > llm.stats().accepted_tokens
+
+
+@pytest.mark.parametrize(
+    ("curve", "price", "batch", "least"),
+    [
+        ("flat", 0.3, 1, 1.5),
+        ("stairs", 0.3, 1, 1.35),
+        ("flat", 1.5, 1, 0.98),
+        ("linear", 0.3, 1, 0.98),
+        ("linear", 0.3, 8, 0.98),
+        ("only one is cheap", 0.3, 1, 0.98),
+    ],
+)
+def test_it_learns_what_steps_cost(folder, curve, price, batch, least, monkeypatch):
+    monkeypatch.setattr(Lookup, "chances", lambda *_: [])
+    llm = LLM(folder, threads=1, speculate="self")
+    machine = Machine(llm, CURVES[curve], price)
+    assert speedup(llm, machine, CURVES[curve], batch, **SAMPLED) > least
+
+
+def test_looking_for_drafts_takes_a_small_share_of_quick_steps(folder, monkeypatch):
+    llm = LLM(folder, threads=1)
+    machine = Machine(llm, CURVES["flat"])
+
+    def slowly(*_):
+        machine.now, machine.work = machine.now + 0.1 * machine._pace, machine.work + 0.1
+        return []
+
+    monkeypatch.setattr(Lookup, "chances", slowly)
+    assert speedup(llm, machine, CURVES["flat"], **SAMPLED) > 0.98

@@ -31,6 +31,8 @@ def bench(
 ) -> None:
     """Measure a model's speed and memory, over batch sizes and context lengths."""
     cases = list(product(_numbers("--context", context), _numbers("--batch", batch)))
+    if options.speculate == "auto":  # Drafts say nothing on random tokens.
+        options = replace(options, speculate="none")
     with ExitStack() as stack:
         # The file is opened first, so that a bad path does not cost a whole run.
         kind = _plot_format(plot) if plot else ""

@@ -10,6 +10,7 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import pytest
+from drafting import eager
 from guided_models import PADDING, SCHEMAS, STYLES
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -136,14 +137,11 @@ def test_preemption_changes_nothing(folder_of, alone):
     assert llm.stats().preemptions
 
 
-@pytest.mark.parametrize("draft", ["ngram", "itself", "another"])
+@pytest.mark.parametrize("draft", ["ngram", "self", "itself", "another"])
 def test_speculation_changes_nothing(folder_of, alone, draft):
     folders = {"itself": folder_of(), "another": folder_of("bytes", "hermes", "added", 1)}
     llm = LLM(folder_of(), threads=1, device="cpu", speculate=folders.get(draft, draft))
-    speculator = llm._loop.speculator
-    speculator.cheap_rows = 64
-    if speculator.model:
-        speculator.model.price = 0.01
+    eager(llm)
     assert outcomes(llm.generate_batch(PROMPTS, MIXED)) == alone
     assert outcomes(map(llm.generate, PROMPTS, MIXED)) == alone
     assert llm.stats().accepted_tokens
@@ -151,7 +149,7 @@ def test_speculation_changes_nothing(folder_of, alone, draft):
 
 def test_a_draft_model_keeps_to_the_constraint(folder_of):
     llm = LLM(folder_of(), threads=1, device="cpu", speculate=folder_of())
-    llm._loop.speculator.model.price = 0.01
+    eager(llm)
     llm.generate("the", regex=r"\d{40}", max_tokens=20, temperature=1, seed=0)
     assert llm.stats().accepted_tokens >= 0.8 * llm.stats().drafted_tokens > 0
 

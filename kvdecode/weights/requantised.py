@@ -1,0 +1,41 @@
+"""Weights that are held as floats, converted to another precision as they are read."""
+
+from collections.abc import Mapping
+
+from kvdecode.models.modules import Shape
+from kvdecode.models.spec import EMBEDDING, HEAD
+from kvdecode.weights.conversion import Conversion
+from kvdecode.weights.formats import Format
+from kvdecode.weights.interface import Weights
+from kvdecode.weights.rows import Array, Rows
+
+
+class Requantised(Conversion):
+    """Implements `Weights`."""
+
+    def __init__(self, floats: Weights, precision: str) -> None:
+        self.spec, self._floats = floats.spec, floats
+        self.precision = self._requested = precision
+        self._tied = HEAD not in floats.shapes
+        self.shapes: Mapping[str, Shape] = self._held_shapes()
+
+    def fingerprint(self) -> str:
+        return self._floats.fingerprint()
+
+    def rows(self, name: str, start: int, stop: int) -> Rows:
+        if self.format(name).grid == "fp4":
+            held = self._floats.rows(name, start, stop)
+            return Rows(self.format(name), held.values, held.scales)
+        return super().rows(name, start, stop)
+
+    def vector(self, name: str) -> Array:
+        return self._floats.vector(name)
+
+    def _read(self, name: str, start: int, stop: int) -> Array:
+        return self._floats.rows(self._origin(name), start, stop).values
+
+    def _stored_format(self, name: str) -> Format:
+        return self._floats.format(self._origin(name))
+
+    def _origin(self, name: str) -> str:
+        return EMBEDDING if name == HEAD and self._tied else name
