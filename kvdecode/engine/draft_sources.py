@@ -62,12 +62,9 @@ def open_speculator(
 
 
 def _open_copy(copy: LowBitCopy | None, target: Loaded, options: Options) -> SelfDraft:
+    obstacle = copy.obstacle() if copy else "that cannot be made from an ONNX export"
     if target.runner.device != "cpu":
-        obstacle: str | None = (
-            f"it runs only on the CPU, and this model is on {target.runner.device}"
-        )
-    else:
-        obstacle = copy.obstacle() if copy else "it cannot be made from an ONNX export"
+        obstacle = f"that runs only on the CPU, and this model is on {target.runner.device}"
     if copy is None or obstacle:
         raise ModelError(
             f'speculate="self" drafts with an int4 copy of the model, but {obstacle}. '

@@ -23,7 +23,7 @@ Lengthen = Callable[[Task, Row, list[int]], Row]
 _LONGEST = 7
 _REST = 64
 """Plain steps after one that failed with its drafts."""
-_ALLOWANCE = 0.008
+_ALLOWANCE = 0.006
 """The share of each step that may be lost on looking for drafts, and on trying them."""
 _DEBT, _SAVINGS = -3, 2
 """In steps: the loss at which it rests, and the most of its gains that it may spend on trials."""
@@ -52,7 +52,7 @@ class Speculator:
         self._balance = 0.0
         """The steps that drafts have lately saved, less all that they have cost."""
         self._resting = 0
-        self._streak, self._longest_streak = 0, 4
+        self._streak, self._longest_streak = 0, 2
         """Of steps with drafts. A plain one follows, for their costs to be compared with."""
         self._torn = False
         """An interrupt may have left the books half written."""
@@ -92,16 +92,17 @@ class Speculator:
             return
         seconds, fed, costs = self.clock() - times[1], self._fed, self.costs
         tokens = sum(len(row.tokens) for row in rows)
-        costs.add(tokens, seconds, self._follows)
+        if costs.add(tokens, seconds, self._follows) and self._streak < 2:
+            self._longest_streak = 1
         cost, plain = costs.likely(tokens), costs.likely(fed)
         thinking = cost * (times[1] - times[0]) / seconds if seconds > 0 else 0
-        if self._guessed:
+        if self._guessed:  # Either time is capped, since the process may have been kept waiting.
             price = self._price(fed)
             if thinking:
                 prices = self._prices.setdefault(fed.bit_length(), deque([price] * 2, 9))
                 prices.append(thinking / self._guessed)
-            thinking = price * self._guessed
-        else:  # The process may have been kept waiting.
+            thinking = min(thinking, 2 * price * self._guessed) or price * self._guessed
+        else:
             thinking = min(thinking, plain / 4)
         self._balance += _ALLOWANCE + 1 - (cost + thinking) / plain
         if self._balance < _DEBT and tokens == fed:

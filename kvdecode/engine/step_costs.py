@@ -2,7 +2,7 @@
 
 Machines change pace, and sequences grow. So no time is kept: only how it changes between two
 neighbouring steps of one batch. A Kalman filter fits the slopes of log time over log count to
-those changes, and gives little weight to one that surprises it.
+those changes, and limits how far any one of them can move it.
 """
 
 import math
@@ -44,31 +44,44 @@ class StepCosts:
         """Lower where little is known, so that plans try what may have been misjudged."""
         return self._hoped[tokens] if tokens < _MOST else self._hoped[-1] * tokens / _MOST
 
-    def add(self, tokens: int, seconds: float, follows: bool) -> None:
-        """`follows` says that the step before decoded the same sequences, as this one did."""
+    def add(self, tokens: int, seconds: float, follows: bool) -> bool:
+        """`follows` says that the step before decoded the same sequences, as this one did.
+
+        Returns whether the change from that one was far from what it expected.
+        """
         before, self._before = self._before, (tokens, seconds) if seconds > 0 else None
         self._unfitted += seconds
         self._steps += 1
         if self._steps % _AGEING == 0 and seconds > 0:
-            self._covariance = 0.95 * self._covariance + 0.05 * _DOUBT
+            self._doubt()
             self._tabulate()
         if not (follows and before and self._before):
-            return
+            return False
         change = math.log(seconds / before[1])
         if tokens == before[0]:
             self._noise += 0.05 * (min(max(abs(change), 0.02), 3 * self._noise) - self._noise)
         elif self._unfitted >= _FITTING_INTERVAL and max(tokens, before[0]) <= _MOST:
             self._unfitted = 0
-            self._fit(before[0], tokens, change)
+            return self._fit(before[0], tokens, change)
+        return False
 
-    def _fit(self, first: int, second: int, change: float) -> None:
+    def _fit(self, first: int, second: int, change: float) -> bool:
         spans = _SPANS[second] - _SPANS[first]
-        surprise = change - spans @ self._slopes
+        surprise = float(change - spans @ self._slopes)
         shared = self._covariance @ spans
-        gain = shared / (spans @ shared + 2 * self._noise**2 + surprise**2 / 2)
-        self._slopes = np.maximum(self._slopes + gain * surprise, 0)
-        self._covariance = self._covariance - gain[:, None] * shared
+        variance = float(spans @ shared) + 2 * self._noise**2
+        limit = 2.5 * math.sqrt(variance)
+        step = min(max(surprise, -limit), limit) / variance
+        self._slopes = np.maximum(self._slopes + shared * step, 0)
+        if is_odd := abs(surprise) > limit:  # A stall, or it was too sure. The next steps will say.
+            self._doubt()
+        else:
+            self._covariance = self._covariance - np.outer(shared, shared / variance)
         self._tabulate()
+        return is_odd
+
+    def _doubt(self) -> None:
+        self._covariance = 0.95 * self._covariance + 0.05 * _DOUBT
 
     def _tabulate(self) -> None:
         hoped = self._slopes - np.sqrt(abs(self._covariance.diagonal())) / 3

@@ -21,11 +21,11 @@ from kvdecode.engine import calls
 from kvdecode.engine.acceptance import certainty
 from kvdecode.engine.ngram_lookup import Lookup
 from kvdecode.files import cache, locate
-from kvdecode.graphs import low_bit_copy
+from kvdecode.graphs import low_bit_copy, prepare
 from kvdecode.weights import build
 
 EXPORTS = Path(__file__).parents[1] / "exports" / "data"
-SETTINGS = SAMPLED | {"max_tokens": 60, "logprobs": 1}
+SETTINGS = SAMPLED | {"temperature": 0, "max_tokens": 60, "logprobs": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +67,17 @@ def test_the_copy_has_no_cache_and_reads_no_prompt(folder, options, monkeypatch)
     assert np.shares_memory(copy.native.page(0, 0), llm._loop.runner.native.page(0, 0))
     assert {len(row.tokens) for row in fed} == {1}
     assert min(row.position for row in fed) == 90
+
+
+@pytest.mark.parametrize("kind", ["folder", "recurrent", "windowed"])
+def test_a_copy_that_loses_nothing_is_always_right(request, kind, monkeypatch):
+    """So it finds each kind of state where the model left it, and where it left its own."""
+    model = request.getfixturevalue(kind)
+    monkeypatch.setattr(low_bit_copy, "_make", lambda source: prepare(source, "auto"))
+    llm = eager(LLM(model, threads=1, speculate="self"))
+    llm.generate_batch([ids(40), ids(70, 1)], max_tokens=100, **SAMPLED)
+    assert llm.stats().accepted_tokens == llm.stats().drafted_tokens > 150
+    assert_idle(llm)
 
 
 def test_forks_and_prefixes_keep_their_bits(folder):
@@ -184,7 +195,7 @@ class Shown(subprocess.Popen):
         print(self.pid)
 subprocess.Popen = Shown
 with LLM({str(folder)!r}, threads=1) as llm:
-    llm.generate([5], max_tokens=40, ignore_eos=True, temperature=9.0)
+    llm.generate([5], max_tokens=500, ignore_eos=True)
 """
     source = locate(folder)
     key = cache._with_origin(source.origin(), low_bit_copy._key(source))
