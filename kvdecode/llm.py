@@ -62,7 +62,7 @@ class LLM:
             kv_memory=kv_memory,
             kv_dtype=kv_dtype,
             threads=threads,
-            spins=speculate in (None, "none", "ngram", "auto"),
+            spins=speculate in (None, "none", "auto", "self", "ngram"),
         )
         for name, flag in (("prefix_cache", prefix_cache), ("rewrite", rewrite)):
             if not isinstance(flag, bool):

@@ -6,7 +6,7 @@ from kvdecode.engine.task import Logits
 from kvdecode.runtime import Sampler
 
 _MARGINS = (0.15, 0.3, 0.6, 1.0, 1.5, 2.2, 3.5)
-_CHANCES = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+_CHANCES = (0.4, 0.55, 0.65, 0.8, 0.88, 0.93, 0.97, 0.99)
 """By how many of the margins a token wins, until drafts show otherwise."""
 _USUAL_CHANCE = 0.8
 _SUREST = 0.99

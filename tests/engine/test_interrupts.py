@@ -83,7 +83,7 @@ def test_an_interrupt_amid_drafts(folder, cousin, drafter):
     speculate = cousin if drafter == "model" else drafter
     llm, alone = small(folder, 4, max_length=40, speculate=speculate), cold(folder, 40)
     prompt = [7, 7, 8] * 10 if drafter == "ngram" else ids(30)
-    params = (REPETITIVE if drafter == "ngram" else SAMPLED) | {"max_tokens": 7, "logprobs": 1}
+    params = (SAMPLED if drafter == "model" else REPETITIVE) | {"max_tokens": 7, "logprobs": 1}
     wanted = alone.generate(prompt, **params)
 
     for point in itertools.count():

@@ -75,7 +75,7 @@ def test_no_draft_reaches_across(folder, drafter, length):
     llm = small(folder, 8, speculate=folder if drafter == "model" else drafter)
     prompt = [7] * length if drafter == "ngram" else ids(length)
     fields = {"max_tokens": 30, "logprobs": 2}
-    fields |= {"logit_bias": {7: 60}} if drafter == "ngram" else SAMPLED
+    fields |= SAMPLED if drafter == "model" else {"logit_bias": {7: 60}}
     assert (
         llm.generate(prompt, **fields).logprobs == cold(folder).generate(prompt, **fields).logprobs
     )

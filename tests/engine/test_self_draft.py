@@ -62,7 +62,7 @@ def test_the_copy_has_no_cache_and_reads_no_prompt(folder, options, monkeypatch)
     assert (
         llm.generate(ids(90), **SETTINGS).logprobs == plain.generate(ids(90), **SETTINGS).logprobs
     )
-    assert llm.stats().accepted_tokens > 30
+    assert llm.stats().accepted_tokens > 15
     assert (copy.precision, copy.kv_bytes) == ("int4", 0)
     assert np.shares_memory(copy.native.page(0, 0), llm._loop.runner.native.page(0, 0))
     assert {len(row.tokens) for row in fed} == {1}

@@ -71,7 +71,8 @@ def test_a_restored_context_computes_nothing_again_and_serves_nobody_else(statef
         context.append(ids(1000))
         expected = context.logits()
         context.save(tmp_path / "saved")
-    with LLM(stateful, threads=2) as llm, llm.restore(tmp_path / "saved") as context:
+    llm = LLM(stateful, threads=2, speculate=None)
+    with llm, llm.restore(tmp_path / "saved") as context:
         assert (context.logits() == expected).all()
         assert llm.stats().computed_tokens == 1
         context.generate(max_tokens=40, **SAMPLED)
