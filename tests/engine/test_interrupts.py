@@ -83,14 +83,15 @@ def test_an_interrupt_amid_drafts(folder, cousin, drafter):
     speculate = cousin if drafter == "model" else drafter
     llm, alone = small(folder, 4, max_length=40, speculate=speculate), cold(folder, 40)
     prompt = [7, 7, 8] * 10 if drafter == "ngram" else ids(30)
-    params = (SAMPLED if drafter == "model" else REPETITIVE) | {"max_tokens": 7, "logprobs": 1}
+    params = {"ngram": REPETITIVE, "model": SAMPLED, "self": {"logit_bias": {7: 60}}}[drafter]
+    params = params | {"max_tokens": 7, "logprobs": 1}
     wanted = alone.generate(prompt, **params)
 
     for point in itertools.count():
         stream = llm.stream(prompt, **params)
         deltas = [next(stream)]
         speculator = llm._loop.speculator
-        speculator._acceptance, speculator._streak = Acceptance(), 0
+        speculator._acceptance, speculator._streak, speculator._balance = Acceptance(), 0, 0
         before = llm.stats()
         hit = interrupted(lambda: llm._loop.step_unless(lambda: False), point)
         after = llm.stats()

@@ -56,7 +56,7 @@ def says(chatter, tmp_path, request):
     if template := TEMPLATES.get(getattr(request, "param", None)):
         chatter = shutil.copytree(chatter, tmp_path / "model")
         (chatter / "chat_template.jinja").write_text(template)
-    with LLM(chatter, threads=1) as llm, threaded(create_app(llm)) as server:
+    with LLM(chatter, threads=1, speculate=None) as llm, threaded(create_app(llm)) as server:
         run = llm._loop.runner.step
 
         def says(text):
