@@ -63,9 +63,9 @@ def says(chatter, tmp_path, request):
             tokens = iter([*llm.tokenize(text), 2])
 
             def step(rows):
-                ((fed, position, pages, results, sampler, offset),) = rows
-                (drawn,) = run([(fed, position, pages, results, None, offset)])
-                if sampler is None:
+                (row,) = rows
+                (drawn,) = run([row._replace(sampler=None)])
+                if (sampler := row.sampler) is None:
                     return [drawn]
                 logits = llm._loop.runner.logits[0].copy()
                 logits[next(tokens)] += 100
