@@ -12,10 +12,19 @@ inline float opaque(float value) {
   return copy;
 }
 
+// No two of them are known to be equal, or the compiler would compute one register for several.
+template <class Value, size_t Count>
+std::array<Value, Count> opaque_ones() {
+  std::array<Value, Count> values;
+  for (Value& value : values) value = static_cast<Value>(opaque(1));
+  return values;
+}
+
 inline Index exercise_floats(Index rounds) {
   const Floats half = splat(opaque(0.5F));
   std::array<Floats, kAccumulators> sums;
-  unroll<kAccumulators>([&](int i) KVD_INLINE { sums[i] = splat(opaque(0)); });
+  unroll<kAccumulators>([&](int i)
+                            KVD_INLINE { sums[i] = load(opaque_ones<float, kLanes>().data()); });
   for (Index round = 0; round < rounds; ++round) {
     unroll<kAccumulators>([&](int i) KVD_INLINE { sums[i] = fma(sums[i], half, half); });
   }
@@ -27,17 +36,16 @@ inline Index exercise_floats(Index rounds) {
 template <class Dot, class Input>
 Index exercise_dot(Index rounds) {
   constexpr int depth = 4 / sizeof(Input);
-  constexpr Index run = 256;  // rounds: their inputs fit the L1 cache
-  std::array<std::byte, 4 * kLanes> bytes;
-  std::array<Input, run * kAccumulators * depth> inputs;
-  bytes.fill(static_cast<std::byte>(opaque(1)));
-  for (Input& input : inputs) input = static_cast<Input>(opaque(1));
-  const auto weights = Dot::load(bytes.data());
+  constexpr int unrolled = 8;           // since GCC copies every sum once in each turn of the loop
+  constexpr Index run = 32 * unrolled;  // rounds: their inputs fit the L1 cache
+  const auto weights = Dot::load(opaque_ones<std::byte, 4 * kLanes>().data());
+  auto inputs = opaque_ones<Input, run * kAccumulators * depth>();
   for (Index done = 0; done < rounds; done += run) {
     std::array<Dot, kAccumulators> dots;
-    for (Index round = 0; round < run; ++round) {
+    for (Index round = 0; round < run; round += unrolled) {
       const Input* next = &inputs[round * kAccumulators * depth];
-      unroll<kAccumulators>([&](int i) KVD_INLINE { dots[i].add(weights, next + i * depth); });
+      unroll<unrolled * kAccumulators>(
+          [&](int i) KVD_INLINE { dots[i % kAccumulators].add(weights, next + i * depth); });
     }
     Floats total = splat(0);
     unroll<kAccumulators>([&](int i) KVD_INLINE { total = total + dots[i].total(); });
