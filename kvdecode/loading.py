@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvdecode import runtime
-from kvdecode.errors import ModelError, RequestError
+from kvdecode.errors import DeviceError, ModelError, RequestError
 from kvdecode.exports import rewriting
 from kvdecode.exports.files.choice import exports_beside, find_export
 from kvdecode.exports.files.export import Export
@@ -76,7 +76,13 @@ def _load_checkpoint(
 ) -> Loaded:
     if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
         device = runtime.Device()  # The GPU graphs are 16-bit.
-    folder = _prepare(source, precision, calibration, device)
+    try:
+        folder = _prepare(source, precision, calibration, device)
+    except DeviceError as error:
+        if options.device != "auto" or device.gpu is None:
+            raise
+        device = runtime.cpu_instead(error)
+        folder = _prepare(source, precision, calibration, device)
     runner = runtime.open_built(folder, options, device)
     with suppress(ModelError):
         return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder], source=source)

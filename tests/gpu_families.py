@@ -2,25 +2,13 @@
 
 from functools import partial
 
-from checkpoints import GPU_LLAMA, longrope, tiny
+from checkpoints import FAMILIES, GPU_LLAMA, longrope, tiny, tiny_mxfp4
 
 SHORT_LENGTH = 45
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _WIDE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
 
-ON_GPU = [
-    "gemma2",
-    "gemma3_text",
-    "gpt_neox",
-    "granite",
-    "mistral",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "smollm3",
-]
-
-MODELS = {name: partial(tiny, name) for name in ON_GPU} | {
+MODELS = {name: partial(tiny, name) for name in FAMILIES} | {
     # Heads of 16 and 32 are rotated by the attention kernels, and the families' odd ones before.
     "even gemma3": partial(tiny, "gemma3_text", **GPU_LLAMA, head_dim=16),
     "even qwen3 with yarn": partial(tiny, "qwen3", **GPU_LLAMA, head_dim=16, rope_scaling=_YARN),
@@ -31,3 +19,19 @@ MODELS = {name: partial(tiny, name) for name in ON_GPU} | {
         tiny, "phi3", **GPU_LLAMA, partial_rotary_factor=0.75, **longrope(SHORT_LENGTH)
     ),
 }
+
+_EVEN = {**GPU_LLAMA, "intermediate_size": 64}
+EVEN_EXPERTS = {  # Their widths suit the MoE and QMoE operators, which the odd ones' do not.
+    "even mixtral": partial(tiny, "mixtral", **_EVEN),
+    "even lfm2_moe": partial(tiny, "lfm2_moe", **_EVEN, moe_intermediate_size=64),
+    "even qwen3_moe": partial(tiny, "qwen3_moe", **_EVEN, moe_intermediate_size=64, head_dim=16),
+    "even gpt_oss": partial(tiny, "gpt_oss", **_EVEN, head_dim=16),
+    "mxfp4": partial(tiny_mxfp4, **_EVEN, head_dim=16),
+}
+EXTREMES = {
+    "wide gemma4": partial(
+        tiny, "gemma4_unified_text", **GPU_LLAMA, head_dim=256, global_head_dim=512
+    ),
+    "no attention": partial(tiny, "granitemoehybrid", layer_types=["mamba"] * 3),
+}
+ALL = MODELS | EVEN_EXPERTS | EXTREMES

@@ -74,7 +74,7 @@ def _step(session, model, past, new):
             binding.bind_cpu_input(each.name, array)
         else:
             shape = [size.dim_value or sizes[size.dim_param] for size in tensor.shape.dim]
-            array = np.zeros(shape, np.uint16)
+            array = np.zeros(shape, np.uint32)
             buffer = "cuda", 0, tensor.elem_type, shape, array.ctypes.data
             binding.bind_input(each.name, *buffer)
             binding.bind_output(each.name.replace("past", "present"), *buffer)

@@ -1,25 +1,19 @@
-"""Attention on a GPU, in its two forms: all that differs between them is here."""
+"""Attention on a GPU, in its two forms."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 from onnx import TensorProto
 
-from kvdecode.errors import DeviceError
-from kvdecode.graphs.gpu_weights import add_rotary, add_vector
-from kvdecode.graphs.manifest import GpuTarget
-from kvdecode.graphs.signature import PAGED_INPUTS, Cache, Input, Layout
-from kvdecode.graphs.writer import GraphWriter
-from kvdecode.models.modules import Norm, Paged
+from kvdecode.graphs.gpu_nodes import GpuNodes
+from kvdecode.graphs.gpu_support import window_of
+from kvdecode.graphs.gpu_weights import add_rotary, position_runs
+from kvdecode.graphs.signature import PAGED_INPUTS, Cache, Input
+from kvdecode.models.modules import Norm, Place
 from kvdecode.models.parts import Attention
 from kvdecode.models.rotary import Rotary
-from kvdecode.weights.formats import PRECISIONS
 from kvdecode.weights.rows import Array
 
-CONTRIB = "com.microsoft"
-
-_MAX_HEAD_SIZE = 256
 _BOUNDS = Input(name="attention_metadata", role="bounds", dtype="int32", axes=(2,))
 _SHARED_INPUTS = (
     Input(name="input_ids", role="ids", dtype="int32", axes=("batch", "new")),
@@ -30,131 +24,117 @@ _SHARED_INPUTS = (
 )
 
 
-def pick(graph: GraphWriter, x: str, columns: Array, name: str) -> str:
-    """Rearrange the last axis."""
-    indices = graph.constant(f"{name}.columns", columns.astype(np.int32))
-    return graph.node("", "Gather", [x, indices], [name], axis=-1)
-
-
 class GpuAttention:
-    """Adds attention nodes, and knows the inputs and the caches that they give the graph."""
+    """Adds attention nodes, and knows the inputs and the caches that they give the graph.
 
-    def __init__(self, graph: GraphWriter, target: GpuTarget) -> None:
-        self._graph, self._target, self._dtype = graph, target, PRECISIONS[target.dtype]
-        # WebGPU computes a window only in GroupQueryAttention, and only with capture off.
-        # Anywhere else it gives wrong values, and no error.
-        states = [each for each in graph.weights.spec.states() if isinstance(each, Paged)]
-        is_frail = target.provider == "webgpu" and any(map(self._window, states))
-        self._paged = target.form == "paged" and not is_frail
-        self._token_axes = [0] if self._paged else [0, 0]  # as Reshape keeps them
+    The kernels write the cache that they read. So a layer that borrows keys and values has a cache
+    too, and fills it with its lender's.
+    """
+
+    def __init__(self, nodes: GpuNodes) -> None:
+        self._nodes, self._paged = nodes, nodes.target.form == "paged"
         self._tables: dict[Rotary, list[str]] = {}
-        self.layout: Layout = "paged" if self._paged else "shared"
-        self.inputs = PAGED_INPUTS + (_BOUNDS,) * target.bounds if self._paged else _SHARED_INPUTS
-        self.capturable = target.bounds if self._paged else not is_frail
+        self._keys_and_values: dict[int, list[str]] = {}
+        bounds = (_BOUNDS,) * nodes.target.bounds
+        self.inputs = PAGED_INPUTS + bounds if self._paged else _SHARED_INPUTS
         self.caches: list[Cache] = []
+        mixers = [block.mixer for block in nodes.weights.spec.blocks]
+        self._lenders = {mixer.borrows for mixer in mixers if isinstance(mixer, Attention)}
 
-    def add(self, qkv: str, attention: Attention, state: Paged, norms: Sequence[Norm]) -> str:
+    def add(self, qkv: str, attention: Attention, at: Place) -> str:
         """Normalise, rotate, write the caches and attend. Zeros fill heads that are too small."""
-        self._check(attention)
-        prepared = self._prepared(qkv, attention, norms)
-        attended = self._attend([self._filled(*part, state) for part in prepared], attention, state)
-        if _head_size(state) == state.head_size:
+        attended = self._attend(self._prepared(qkv, attention, at), attention, at)
+        if _head_size(attention) == attention.head_size:
             return attended
-        columns = np.flatnonzero(_used(state, attention.heads))
-        return pick(self._graph, attended, columns, f"{attended}.cut")
+        return self._nodes.pick(attended, np.flatnonzero(_used(attention, attention.heads)))
 
     def wanted_rows(self, x: str) -> str:
         """Keep the tokens whose logits the step asks for."""
-        graph, name = self._graph, f"{x}.wanted"
         if self._paged:
-            return graph.node("", "Gather", [x, "logit_rows"], [name], axis=0)
-        end = graph.constant("results.end", np.array([np.iinfo(np.int32).max], np.int32))
-        axis = graph.constant("results.axis", np.array([1], np.int32))
-        return graph.node("", "Slice", [x, "first_result", end, axis], [name])
+            return self._nodes.op("Gather", x, "logit_rows", axis=0)
+        end, axis = np.array([[np.iinfo(np.int32).max], [1]], np.int32)
+        return self._nodes.op("Slice", x, "first_result", end, axis)
 
-    def _check(self, attention: Attention) -> None:
-        if attention.head_size > _MAX_HEAD_SIZE:
-            raise DeviceError(
-                f"The model's head size is {attention.head_size}, and attention on a GPU takes at "
-                f"most {_MAX_HEAD_SIZE}. Use device cpu."
-            )
-        if self._target.provider == "webgpu" and attention.score_cap is not None:
-            raise DeviceError(
-                "The model caps its attention scores (attn_logit_softcapping), which WebGPU's "
-                "attention cannot do. Use device cpu or cuda."
-            )
-
-    def _window(self, state: Paged) -> int | None:
-        """A window that no sequence outgrows would only rule out the faster kernels."""
-        return state.window if (state.window or 0) < self._graph.weights.spec.max_length else None
-
-    def _prepared(
-        self, qkv: str, attention: Attention, norms: Sequence[Norm]
-    ) -> list[tuple[str, int]]:
-        """Do what the attention kernel cannot. Returns its inputs, with their numbers of heads."""
-        heads, size = [attention.heads, attention.kv_heads, attention.kv_heads], attention.head_size
+    def _prepared(self, qkv: str, attention: Attention, at: Place) -> list[str]:
+        """Do what the attention kernel cannot. Returns its inputs, which may still be one."""
+        nodes, size, norms = self._nodes, attention.head_size, attention.norms(at)
+        heads = [attention.heads, attention.kv_heads, attention.kv_heads]
+        projections = 1 if attention.borrows is not None else 3 - attention.key_is_value
         rotary = None if _rotates_inside(attention) else attention.rotary
-        if not norms and rotary is None:
-            return [(qkv, sum(heads))]
-        names = [f"{qkv}.query", f"{qkv}.key", f"{qkv}.value"]
-        widths = self._graph.constant(f"{qkv}.widths", np.array(heads, np.int64) * size)
-        self._graph.node("", "Split", [qkv, widths], names, axis=-1)
-        for i in (0, 1):
-            if norms:
-                names[i] = self._normalised(names[i], norms[i])
-            if rotary is not None:
-                names[i] = self._rotated(names[i], heads[i], size, rotary)
-        return list(zip(names, heads, strict=True))
+        changes = norms or rotary or attention.value_norm or attention.growth
+        if projections == 3 and not changes and at.index not in self._lenders:
+            return [self._filled(qkv, sum(heads), attention)]
+        parts = nodes.split(qkv, [count * size for count in heads[:projections]])
+        if projections == 2:
+            parts.append(parts[1])
+        for i, norm in enumerate(norms):
+            parts[i] = self._normalised(parts[i], norm)
+        if attention.value_norm and projections > 1:
+            parts[2] = nodes.rms_norm(parts[2], np.ones(size, nodes.dtype.dtype), size, at.epsilon)
+        if attention.growth:
+            parts[0] = nodes.op("Mul", parts[0], self._growth(attention, *attention.growth))
+        for i in range(min(projections, 2)) if rotary else ():
+            parts[i] = self._rotated(parts[i], heads[i], attention)
+        parts = [self._filled(*part, attention) for part in zip(parts, heads, strict=False)]
+        self._keys_and_values[at.index] = parts[1:]
+        owner = at.index if attention.borrows is None else attention.borrows
+        return [parts[0], *self._keys_and_values[owner]]
 
     def _normalised(self, x: str, norm: Norm) -> str:
-        graph, op = self._graph, "SimplifiedLayerNormalization"
-        weight = add_vector(graph, norm.weight, graph.weights.vector(norm.weight), self._dtype)
-        by_head = self._reshaped(x, [*self._token_axes, -1, *norm.shape])
-        graph.node(
-            "", op, [by_head, weight], [norm.name], axis=-1, epsilon=norm.epsilon, stash_type=1
-        )
-        return self._reshaped(norm.name, [*self._token_axes, -1])
+        weight = self._nodes.weight(norm, self._nodes.dtype)
+        return self._nodes.rms_norm(x, weight, norm.shape[0], norm.epsilon)
 
-    def _rotated(self, x: str, heads: int, head_size: int, rotary: Rotary) -> str:
+    def _growth(self, attention: Attention, rate: float, period: int) -> str:
+        nodes, name = self._nodes, f"growth.{rate}.{period}"
+        if name not in nodes.graph.initializers:
+            positions = np.concatenate([*map(np.arange, position_runs(nodes.graph, attention.rotary))])
+            factors = 1 + rate * np.log1p(positions[:, None] // period, dtype=np.float32)
+            nodes.vector(name, factors, nodes.dtype)
+        return nodes.op("Gather", name, "position_ids", axis=0)
+
+    def _rotated(self, x: str, heads: int, attention: Attention) -> str:
         """The kernel wants a batch axis, so in the paged form each token is a sequence."""
-        rotated = self._graph.node(
-            CONTRIB,
-            "RotaryEmbedding",
-            [self._reshaped(x, [0, -1, heads * head_size]), self._positions, *self._waves(rotary)],
-            [f"{x}.rotated"],
+        assert attention.rotary
+        rotated = self._nodes.op(
+            "com.microsoft.RotaryEmbedding",
+            self._nodes.op("Reshape", x, np.array([0, -1, heads * attention.head_size], np.int64)),
+            self._positions,
+            *self._waves(attention.rotary),
             num_heads=heads,
-            rotary_embedding_dim=2 * rotary.pairs,
+            rotary_embedding_dim=2 * attention.rotary.pairs,
         )
-        return self._reshaped(rotated, [*self._token_axes, -1])
+        return self._nodes.reshaped(rotated, -1)
 
     @cached_property
     def _positions(self) -> str:
-        batch = self._reshaped("position_ids", [0, -1])
-        return self._graph.node("", "Cast", [batch], ["position_ids.wide"], to=TensorProto.INT64)
+        batch = self._nodes.op("Reshape", "position_ids", np.array([0, -1], np.int64))
+        return self._nodes.op("Cast", batch, to=TensorProto.INT64)
 
-    def _filled(self, x: str, heads: int, state: Paged) -> str:
-        if _head_size(state) == state.head_size:
+    def _filled(self, x: str, heads: int, attention: Attention) -> str:
+        if _head_size(attention) == attention.head_size:
             return x
-        used = _used(state, heads)
-        spread = pick(self._graph, x, used.cumsum() - 1, f"{x}.spread")
-        mask = self._graph.constant(f"{x}.mask", used.astype(self._dtype.dtype))
-        return self._graph.node("", "Mul", [spread, mask], [f"{x}.filled"])
+        nodes, used = self._nodes, _used(attention, heads)
+        return nodes.op("Mul", nodes.pick(x, used.cumsum() - 1), used.astype(nodes.dtype.dtype))
 
-    def _attend(self, parts: list[str], attention: Attention, state: Paged) -> str:
-        heads, size, paged = state.heads, _head_size(state), self._paged
+    def _attend(self, parts: list[str], attention: Attention, at: Place) -> str:
+        nodes, paged = self._nodes, self._paged
+        heads, size = attention.kv_heads, _head_size(attention)
         if paged:
             op, lengths = "PagedAttention", ["cumulative_lengths", "past_lengths", "page_table"]
         else:
             op, lengths = "GroupQueryAttention", ["last_positions", "capacity"]
+        window = window_of(attention, nodes.weights.spec)
+        if window and nodes.target.provider == "webgpu":
+            nodes.capturable = False  # or it ignores the window
         caches = [
             Cache(
-                past=f"past.{state.name}.{kind}",
-                present=f"present.{state.name}.{kind}",
-                dtype=self._dtype.dtype.name,
+                past=f"past.{at.index}.{kind}",
+                present=f"present.{at.index}.{kind}",
+                dtype=nodes.dtype.dtype.name,
                 shape=(1, heads, size) if paged else (1, heads, 1, size),
                 batch_axis=None if paged else 0,
                 time_axis=0 if paged else 2,
-                window=self._window(state),
+                window=window,
             )
             for kind in ("key", "value")
         ]
@@ -162,35 +142,33 @@ class GpuAttention:
         inputs = [*parts, "", ""][:3] + [cache.past for cache in caches] + lengths
         if attention.rotary and _rotates_inside(attention):
             inputs += self._waves(attention.rotary)
+        if sinks := attention.sinks(at):
+            inputs += [""] * (11 - len(inputs)) + [nodes.weight(sinks, nodes.dtype)]
         if _BOUNDS in self.inputs:
             inputs += [""] * (16 - len(inputs)) + [_BOUNDS.name]
-        return self._graph.node(
-            CONTRIB,
+        return nodes.graph.node(
+            "com.microsoft",
             op,
             inputs,
-            [f"attention.{state.name}", *(cache.present for cache in caches)],
+            [f"attention.{at.index}", *(cache.present for cache in caches)],
             num_heads=attention.heads,
             kv_num_heads=heads,
             scale=attention.scale,
             do_rotary=int(_rotates_inside(attention)),
-            local_window_size=self._window(state) or -1,
+            local_window_size=window or -1,
             softcap=float(attention.score_cap or 0),
         )
 
     def _waves(self, rotary: Rotary) -> list[str]:
         if rotary not in self._tables:
             name = f"rotary.{len(self._tables)}"
-            self._tables[rotary] = add_rotary(self._graph, name, rotary, self._dtype)
+            self._tables[rotary] = add_rotary(self._nodes.graph, name, rotary, self._nodes.dtype)
         return self._tables[rotary]
 
-    def _reshaped(self, x: str, shape: list[int]) -> str:
-        sizes = self._graph.constant(f"{x}.shape", np.array(shape, np.int64))
-        return self._graph.node("", "Reshape", [x, sizes], [f"{x}.reshaped"])
 
-
-def _head_size(state: Paged) -> int:
+def _head_size(attention: Attention) -> int:
     """The size of a cached head. The kernels take multiples of 8."""
-    return state.head_size + -state.head_size % 8
+    return attention.head_size + -attention.head_size % 8
 
 
 def _rotates_inside(attention: Attention) -> bool:
@@ -200,6 +178,6 @@ def _rotates_inside(attention: Attention) -> bool:
     return attention.head_size % 16 == 0 and rotary.pairs % 8 == 0
 
 
-def _used(state: Paged, heads: int) -> Array:
+def _used(attention: Attention, heads: int) -> Array:
     """Which columns of so many filled heads are the model's own."""
-    return np.tile(np.arange(_head_size(state)) < state.head_size, heads)
+    return np.tile(np.arange(_head_size(attention)) < attention.head_size, heads)

@@ -1,24 +1,89 @@
 """Tensors as ONNX Runtime's GPU kernels read them, written a slab at a time.
 
 A matrix stays [outputs, inputs], so fused modules simply follow one another. A quantised one is
-MatMulNBits' unsigned [outputs, blocks, bytes] around the default zero point, and its scales.
+unsigned around the default zero point, with whole blocks of inputs, and then its scales.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kvdecode.errors import ModelError
+from kvdecode.graphs.cpu_packing import fused_format
 from kvdecode.graphs.writer import GraphWriter
+from kvdecode.models.modules import Linear, Shape
 from kvdecode.models.rotary import Rotary
-from kvdecode.weights.formats import BLOCK, Format
+from kvdecode.weights.formats import BLOCK, FP4_VALUES, INT4, INT8, MXFP4, Format
 from kvdecode.weights.quantise import convert
-from kvdecode.weights.rows import Array, Rows, padded, slabs, two_per_byte
+from kvdecode.weights.rows import Array, Rows, combined, padded, slabs, two_per_byte
 
 _LARGEST_PAGE = 256
 
 
-def _narrowed(values: Array, dtype: Format, name: str) -> Array:
+@dataclass(frozen=True)
+class Matrix:
+    """One that is yet to be written."""
+
+    name: str
+    shape: Shape
+    """Its last axis is the inputs."""
+    format: Format
+    slabs: Iterator[tuple[str, Rows]]
+    """Each with the name of the tensor that it comes from."""
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.format in (INT8, INT4)
+
+    @property
+    def tensors(self) -> list[str]:
+        return [self.name, f"{self.name}.scales"] if self.is_quantised else [self.name]
+
+
+def stacked(graph: GraphWriter, parts: Sequence[str]) -> Matrix:
+    """One after another."""
+    shapes = [graph.weights.shapes[part] for part in parts]
+    pieces = (
+        (part, _rows(graph, part, *span))
+        for part, shape in zip(parts, shapes, strict=True)
+        for span in slabs(*shape)
+    )
+    shape = sum(rows for rows, _ in shapes), shapes[0][1]
+    return Matrix("+".join(parts), shape, _format(graph, parts), pieces)
+
+
+def interleaved(graph: GraphWriter, gate: Linear, up: Linear) -> Matrix:
+    """[experts, outputs, inputs], where the outputs are the gate's and the other's in turn."""
+    parts, (rows, inputs) = [gate.weight, up.weight], gate.shape
+    matrix = stacked(graph, parts)
+
+    def slab(start: int, stop: int) -> Rows:
+        both = [_rows(graph, part, start, stop) for part in parts]
+        return combined(both, lambda arrays: np.hstack(arrays).reshape(2 * (stop - start), -1))
+
+    pieces = ((matrix.name, slab(*span)) for span in slabs(rows, inputs))
+    return replace(matrix, shape=(gate.experts, 2 * rows // gate.experts, inputs), slabs=pieces)
+
+
+def side_by_side(graph: GraphWriter, module: Linear) -> Matrix:
+    """The experts' inputs follow one another, so one product adds up their results. If they are
+    quantised, each has whole blocks.
+    """
+    matrix, count = stacked(graph, [module.weight]), module.experts
+    outputs, multiple = module.shape[0] // count, BLOCK if matrix.is_quantised else 1
+    inputs = count * (module.shape[1] + -module.shape[1] % multiple)
+
+    def slab(start: int, stop: int) -> Rows:
+        firsts = range(0, module.shape[0], outputs)
+        each = [_rows(graph, module.weight, first + start, first + stop) for first in firsts]
+        return combined([replace(r, values=padded(r.values, 1, multiple)) for r in each], np.hstack)
+
+    pieces = ((module.weight, slab(*span)) for span in slabs(outputs, inputs, 64))
+    return replace(matrix, shape=(outputs, inputs), slabs=pieces)
+
+
+def narrowed(values: Array, dtype: Format, name: str) -> Array:
     try:
         return convert(values, dtype).values
     except OverflowError:
@@ -28,67 +93,65 @@ def _narrowed(values: Array, dtype: Format, name: str) -> Array:
         ) from None
 
 
-def add_vector(graph: GraphWriter, name: str, values: Array, dtype: Format) -> str:
-    return graph.constant(name, _narrowed(values, dtype, name))
-
-
-def add_floats(graph: GraphWriter, name: str, parts: Sequence[str], dtype: Format) -> int:
-    """Store the parts as one matrix of floats, whatever their format. Returns its bytes."""
-    shape = _fused_shape(graph, parts)
+def add_floats(graph: GraphWriter, matrix: Matrix, dtype: Format) -> int:
+    """Store it as floats, whatever its format. Returns its bytes."""
     start = end = graph.next_offset()
-    for part, rows in _slabs(graph, parts):
+    for part, rows in matrix.slabs:
         values = rows.values if rows.scales is None else rows.floats()
-        end = graph.put(end, _narrowed(values, dtype, part))
-    return graph.external(name, dtype.dtype, shape, start)
+        end = graph.put(end, narrowed(values, dtype, part))
+    return graph.external(matrix.name, dtype.dtype, matrix.shape, start)
 
 
-def add_quantised(
-    graph: GraphWriter, name: str, parts: Sequence[str], format: Format, dtype: Format
-) -> int:
-    """Store the parts as `name` and `name.scales`. Returns their bytes."""
-    outputs, inputs = _fused_shape(graph, parts)
-    blocks, block_bytes = -(-inputs // BLOCK), BLOCK * format.bits // 8
+def add_quantised(graph: GraphWriter, matrix: Matrix, shape: Shape, dtype: Format) -> int:
+    """Store its `tensors`, the first as bytes of that shape. Returns their size."""
+    (values, scales), (*outputs, inputs) = matrix.tensors, matrix.shape
     values_at = graph.next_offset()
-    size = graph.external(name, np.dtype(np.uint8), [outputs, blocks, block_bytes], values_at)
+    size = graph.external(values, np.dtype(np.uint8), shape, values_at)
     scales_at = graph.next_offset(size)
-    size += graph.external(f"{name}.scales", dtype.dtype, [outputs, blocks], scales_at)
-    for part, rows in _slabs(graph, parts):
+    size += graph.external(scales, dtype.dtype, [*outputs, -(-inputs // BLOCK)], scales_at)
+    for part, rows in matrix.slabs:
         assert rows.scales is not None
-        if format.bits == 4:
+        if matrix.format.bits == 4:
             unsigned = two_per_byte(rows, BLOCK)
         else:
             unsigned = padded(rows.values, 1, BLOCK).view(np.uint8) ^ 0x80
         values_at = graph.put(values_at, unsigned)
-        scales_at = graph.put(scales_at, _narrowed(rows.scales, dtype, part))
+        scales_at = graph.put(scales_at, narrowed(rows.scales, dtype, part))
     return size
 
 
+def position_runs(graph: GraphWriter, rotary: Rotary | None) -> list[int]:
+    """A table by position id has so many rows for each set of frequencies, and whole pages."""
+    length, starts = graph.weights.spec.max_length, [*rotary.tables()] if rotary else [0]
+    return [*np.diff(starts).tolist(), length + -length % _LARGEST_PAGE]
+
+
 def add_rotary(graph: GraphWriter, name: str, rotary: Rotary, dtype: Format) -> list[str]:
-    """Store cosines and sines by position id, for whole pages, and return the two tables' names."""
+    """Store cosines and sines by position id, and return the two tables' names."""
     graph.rotaries.append(rotary)
-    length, width, starts = graph.weights.spec.max_length, rotary.pairs, rotary.tables()
-    counts = [*np.diff([*starts]).tolist(), length + -length % _LARGEST_PAGE]
-    runs = list(zip(counts, starts.values(), strict=True))
+    runs = list(zip(position_runs(graph, rotary), rotary.tables().values(), strict=True))
     tables = {f"{name}.cos": np.cos, f"{name}.sin": np.sin}
     for table, wave in tables.items():
         end = graph.next_offset()
-        graph.external(table, dtype.dtype, [sum(rows for rows, _ in runs), width], end)
+        graph.external(table, dtype.dtype, [sum(rows for rows, _ in runs), rotary.pairs], end)
         for rows, frequencies in runs:
-            for start, stop in slabs(rows, width):
+            for start, stop in slabs(rows, rotary.pairs):
                 steps = np.arange(start, stop, dtype=np.float32)
                 values = wave(np.outer(steps, np.array(frequencies, np.float32)))
-                end = graph.put(end, _narrowed(values * rotary.scale, dtype, table))
+                end = graph.put(end, narrowed(values * rotary.scale, dtype, table))
     return list(tables)
 
 
-def _fused_shape(graph: GraphWriter, parts: Sequence[str]) -> tuple[int, int]:
-    shapes = graph.weights.shapes
-    return sum(shapes[part][0] for part in parts), shapes[parts[0]][1]
+def _format(graph: GraphWriter, parts: Sequence[str]) -> Format:
+    format = fused_format(graph.weights, parts)
+    return INT8 if format == MXFP4 else format
 
 
-def _slabs(graph: GraphWriter, parts: Sequence[str]) -> Iterator[tuple[str, Rows]]:
-    for part in parts:
-        for start, stop in slabs(*graph.weights.shapes[part]):
-            rows = graph.weights.rows(part, start, stop)
-            yield part, rows
-            graph.advance(rows.values.size)
+def _rows(graph: GraphWriter, part: str, start: int, stop: int) -> Rows:
+    """MXFP4 becomes int8 exactly, since twice each of its values is an integer."""
+    rows = graph.weights.rows(part, start, stop)
+    graph.advance(rows.values.size)
+    if rows.format != MXFP4 or rows.scales is None:
+        return rows
+    scales = np.ldexp(np.float32(1), rows.scales.astype(np.int32) - 128)
+    return Rows(INT8, (2 * FP4_VALUES).astype(np.int8)[rows.values], scales)

@@ -63,3 +63,7 @@ class GpuTarget:
     """The layout of the cache, unless the model has no sound paged attention here."""
     bounds: bool = False
     """The paged form takes an input with the role "bounds", without which it is not captured."""
+    runtime: tuple[int, int] = (1, 32)
+    """ONNX Runtime's release, which decides the operators."""
+    has_flash: bool = True
+    """False for a CUDA device that is too old for flash attention."""

@@ -3,7 +3,7 @@
 from kvdecode._core import NO_TOKEN, UNSOUND, logprobs
 from kvdecode.runtime.built import open_built
 from kvdecode.runtime.dense import DenseRunner, Embedding, rehearse
-from kvdecode.runtime.device import Device, open_device
+from kvdecode.runtime.device import Device, cpu_instead, open_device
 from kvdecode.runtime.machine import usable_memory
 from kvdecode.runtime.mapped import MappedFiles
 from kvdecode.runtime.options import Options
@@ -26,6 +26,7 @@ __all__ = [
     "Sampler",
     "Session",
     "logprobs",
+    "cpu_instead",
     "open_built",
     "open_device",
     "rehearse",

@@ -33,9 +33,10 @@ class Device:
 
     def target(self, dtype: Literal["fp16", "bf16"]) -> GpuTarget:
         """The graph to build here for a model whose values are nearest to `dtype`."""
-        version = tuple(map(int, library.start().split(".")[:2]))
-        has_bounds = version >= _PAGED_CAPTURE_SINCE
-        paged = has_bounds and (self.is_ampere or not self.is_cuda)
+        major, minor = map(int, library.start().split(".")[:2])
+        has_bounds = (major, minor) >= _PAGED_CAPTURE_SINCE
+        has_flash = self.is_ampere or not self.is_cuda
+        paged = has_bounds and has_flash
         form = os.environ.get("KVDECODE_GPU_RUNNER") or ("paged" if paged else "shared")
         if form not in ("paged", "shared"):
             raise DeviceError(f"KVDECODE_GPU_RUNNER is {form!r}. Use 'paged' or 'shared'.")
@@ -44,6 +45,8 @@ class Device:
             dtype=dtype if self.is_ampere else "fp16",
             form="paged" if form == "paged" else "shared",
             bounds=form == "paged" and has_bounds,
+            runtime=(major, minor),
+            has_flash=has_flash,
         )
 
     def most_in_buffer(self, item_bytes: int) -> int:
@@ -80,8 +83,12 @@ def open_device(name: str) -> Device:
     try:
         return _open_gpu("cuda")
     except DeviceError as error:
-        _warn_once(f"{error} Running on the CPU; pass device='cpu' to silence this.")
-        return Device()
+        return cpu_instead(error)
+
+
+def cpu_instead(cause: DeviceError) -> Device:
+    _warn_once(f"{cause} Running on the CPU; pass device='cpu' to silence this.")
+    return Device()
 
 
 @functools.cache

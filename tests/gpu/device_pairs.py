@@ -10,6 +10,7 @@ from kvdecode import LLM, SamplingParams
 
 TOLERANCE = 0.04
 """Of `distance`. It allows for 16-bit arithmetic, and test_device_state.py has faults exceed it."""
+MOST_KL = 0.02
 
 
 def load(folder, device, form="", capture=True, **arguments):
@@ -22,10 +23,20 @@ def ids(count, seed):
     return np.random.default_rng([seed, count]).integers(3, 250, count).tolist()
 
 
-def distance(got, expected):
-    """The worst row's root mean square error, as a share of the spread of its logits."""
+def distances(got, expected):
+    """Each row's root mean square error, as a share of the spread of its logits."""
     assert np.shape(got) == expected.shape
-    return (np.sqrt(np.square(got - expected).mean(-1)) / expected.std(-1)).max()
+    return np.sqrt(np.square(got - expected).mean(-1)) / expected.std(-1)
+
+
+def distance(got, expected):
+    return distances(got, expected).max()
+
+
+def divergence(got, expected):
+    """The rows' mean KL."""
+    q, p = (x - np.logaddexp.reduce(x, axis=-1, keepdims=True) for x in (np.array(got), expected))
+    return (np.exp(p) * (p - q)).sum(-1).mean()
 
 
 class Recording:
@@ -58,6 +69,7 @@ class Pair:
     def compare(self, got, expected):
         error = distance(got, expected)
         assert error < TOLERANCE, error
+        assert divergence(got, expected) < MOST_KL
 
     def check(self, recording):
         expected = self.cpu.logits(recording.prompt + recording.tokens[:-1])
@@ -88,3 +100,11 @@ class Pair:
                 context.append(turn)
                 self.check_context(context)
         assert self.llm.stats().kv_allocations == allocations
+
+
+class RoutedPair(Pair):
+    """Rounding can decide a near tie between experts the other way, which moves a few rows far."""
+
+    def compare(self, got, expected):
+        assert np.median(distances(got, expected)) < TOLERANCE
+        assert divergence(got, expected) < MOST_KL

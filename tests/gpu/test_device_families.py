@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import WINDOW
-from device_pairs import Pair, Recording, ids, load
-from gpu_families import MODELS, SHORT_LENGTH
+from device_pairs import Pair, Recording, RoutedPair, ids, load
+from gpu_families import ALL, SHORT_LENGTH
 
 from kvdecode import DeviceError
 
@@ -18,9 +18,11 @@ def family(device, tmp_path):
     with ExitStack() as stack:
 
         def both(name, **arguments):
-            model = MODELS[name](tmp_path)
+            model = ALL[name](tmp_path)
             reference = SimpleNamespace(logits=lambda x: model(torch.tensor([x])).logits[0].numpy())
-            return Pair(stack.enter_context(load(tmp_path, device, **arguments)), reference)
+            llm = stack.enter_context(load(tmp_path, device, **arguments))
+            routes = any("experts" in name or "_moe" in name for name in model.state_dict())
+            return (RoutedPair if routes else Pair)(llm, reference)
 
         yield both
 
@@ -34,11 +36,28 @@ def family(device, tmp_path):
         ("even serial neox", "shared"),
         ("gpt_neox", "paged"),
         ("granite", "shared"),
+        ("ministral3", "paged"),
+        ("qwen3_moe", "paged"),
+        ("granitemoe", "shared"),
+        ("even gpt_oss", "shared"),
+        ("gemma4_text", "shared"),
+        ("wide gemma4", "shared"),
+        ("lfm2_moe", "shared"),
+        ("qwen3_5_moe_text", "shared"),
+        ("granitemoehybrid", "shared"),
     ],
 )
 def test_a_family(family, name, form):
     both = family(name, form=form)
     assert both.llm.stats().runner == form
+    assert both.runner.session.operators_on_cpu() == set()
+    both.check_conversation()
+
+
+@pytest.mark.parametrize(("name", "precision"), [("mxfp4", "auto"), ("even lfm2_moe", "int8")])
+def test_quantised_experts(family, name, precision):
+    both = family(name, precision=precision)
+    assert "QMoE" in dict(both.runner.session.placements())
     assert both.runner.session.operators_on_cpu() == set()
     both.check_conversation()
 

@@ -61,8 +61,8 @@ def graph_for(folder, precision, dtype, form, bounds):
 
 @pytest.mark.parametrize(
     ("models", "precisions"),
-    [(MODELS, ["auto", "int8", "int4"]), (gpu_families.MODELS, ["auto"])],
-    ids=["precisions", "families"],
+    [(MODELS, ["auto", "int8", "int4"]), (gpu_families.MODELS | gpu_families.EXTREMES, ["auto"]), (gpu_families.EVEN_EXPERTS, ["auto", "int4"])],
+    ids=["precisions", "families", "experts"],
 )
 def test_every_node_has_a_cuda_kernel_that_accepts_its_inputs(
     tmp_path, inspect, models, precisions

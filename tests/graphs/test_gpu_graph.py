@@ -23,7 +23,7 @@ from kvdecode.graphs import gpu_weights, prepare, stored_dtype
 from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
 from kvdecode.graphs.writer import GraphWriter
 from kvdecode.weights import build, readers
-from kvdecode.weights.formats import PRECISIONS
+from kvdecode.weights.formats import FP32, PRECISIONS
 from kvdecode.weights.quantise import convert
 
 IDS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(1, 60), dtype=np.int32)
@@ -74,7 +74,8 @@ def run(model, chunks, shift=0):
     for each in session.get_inputs():
         if each.name.startswith("past."):
             dtype = np.float16 if each.type == "tensor(float16)" else np.float32
-            caches[each.name] = np.zeros((1, each.shape[1], 64, each.shape[3]), dtype)
+            shape = [{"batch": 1, "cache_tokens": 64}.get(size, size) for size in each.shape]
+            caches[each.name] = np.zeros(shape, dtype)
     for start, stop, first in chunks:
         step = {
             "input_ids": IDS[:, start:stop],
@@ -111,7 +112,7 @@ def test_logits_match_transformers(tmp_path, name, provider, dtype, stored, tole
     check_logits(widened(load(tmp_path, provider=provider, dtype=dtype)), reference, tolerance)
 
 
-@pytest.mark.parametrize("name", gpu_families.MODELS)
+@pytest.mark.parametrize("name", gpu_families.ALL)
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
     """No tensor is rounded here, but for Gemma's embedding scale in bf16."""
@@ -121,8 +122,8 @@ def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
         return external(graph, name, np.dtype(np.float32), *rest)
 
     monkeypatch.setattr(GraphWriter, "external", as_float32)
-    monkeypatch.setattr(gpu_weights, "_narrowed", lambda values, *_: values.astype(np.float32))
-    reference = gpu_families.MODELS[name](tmp_path)
+    monkeypatch.setattr(gpu_weights, "convert", lambda values, _: convert(values, FP32))
+    reference = gpu_families.ALL[name](tmp_path)
     model = widened(load(tmp_path, dtype=dtype))
     tolerance = 0.02 if dtype == "bf16" and name in ("gemma2", "gemma3_text") else 2e-4
     check_logits(model, reference, tolerance, gpu_families.SHORT_LENGTH)
