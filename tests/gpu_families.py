@@ -1,5 +1,6 @@
 """Tiny models that between them take every path through a GPU graph and through calibration."""
 
+import re
 from functools import partial
 
 from checkpoints import FAMILIES, GPU_LLAMA, longrope, tiny, tiny_mxfp4
@@ -32,6 +33,8 @@ EXTREMES = {
     "wide gemma4": partial(
         tiny, "gemma4_unified_text", **GPU_LLAMA, head_dim=256, global_head_dim=512
     ),
-    "no attention": partial(tiny, "granitemoehybrid", layer_types=["mamba"] * 3),
+    "no attention": partial(tiny, "granitemoehybrid", layer_types=["mamba"] * 3, use_cache=False),
 }
 ALL = MODELS | EVEN_EXPERTS | EXTREMES
+PAGED = [name for name in MODELS if not re.match("qwen3_(5|next)|lfm2|granitemoehybrid", name)]
+"""Those without recurrent layers."""

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { kMajor = 9, kThreads = 1024, kProcessors = 132, kWarp = 32, kShared = 227 << 10 };
+enum { kMajor = 8, kThreads = 1024, kProcessors = 132, kWarp = 32, kShared = 227 << 10 };
 
 int cudaMalloc(void** memory, size_t size) { return posix_memalign(memory, 256, size); }
 int cudaMallocHost(void** memory, size_t size) { return cudaMalloc(memory, size); }
@@ -38,26 +38,37 @@ int __cudaPushCallConfiguration(struct Extent grid, struct Extent block) {
   return 0;
 }
 
-/* The start of cudaDeviceProp, up to where CUDA 12 and 13 part. */
+/* The start of cudaDeviceProp. In `rest`, CUDA 12 and 13 have their fields at other places. */
 struct Properties {
   char identity[288];
   size_t memory, shared_per_block;
   int registers, warp;
   size_t pitch;
   int threads, block[3], grid[3];
-  int rest[12];
+  int rest[96];
 };
 
-static int describe(struct Properties* device, int major_at, int processors_at) {
+static int describe(struct Properties* device, int processors_at, int most_shared_at) {
   *device = (struct Properties){.memory = (size_t)1 << 34,
                                 .shared_per_block = kShared,
                                 .warp = kWarp,
                                 .threads = kThreads,
                                 .block = {kThreads, kThreads, 64},
                                 .grid = {1 << 30, 65535, 65535}};
-  device->rest[major_at] = kMajor;
+  device->rest[3] = kMajor;
   device->rest[processors_at] = kProcessors;
+  device->rest[most_shared_at] = kShared;
   return 0;
 }
-int cudaGetDeviceProperties(struct Properties* device) { return describe(device, 3, 9); }
-int cudaGetDeviceProperties_v2(struct Properties* device) { return describe(device, 3, 10); }
+int cudaGetDeviceProperties(struct Properties* device) { return describe(device, 9, 81); }
+int cudaGetDeviceProperties_v2(struct Properties* device) { return describe(device, 10, 87); }
+
+int cudaDeviceGetAttribute(int* value, int which) {
+  return answer(value, which == 75   ? kMajor
+                       : which == 16 ? kProcessors
+                       : which == 97 ? kShared
+                                     : 0);
+}
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
+  return answer(blocks, 1);
+}

@@ -36,6 +36,7 @@ def inspect(graph: str) -> dict[str, list[str]]:
     """Load a graph with capture on, run a prompt and a decode, and list each provider's ops."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = f"{folder}/placed.onnx"  # it has the copies as nodes

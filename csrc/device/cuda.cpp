@@ -56,6 +56,17 @@ class Cuda final : public Gpu {
     call("cudaMemsetAsync", static_cast<void*>(buffer.bytes.data()), 0, size, stream_);
   }
 
+  // A few copies cost less than one run of the mover, and nothing waits for them.
+  void copy_rows(const Buffer& from, const Buffer& to, Index row_bytes,
+                 std::span<const RowRun> runs) override {
+    if (runs.size() > kMostCopies) return Gpu::copy_rows(from, to, row_bytes, runs);
+    for (const RowRun& run : runs) {
+      call("cudaMemcpyAsync", static_cast<void*>(&to.bytes[run.to * row_bytes]),
+           static_cast<const void*>(&from.bytes[run.from * row_bytes]),
+           static_cast<size_t>(run.count * row_bytes), kDeviceToDevice, stream_);
+    }
+  }
+
   std::optional<size_t> free_memory() override {
     size_t free = 0;
     size_t total = 0;
@@ -69,6 +80,8 @@ class Cuda final : public Gpu {
   static constexpr unsigned kNonBlocking = 1;
   static constexpr int kHostToDevice = 1;
   static constexpr int kDeviceToHost = 2;
+  static constexpr int kDeviceToDevice = 3;
+  static constexpr size_t kMostCopies = 256;
 
   template <class... Arguments>
   auto function(const char* name) -> int (*)(Arguments...) {

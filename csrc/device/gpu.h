@@ -28,7 +28,7 @@ class Gpu : public Device, public std::enable_shared_from_this<Gpu> {
   void upload(std::span<const Transfer> transfers) final;
   void download(Transfer transfer) final;
   void copy_rows(const Buffer& from, const Buffer& to, Index row_bytes,
-                 std::span<const RowRun> runs) final;
+                 std::span<const RowRun> runs) override;
 
   // Bytes that are free, if the provider can tell.
   virtual std::optional<size_t> free_memory() { return std::nullopt; }

@@ -185,7 +185,9 @@ class GpuOps:
         x = self._tensor(x)
         if x.dtype != dtype and (x.name, dtype) not in self._casts:
             self._casts[x.name, dtype] = self._nodes.cast(x.name, dtype)
-        return self._nodes.scaled(self._casts.get((x.name, dtype), x.name), factor / x.factor, dtype)
+        return self._nodes.scaled(
+            self._casts.get((x.name, dtype), x.name), factor / x.factor, dtype
+        )
 
     def _tensor(self, x: _Value) -> _Tensor:
         if isinstance(x, _Tensor):

@@ -50,10 +50,12 @@ class GpuAttention:
 
     def wanted_rows(self, x: str) -> str:
         """Keep the tokens whose logits the step asks for."""
+        graph, name = self._nodes.graph, f"{x}.wanted"
         if self._paged:
-            return self._nodes.op("Gather", x, "logit_rows", axis=0)
-        end, axis = np.array([[np.iinfo(np.int32).max], [1]], np.int32)
-        return self._nodes.op("Slice", x, "first_result", end, axis)
+            return graph.node("", "Gather", [x, "logit_rows"], [name], axis=0)
+        end = graph.constant("results.end", np.array([np.iinfo(np.int32).max], np.int32))
+        axis = graph.constant("results.axis", np.array([1], np.int32))
+        return graph.node("", "Slice", [x, "first_result", end, axis], [name])
 
     def _prepared(self, qkv: str, attention: Attention, at: Place) -> list[str]:
         """Do what the attention kernel cannot. Returns its inputs, which may still be one."""
@@ -87,7 +89,9 @@ class GpuAttention:
     def _growth(self, attention: Attention, rate: float, period: int) -> str:
         nodes, name = self._nodes, f"growth.{rate}.{period}"
         if name not in nodes.graph.initializers:
-            positions = np.concatenate([*map(np.arange, position_runs(nodes.graph, attention.rotary))])
+            positions = np.concatenate(
+                [*map(np.arange, position_runs(nodes.graph, attention.rotary))]
+            )
             factors = 1 + rate * np.log1p(positions[:, None] // period, dtype=np.float32)
             nodes.vector(name, factors, nodes.dtype)
         return nodes.op("Gather", name, "position_ids", axis=0)

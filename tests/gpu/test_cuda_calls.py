@@ -13,6 +13,7 @@ from pathlib import Path
 import hollow_cuda
 import pytest
 from checkpoints import VOCAB_SIZE
+from gpu_families import MODELS
 
 from kvdecode.runtime import library
 
@@ -43,11 +44,20 @@ for position in range(40, 43):
     step("warm", 1, position)
 step("decode", 1, 43)
 print("pages")
-runner.copy_page(0, 7)
+runner.copy_page(0, 7, False)
 print("close")
 del runner
 llm.close()
 print("closed")
+"""
+HYBRID_STEPS = """
+from kvdecode.runtime import Row
+llm = LLM(sys.argv[2], kv_memory="32MiB")
+for position in range(5):
+    print("decode" if position == 4 else "warm")
+    slot, saves = position - 1, [(position + 1, position)]
+    llm._loop.runner.step([Row([5], position, [0], 1, slot=slot, saves=saves)])
+print("close")
 """
 TOO_LARGE = """
 try:
@@ -111,11 +121,23 @@ def test_a_decode_step_is_one_replay_on_our_stream(trace, models, form, precisio
     assert total(phases["decode"], "upload") < 200
 
     # A page is copied in place: neither through the host, nor with the rest of its buffer.
-    assert "kernel" in {call.name for call in phases["pages"]}
-    assert total(phases["pages"], "download") == total(phases["pages"], "copy") == 0
+    page_bytes = (32 if form else 256) * 2 * 2 * 2 * 16 * 2  # layers, K and V, heads, size, bytes
+    assert [call.amount for call in phases["pages"] if call.name == "copy"][-4:] == [
+        page_bytes // 4
+    ] * 4
+    assert {call.name for call in phases["pages"]} == {"copy"}
 
     assert total(calls, "free") == total(calls, "malloc") < 48 << 20
     assert (phases["close"][-1].name, phases["closed"]) == ("destroy", [])
+
+
+def test_a_hybrids_step_is_one_replay_between_copies_of_its_state(trace, tmp_path):
+    MODELS["qwen3_5_moe_text"](tmp_path)
+    phases, _ = trace(HYBRID_STEPS, tmp_path)
+    assert "illegal" not in {call.name for each in phases.values() for call in each}
+    decode = Counter(call.name for call in phases["decode"])
+    assert decode.keys() == {"upload", "copy", "replay", "download", "wait"}
+    assert (decode["replay"], decode["copy"]) == (1, 2 * 4)  # to and from each of four states
 
 
 def test_running_out_of_memory_says_what_to_lower_and_frees_it(trace, models):

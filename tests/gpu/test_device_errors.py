@@ -7,15 +7,17 @@ import os
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from device_pairs import load
+from gpu_families import MODELS
 
 from kvdecode import LLM, DeviceError
 from kvdecode.context import Conversation
 from kvdecode.context.saved import Saved
-from kvdecode.runtime import cuda
+from kvdecode.runtime import Device, cuda, open_device
 from kvdecode.runtime.diagnostics import examine
 from kvdecode.weights.formats import dtype_named
 
@@ -89,6 +91,17 @@ def test_auto_is_quiet_without_a_gpu_and_warns_once_of_a_broken_one(models, monk
         with warnings.catch_warnings(record=True, action="always") as caught:
             assert [LLM(models["llama"]).stats().device for _ in range(2)] == ["cpu", "cpu"]
         assert [f"{tmp_path} lacks" in str(each.message) for each in caught] == [True] * has_gpu
+
+
+def test_only_auto_takes_the_cpu_for_a_model_that_the_gpu_cannot_run(device, monkeypatch, tmp_path):
+    MODELS["lfm2"](tmp_path)
+    gpu, target = open_device(device), Device.target
+    monkeypatch.setattr("kvdecode.runtime.open_device", lambda _: gpu)
+    monkeypatch.setattr(Device, "target", lambda *given: replace(target(*given), runtime=(1, 24)))
+    with pytest.raises(DeviceError, match="Recurrent layers need"):
+        LLM(tmp_path, device=device)
+    with pytest.warns(UserWarning, match="Recurrent layers need.*Running on the CPU"):
+        assert LLM(tmp_path).stats().device == "cpu"
 
 
 @pytest.mark.parametrize("form", ["paged", "shared"])

@@ -61,7 +61,11 @@ def graph_for(folder, precision, dtype, form, bounds):
 
 @pytest.mark.parametrize(
     ("models", "precisions"),
-    [(MODELS, ["auto", "int8", "int4"]), (gpu_families.MODELS | gpu_families.EXTREMES, ["auto"]), (gpu_families.EVEN_EXPERTS, ["auto", "int4"])],
+    [
+        (MODELS, ["auto", "int8", "int4"]),
+        (gpu_families.MODELS | gpu_families.EXTREMES, ["auto"]),
+        (gpu_families.EVEN_EXPERTS, ["auto", "int4"]),
+    ],
     ids=["precisions", "families", "experts"],
 )
 def test_every_node_has_a_cuda_kernel_that_accepts_its_inputs(

@@ -5,6 +5,7 @@ checked to differ from it only in attention.
 """
 
 import copy
+import re
 import shutil
 from functools import partial
 
@@ -63,6 +64,16 @@ def widened(model):
     return model
 
 
+def without_rounding(monkeypatch):
+    external = GraphWriter.external
+
+    def as_float32(graph, name, dtype, *rest):
+        return external(graph, name, dtype if dtype == np.uint8 else np.dtype(np.float32), *rest)
+
+    monkeypatch.setattr(GraphWriter, "external", as_float32)
+    monkeypatch.setattr(gpu_weights, "convert", lambda values, _: convert(values, FP32))
+
+
 def run(model, chunks, shift=0):
     """Feed IDS as (start, stop, first result) chunks, and yield each step's outputs by name."""
     options = onnxruntime.SessionOptions()
@@ -116,13 +127,7 @@ def test_logits_match_transformers(tmp_path, name, provider, dtype, stored, tole
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
     """No tensor is rounded here, but for Gemma's embedding scale in bf16."""
-    external = GraphWriter.external
-
-    def as_float32(graph, name, _, *rest):
-        return external(graph, name, np.dtype(np.float32), *rest)
-
-    monkeypatch.setattr(GraphWriter, "external", as_float32)
-    monkeypatch.setattr(gpu_weights, "convert", lambda values, _: convert(values, FP32))
+    without_rounding(monkeypatch)
     reference = gpu_families.ALL[name](tmp_path)
     model = widened(load(tmp_path, dtype=dtype))
     tolerance = 0.02 if dtype == "bf16" and name in ("gemma2", "gemma3_text") else 2e-4
@@ -161,6 +166,38 @@ def test_multipliers_reach_quantised_products(tmp_path, name):
     check_logits(widened(load(tmp_path, "int8")), reference, 0.01)
 
 
+@pytest.mark.parametrize(
+    ("name", "precision", "changes", "operator"),
+    [
+        ("even gpt_oss", "auto", {}, "MoE"),
+        ("even gpt_oss", "auto", {"provider": "webgpu"}, None),
+        ("even lfm2_moe", "int8", {}, "QMoE"),
+        ("even lfm2_moe", "int8", {"runtime": (1, 26)}, None),
+        ("even qwen3_moe", "int4", {"provider": "webgpu"}, "QMoE"),
+        ("gpt_oss", "int4", {}, None),
+        ("mxfp4", "auto", {}, "QMoE"),
+        ("mxfp4", "auto", {"runtime": (1, 26)}, None),
+    ],
+)
+def test_each_form_of_experts(tmp_path, monkeypatch, name, precision, changes, operator):
+    reference = gpu_families.ALL[name](tmp_path)
+    most = {"int8": 127, "int4": 7}.get(precision)
+    for key, weight in reference.named_parameters():
+        if most and weight.ndim >= 2 and not re.search("conv.conv|bias|router|gate.weight", key):
+            # Every block gets the same scale, which holds its values exactly.
+            matrix = weight.mT if "gpt_oss" in name and weight.ndim == 3 else weight
+            is_int8 = most == 127 or "embed_tokens" in key
+            steps, edge = (256, 127) if is_int8 else (16, -8)
+            matrix.copy_((matrix * steps).round().clamp(-abs(edge) + 1, abs(edge) - 1) / steps)
+            matrix[..., ::32] = edge / steps
+    if most:
+        reference.save_pretrained(tmp_path)
+    without_rounding(monkeypatch)
+    model = widened(load(tmp_path, precision, **changes))
+    assert {node.op_type for node in model.graph.node} & {"MoE", "QMoE"} == {operator} - {None}
+    check_logits(model, reference, 0.002)
+
+
 @pytest.mark.parametrize("provider", ["cuda", "webgpu"])
 def test_a_residual_stream_beyond_fp16_does_not_overflow(tmp_path, provider):
     reference = MODELS["llama"](tmp_path)
@@ -196,18 +233,19 @@ def check_nothing_overflows(model, reference):
     check_logits(model, reference, 0.05)
 
 
-@pytest.mark.parametrize("name", MODELS | gpu_families.MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *gpu_families.PAGED])
 def test_the_forms_differ_only_in_attention_and_in_choosing_rows(tmp_path, name):
     (MODELS | gpu_families.MODELS)[name](tmp_path)
-    shared, paged = (load(tmp_path, form=form).graph for form in ("shared", "paged"))
+    shared, paged = load(tmp_path).graph, load(tmp_path, form="paged", bounds=True).graph
     differences = set()
     for ours, theirs in zip(paged.node, shared.node, strict=True):
         if ours != theirs:
             differences.add((ours.op_type, theirs.op_type))
             assert (ours.input[0], ours.output) == (theirs.input[0], theirs.output)
         if ours.op_type == "PagedAttention":
-            assert (ours.attribute, ours.input[8:]) == (theirs.attribute, theirs.input[7:])
-            assert ours.input[:5] == theirs.input[:5]
+            assert (ours.attribute, ours.input[:5]) == (theirs.attribute, theirs.input[:5])
+            waves_and_sinks = [*filter(None, ours.input[8:16])]
+            assert waves_and_sinks == [*filter(None, theirs.input[7:])]
     assert differences == {("PagedAttention", "GroupQueryAttention"), ("Gather", "Slice")}
 
 
@@ -252,10 +290,33 @@ def test_precisions_that_a_gpu_lacks_are_refused(llama, precision, changes, mess
         prepare(locate(llama[0]), precision, target(**changes))
 
 
-def test_a_head_that_is_too_large_is_refused(tmp_path):
-    tiny_llama(tmp_path, head_dim=264)
-    with pytest.raises(DeviceError, match=r"head size is 264.*device cpu"):
-        load(tmp_path)
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("wide gemma4", {"runtime": (1, 26)}, r"size 512 need ONNX Runtime 1\.27.*is 1\.26"),
+        ("lfm2", {"runtime": (1, 24)}, r"Recurrent layers need ONNX Runtime 1\.25"),
+        ("gpt_oss", {"has_flash": False}, "sinks.*compute capability 8"),
+    ],
+)
+def test_what_the_kernels_lack_is_refused(tmp_path, name, changes, message):
+    gpu_families.ALL[name](tmp_path)
+    with pytest.raises(DeviceError, match=f"{message}.*device cpu"):
+        load(tmp_path, **changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "form"),
+    [
+        ("lfm2", {}, "shared"),
+        ("wide gemma4", {}, "shared"),
+        ("gpt_oss", {}, "paged"),
+        ("gpt_oss", {"bounds": False}, "shared"),
+    ],
+)
+def test_a_model_gets_a_form_that_has_its_kernels(tmp_path, name, changes, form):
+    gpu_families.ALL[name](tmp_path)
+    entry = prepare(locate(tmp_path), "auto", target(**{"form": "paged", "bounds": True} | changes))
+    assert Manifest.read(entry).graphs["fp16"].layout == form
 
 
 @pytest.mark.parametrize("form", ["paged", "shared"])
