@@ -19,7 +19,7 @@ from kvdecode.graphs.gpu_weights import (
 )
 from kvdecode.models.modules import Place
 from kvdecode.models.parts import Experts
-from kvdecode.weights.formats import BLOCK, FP32
+from kvdecode.weights.formats import BLOCK, FP32, INT4
 
 _CUDA_FUSES_SINCE = (1, 29)  # Earlier ones want weights packed for them, or only gpt-oss's gate.
 _WEBGPU_EXPERTS = 256  # Its router has a thread for each, in one workgroup.
@@ -43,31 +43,37 @@ class GpuExperts:
         merits = shares = op("Softmax" if part.weighing == "softmax" else "Sigmoid", scores)
         if bias := part.choice_bias(self._at):
             merits = op("Add", shares, nodes.weight(bias, FP32))
-        chosen = f"{merits}.chosen"
-        best = op("TopK", merits, np.array([part.chosen], np.int64), more=[chosen], axis=-1)
-        if bias:
-            best = op("GatherElements", shares, chosen, axis=-1)
+        shares = op("Mul", shares, self._best(merits))
         if part.normalises:
-            total = self._total(best, part.chosen)
+            total = self._total(shares)
             if part.weighing == "sigmoid":
                 total = op("Add", total, np.array(1e-6, np.float32))
-            best = op("Div", best, total)
-        best = nodes.scaled(best, part.weight_scale, FP32)
-        shares = op("ScatterElements", nodes.scaled(shares, 0, FP32), chosen, best, axis=-1)
+            shares = op("Div", shares, total)
+        shares = nodes.scaled(shares, part.weight_scale, FP32)
         scales = part.expert_scales(self._at)
         return op("Mul", shares, nodes.weight(scales, FP32)) if scales else shares
 
-    def _total(self, x: str, width: int) -> str:
+    def _best(self, merits: str) -> str:
+        """Ones for the chosen, and zeros. WebGPU's ScatterElements is wrong in a captured step."""
+        nodes, part, chosen = self._nodes, self._part, f"{merits}.chosen"
+        nodes.op("TopK", merits, np.array([part.chosen], np.int64), more=[chosen], axis=-1)
+        if (identity := f"identity.{part.count}") not in nodes.graph.initializers:
+            nodes.graph.constant(identity, np.eye(part.count, dtype=np.float32))
+        each = nodes.op("Gather", identity, chosen, axis=0)
+        return nodes.reshaped(nodes.op("MatMul", np.ones((1, part.chosen), np.float32), each), -1)
+
+    def _total(self, shares: str) -> str:
         """CUDA's ReduceSum can need cuDNN."""
-        return self._nodes.op("MatMul", x, np.ones((width, 1), np.float32))
+        return self._nodes.op("MatMul", shares, np.ones((self._part.count, 1), np.float32))
 
     def _fuses(self) -> bool:
         nodes, part, target = self._nodes, self._part, self._nodes.target
-        is_quantised = stacked(nodes.graph, [part.down(self._at).weight]).is_quantised
+        down = stacked(nodes.graph, [part.down(self._at).weight])
         if target.provider == "cuda":
-            has_kernel, multiple = target.runtime >= _CUDA_FUSES_SINCE, 64 if is_quantised else 16
-        else:
-            has_kernel, multiple = is_quantised and part.count <= _WEBGPU_EXPERTS, BLOCK
+            has_kernel = target.runtime >= _CUDA_FUSES_SINCE
+            multiple = 64 if down.is_quantised else 16
+        else:  # It has no MoE, and its QMoE is wrong for 8 bits when an expert has four tokens.
+            has_kernel, multiple = down.format == INT4 and part.count <= _WEBGPU_EXPERTS, BLOCK
         fits = part.width % multiple == 0 and self._at.width % multiple == 0
         is_swiglu = part.clamp is not None or part.activation == "silu"
         is_positive = part.weight_scale > 0 and not part.has_expert_scales
@@ -112,7 +118,7 @@ class GpuExperts:
         )
         if part.normalises and part.weighing == "softmax":
             return nodes.scaled(mean, part.weight_scale, nodes.dtype)
-        return op("Mul", mean, nodes.cast(self._total(shares, part.count), nodes.dtype))
+        return op("Mul", mean, nodes.cast(self._total(shares), nodes.dtype))
 
     def _store(self, matrix: Matrix) -> None:
         graph, dtype, (*outputs, inputs) = self._nodes.graph, self._nodes.dtype, matrix.shape

@@ -14,7 +14,7 @@ from kvdecode.graphs.cpu_packing import fused_format
 from kvdecode.graphs.writer import GraphWriter
 from kvdecode.models.modules import Linear, Shape
 from kvdecode.models.rotary import Rotary
-from kvdecode.weights.formats import BLOCK, FP4_VALUES, INT4, INT8, MXFP4, Format
+from kvdecode.weights.formats import BLOCK, FP4_VALUES, INT4, INT8, Format
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import Array, Rows, combined, padded, slabs, two_per_byte
 
@@ -38,7 +38,9 @@ class Matrix:
 
     @property
     def tensors(self) -> list[str]:
-        return [self.name, f"{self.name}.scales"] if self.is_quantised else [self.name]
+        return (
+            [f"{self.name}.integers", f"{self.name}.scales"] if self.is_quantised else [self.name]
+        )
 
 
 def stacked(graph: GraphWriter, parts: Sequence[str]) -> Matrix:
@@ -144,14 +146,14 @@ def add_rotary(graph: GraphWriter, name: str, rotary: Rotary, dtype: Format) -> 
 
 def _format(graph: GraphWriter, parts: Sequence[str]) -> Format:
     format = fused_format(graph.weights, parts)
-    return INT8 if format == MXFP4 else format
+    return INT8 if format.grid == "fp4" else format
 
 
 def _rows(graph: GraphWriter, part: str, start: int, stop: int) -> Rows:
     """MXFP4 becomes int8 exactly, since twice each of its values is an integer."""
     rows = graph.weights.rows(part, start, stop)
     graph.advance(rows.values.size)
-    if rows.format != MXFP4 or rows.scales is None:
+    if rows.format.grid != "fp4" or rows.scales is None:
         return rows
     scales = np.ldexp(np.float32(1), rows.scales.astype(np.int32) - 128)
     return Rows(INT8, (2 * FP4_VALUES).astype(np.int8)[rows.values], scales)

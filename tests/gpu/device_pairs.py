@@ -103,8 +103,17 @@ class Pair:
 
 
 class RoutedPair(Pair):
-    """Rounding can decide a near tie between experts the other way, which moves a few rows far."""
+    """Rounding can decide a near tie between experts the other way, which moves a few rows far.
+    So a conversation's rows are judged together.
+    """
 
     def compare(self, got, expected):
-        assert np.median(distances(got, expected)) < TOLERANCE
-        assert divergence(got, expected) < MOST_KL
+        self._compared.append((got, expected))
+
+    def check_conversation(self):
+        self._compared = []
+        super().check_conversation()
+        for part in (self._compared[:1], self._compared[1:]):  # the prompt, and the decoded rows
+            got, expected = map(np.concatenate, zip(*part, strict=True))
+            assert np.quantile(distances(got, expected), 0.7) < TOLERANCE
+            assert divergence(got, expected) < MOST_KL

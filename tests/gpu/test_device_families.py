@@ -8,7 +8,7 @@ import pytest
 import torch
 from checkpoints import WINDOW
 from device_pairs import Pair, Recording, RoutedPair, ids, load
-from gpu_families import ALL, SHORT_LENGTH
+from gpu_families import SHORT_LENGTH, exact_at
 
 from kvdecode import DeviceError
 
@@ -18,7 +18,7 @@ def family(device, tmp_path):
     with ExitStack() as stack:
 
         def both(name, **arguments):
-            model = ALL[name](tmp_path)
+            model = exact_at(arguments.get("precision", "auto"), name, tmp_path)
             reference = SimpleNamespace(logits=lambda x: model(torch.tensor([x])).logits[0].numpy())
             llm = stack.enter_context(load(tmp_path, device, **arguments))
             routes = any("experts" in name or "_moe" in name for name in model.state_dict())
@@ -39,7 +39,6 @@ def family(device, tmp_path):
         ("ministral3", "paged"),
         ("qwen3_moe", "paged"),
         ("granitemoe", "shared"),
-        ("even gpt_oss", "shared"),
         ("gemma4_text", "shared"),
         ("wide gemma4", "shared"),
         ("lfm2_moe", "shared"),
@@ -54,10 +53,13 @@ def test_a_family(family, name, form):
     both.check_conversation()
 
 
-@pytest.mark.parametrize(("name", "precision"), [("mxfp4", "auto"), ("even lfm2_moe", "int8")])
-def test_quantised_experts(family, name, precision):
+@pytest.mark.parametrize(
+    ("name", "precision"), [("mxfp4", "auto"), ("even gpt_oss", "int4"), ("even qwen3_moe", "int4")]
+)
+def test_quantised_experts(family, device, name, precision):
     both = family(name, precision=precision)
-    assert "QMoE" in dict(both.runner.session.placements())
+    is_fused = "QMoE" in dict(both.runner.session.placements())
+    assert is_fused == (precision == "int4" or device != "webgpu")
     assert both.runner.session.operators_on_cpu() == set()
     both.check_conversation()
 

@@ -5,7 +5,6 @@ checked to differ from it only in attention.
 """
 
 import copy
-import re
 import shutil
 from functools import partial
 
@@ -171,8 +170,9 @@ def test_multipliers_reach_quantised_products(tmp_path, name):
     [
         ("even gpt_oss", "auto", {}, "MoE"),
         ("even gpt_oss", "auto", {"provider": "webgpu"}, None),
+        ("even gpt_oss", "int4", {}, "QMoE"),
         ("even lfm2_moe", "int8", {}, "QMoE"),
-        ("even lfm2_moe", "int8", {"runtime": (1, 26)}, None),
+        ("even lfm2_moe", "int8", {"provider": "webgpu"}, None),
         ("even qwen3_moe", "int4", {"provider": "webgpu"}, "QMoE"),
         ("gpt_oss", "int4", {}, None),
         ("mxfp4", "auto", {}, "QMoE"),
@@ -180,22 +180,12 @@ def test_multipliers_reach_quantised_products(tmp_path, name):
     ],
 )
 def test_each_form_of_experts(tmp_path, monkeypatch, name, precision, changes, operator):
-    reference = gpu_families.ALL[name](tmp_path)
-    most = {"int8": 127, "int4": 7}.get(precision)
-    for key, weight in reference.named_parameters():
-        if most and weight.ndim >= 2 and not re.search("conv.conv|bias|router|gate.weight", key):
-            # Every block gets the same scale, which holds its values exactly.
-            matrix = weight.mT if "gpt_oss" in name and weight.ndim == 3 else weight
-            is_int8 = most == 127 or "embed_tokens" in key
-            steps, edge = (256, 127) if is_int8 else (16, -8)
-            matrix.copy_((matrix * steps).round().clamp(-abs(edge) + 1, abs(edge) - 1) / steps)
-            matrix[..., ::32] = edge / steps
-    if most:
-        reference.save_pretrained(tmp_path)
+    reference = gpu_families.exact_at(precision, name, tmp_path)
     without_rounding(monkeypatch)
     model = widened(load(tmp_path, precision, **changes))
     assert {node.op_type for node in model.graph.node} & {"MoE", "QMoE"} == {operator} - {None}
-    check_logits(model, reference, 0.002)
+    rounds_inputs = operator == "QMoE" and precision != "int4"  # as the CPU's 8-bit kernel does
+    check_logits(model, reference, 0.06 if rounds_inputs else 0.002)
 
 
 @pytest.mark.parametrize("provider", ["cuda", "webgpu"])
