@@ -18,7 +18,7 @@ from kvdecode.graphs.gpu_experts import GpuExperts
 from kvdecode.graphs.gpu_nodes import GpuNodes
 from kvdecode.graphs.gpu_recurrent import GpuRecurrence
 from kvdecode.graphs.gpu_support import fitted
-from kvdecode.graphs.gpu_weights import add_floats, stacked
+from kvdecode.graphs.gpu_weights import add_table, stacked
 from kvdecode.graphs.manifest import GpuTarget
 from kvdecode.graphs.writer import new_graph
 from kvdecode.models.modules import Linear, Module, Norm, Place, Taps
@@ -87,9 +87,10 @@ class GpuOps:
 
     def embed(self, tokens: Module, scale: float, positions: Module | None) -> _Value:
         def look_up(ids: str, table: Module, factor: float) -> str:
-            add_floats(self._nodes.graph, stacked(self._nodes.graph, [table.weight]), self._dtype)
-            x = _Tensor(self._op("Gather", table.weight, ids, axis=0), self._dtype)
-            return self._as(x, self._stream_dtype, factor * self._shrink)
+            strips = add_table(self._nodes.graph, table.weight, self._dtype)
+            x, *more = (self._op("Gather", strip, ids, axis=0) for strip in strips)
+            x = self._op("Concat", x, *more, axis=-1) if more else x
+            return self._as(_Tensor(x, self._dtype), self._stream_dtype, factor * self._shrink)
 
         if positions is not None:
             return _Terms(
@@ -177,7 +178,7 @@ class GpuOps:
         logits = self._as(x, FP32, scale / (cap or 1))
         if cap is not None:
             self._nodes.scaled(self._op("Tanh", logits), cap, FP32)
-        self._nodes.graph.nodes[-1].output[0] = "logits"
+        self._nodes.graph.nodes[-1].output[0] = "logits"  # There is at least the cast.
         return _Tensor("logits", FP32)
 
     def _as(self, x: _Value, dtype: Format, factor: float = 1.0) -> str:
@@ -244,8 +245,8 @@ class GpuOps:
         return self._nodes.product(self._as(x, dtype, x.factor), matrix, dtype, factor)
 
     def _norm(self, x: _Tensor, norm: Norm, factor: float = 1.0) -> _Tensor:
-        nodes, dtype, epsilon = self._nodes, self._stream_dtype, norm.epsilon * x.factor**2
-        dtype = FP32 if x.dtype == FP32 else dtype
+        nodes, epsilon = self._nodes, norm.epsilon * x.factor**2
+        dtype = FP32 if x.dtype == FP32 else self._stream_dtype
         given, vectors = self._as(x, dtype, x.factor), self._norm_vectors(norm, dtype, factor)
         if norm.group is None:
             kind = _NORMS[norm.kind]

@@ -14,11 +14,13 @@ from kvdecode.graphs.cpu_packing import fused_format
 from kvdecode.graphs.writer import GraphWriter
 from kvdecode.models.modules import Linear, Shape
 from kvdecode.models.rotary import Rotary
+from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights.formats import BLOCK, FP4_VALUES, INT4, INT8, Format
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import Array, Rows, combined, padded, slabs, two_per_byte
 
 _LARGEST_PAGE = 256
+_TABLE_VALUES = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,27 @@ def add_floats(graph: GraphWriter, matrix: Matrix, dtype: Format) -> int:
         values = rows.values if rows.scales is None else rows.floats()
         end = graph.put(end, narrowed(values, dtype, part))
     return graph.external(matrix.name, dtype.dtype, matrix.shape, start)
+
+
+def add_table(graph: GraphWriter, table: str, dtype: Format) -> list[str]:
+    """Store it as floats, in strips of columns if it is too large for Gather to index."""
+    matrix = stacked(graph, [table])
+    rows, width = matrix.shape
+    is_head = table == EMBEDDING and HEAD not in graph.weights.shapes
+    if is_head or rows * width <= _TABLE_VALUES:
+        add_floats(graph, matrix, dtype)
+        return [table]
+    step, first = max(_TABLE_VALUES // rows, 1), graph.next_offset()
+    room = graph.next_offset(rows * step * dtype.dtype.itemsize) - first
+    strips = {f"{table}.{start}": start for start in range(0, width, step)}
+    ends = {name: first + i * room for i, name in enumerate(strips)}
+    for name, start in strips.items():
+        graph.external(name, dtype.dtype, [rows, min(step, width - start)], ends[name])
+    for _, slab in matrix.slabs:
+        values = narrowed(slab.floats(), dtype, table)
+        for name, start in strips.items():
+            ends[name] = graph.put(ends[name], values[:, start : start + step])
+    return [*strips]
 
 
 def add_quantised(graph: GraphWriter, matrix: Matrix, shape: Shape, dtype: Format) -> int:

@@ -135,6 +135,15 @@ def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
         check_logits(model, reference, tolerance, 60, shift=gpu_families.SHORT_LENGTH)
 
 
+@pytest.mark.parametrize(("name", "strips"), [("gemma4_text", [16, 16, 8]), ("gpt2", [9] * 6)])
+def test_a_large_table_is_cut_unless_it_is_the_head(tmp_path, monkeypatch, name, strips):
+    monkeypatch.setattr(gpu_weights, "_TABLE_VALUES", 5000)
+    reference = gpu_families.MODELS[name](tmp_path, dtype=torch.float16)
+    model = widened(load(tmp_path))
+    assert [t.dims[1] for t in model.graph.initializer if ".weight." in t.name] == strips
+    check_logits(model, reference, 0.02)
+
+
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_quantised_weights_have_the_cpus_values(tmp_path, name, precision):
