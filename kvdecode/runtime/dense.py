@@ -218,6 +218,8 @@ def _plan(signature: Signature, options: Options, device: Device) -> tuple[Limit
     if not signature.starts_with_many:
         chunk = PAGE_TOKENS
     prompt_results = min(max(_RESULT_BYTES // (4 * signature.width), 16), _CHUNK)
+    sizes = (math.prod(s.shape) * dtype_named(s.dtype).itemsize for s in signature.states)
+    most_slots = device.most_in_buffer(max(sizes, default=1)) - 1  # beside the slot of zeros
     limits = Limits(
         max_length=length,
         max_batch=max_batch,
@@ -225,6 +227,6 @@ def _plan(signature: Signature, options: Options, device: Device) -> tuple[Limit
         page_tokens=PAGE_TOKENS,
         step_tokens=chunk,
         step_results=max_batch + prompt_results,
-        slots=int(shares * SLOTS_EACH),
+        slots=min(int(shares * SLOTS_EACH), most_slots),
     )
     return limits, banks, bank_tokens

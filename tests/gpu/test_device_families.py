@@ -44,6 +44,7 @@ def family(device, tmp_path):
         ("lfm2_moe", "shared"),
         ("qwen3_5_moe_text", "shared"),
         ("granitemoehybrid", "shared"),
+        ("no attention", "shared"),
     ],
 )
 def test_a_family(family, name, form):

@@ -5,6 +5,8 @@ import pytest
 from device_pairs import TOLERANCE, Recording, distance, ids, load
 from gpu_families import MODELS
 
+from kvdecode.runtime import Device
+
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
@@ -67,6 +69,15 @@ def test_rejected_drafts_leave_no_trace(pair, hybrid):
     both.check_batch(recording, Recording(ids(9, 1), 12))
     stats = both.llm.stats()
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
+
+
+def test_no_buffer_of_slots_outgrows_what_the_kernels_can_index(pair, hybrid, monkeypatch):
+    most = 64 << 10
+    monkeypatch.setattr(Device, "most_in_buffer", lambda _, item_bytes: most // item_bytes)
+    both = pair(hybrid)
+    largest = max(4 * np.prod(state.shape) for state in both.runner.signature.states)
+    assert (both.runner.limits.slots + 1) * largest <= most
+    both.check_batch(*(Recording(ids(9, seed), 3) for seed in range(8)))
 
 
 @pytest.mark.parametrize("kind", ["conv", "scan"])
