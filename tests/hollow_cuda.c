@@ -14,6 +14,10 @@ int cudaMemcpy(void* to, const void* from, size_t size) {
   return 0;
 }
 int cudaMemcpyAsync(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size); }
+int cudaMemcpyFromSymbol(void* to, const void* symbol, size_t size) {
+  memset(to, 0, size);
+  return 0;
+}
 
 static int answer(int* result, int value) {
   *result = value;

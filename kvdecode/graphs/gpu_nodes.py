@@ -1,6 +1,7 @@
 """The small steps that the parts of a GPU graph are written in."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,9 @@ class GpuNodes:
         return self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype.dtype))
 
     def scaled(self, x: str, factor: float, dtype: Format) -> str:
-        return x if factor == 1 else self.op("Mul", x, np.array(factor, dtype.dtype))
+        if factor == 1:
+            return x
+        return self.op("Mul", x, narrowed(np.array([factor], np.float32), dtype, "multiplier"))
 
     def activated(self, x: str, activation: Activation | None) -> str:
         if activation is None:
@@ -65,10 +68,14 @@ class GpuNodes:
         return self.op("Reshape", x, np.array([*tokens, *sizes], np.int64))
 
     def split(self, x: str, widths: Sequence[int]) -> list[str]:
+        """For most widths CUDA's Split uploads a table, which a captured step must not."""
         if len(widths) == 1:
             return [x]
-        more = [f"{x}.part{i}" for i in range(1, len(widths))]
-        return [self.op("Split", x, np.array(widths, np.int64), more=more, axis=-1), *more]
+        if len(widths) == 3 or (len(widths) == 2 and widths[0] == widths[1]):
+            more = [f"{x}.part{i}" for i in range(1, len(widths))]
+            return [self.op("Split", x, np.array(widths, np.int64), more=more, axis=-1), *more]
+        spans = pairwise(accumulate(widths, initial=0))
+        return [self.op("Slice", x, *np.array([[a], [b], [-1]], np.int32)) for a, b in spans]
 
     def pick(self, x: str, columns: Array) -> str:
         """Rearrange the last axis."""

@@ -107,19 +107,22 @@ def add_floats(graph: GraphWriter, matrix: Matrix, dtype: Format) -> int:
 
 
 def add_table(graph: GraphWriter, table: str, dtype: Format) -> list[str]:
-    """Store it as floats, in strips of columns if it is too large for Gather to index."""
+    """Store it as floats, in strips of columns if it is too large for Gather to index. They are
+    equal, or CUDA's Concat would upload a table in a captured step.
+    """
     matrix = stacked(graph, [table])
     rows, width = matrix.shape
     is_head = table == EMBEDDING and HEAD not in graph.weights.shapes
     if is_head or rows * width <= _TABLE_VALUES:
         add_floats(graph, matrix, dtype)
         return [table]
-    step, first = max(_TABLE_VALUES // rows, 1), graph.next_offset()
+    step = next(n for n in range(max(_TABLE_VALUES // rows, 1), 0, -1) if width % n == 0)
+    first = graph.next_offset()
     room = graph.next_offset(rows * step * dtype.dtype.itemsize) - first
     strips = {f"{table}.{start}": start for start in range(0, width, step)}
     ends = {name: first + i * room for i, name in enumerate(strips)}
     for name, start in strips.items():
-        graph.external(name, dtype.dtype, [rows, min(step, width - start)], ends[name])
+        graph.external(name, dtype.dtype, [rows, step], ends[name])
     for _, slab in matrix.slabs:
         values = narrowed(slab.floats(), dtype, table)
         for name, start in strips.items():

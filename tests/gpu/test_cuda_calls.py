@@ -13,7 +13,7 @@ from pathlib import Path
 import hollow_cuda
 import pytest
 from checkpoints import VOCAB_SIZE
-from gpu_families import MODELS
+from gpu_families import ALL
 
 from kvdecode.runtime import library
 
@@ -26,6 +26,7 @@ sys.modules["cupy"] = None
 for path in pathlib.Path(sys.argv[1]).glob("libcu*"):
     ctypes.CDLL(path)  # so that no real one is preferred
 from kvdecode import LLM, DeviceError
+from kvdecode.runtime import Row
 """
 STEPS = """
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +36,7 @@ assert (runner.device, runner.kv_dtype) == ("cuda:0", sys.argv[3])
 
 def step(phase, count, position):
     print(phase)
-    rows = [([5] * count, position, [2 * row, 2 * row + 1], 1, None, 0) for row in range(3)]
+    rows = [Row([5] * count, position, [2 * row, 2 * row + 1], 1) for row in range(3)]
     with ThreadPoolExecutor(1) as new_thread:
         new_thread.submit(runner.step, rows).result()
 
@@ -50,14 +51,16 @@ del runner
 llm.close()
 print("closed")
 """
-HYBRID_STEPS = """
-from kvdecode.runtime import Row
-llm = LLM(sys.argv[2], kv_memory="32MiB")
-for position in range(5):
-    print("decode" if position == 4 else "warm")
-    slot, saves = position - 1, [(position + 1, position)]
-    llm._loop.runner.step([Row([5], position, [0], 1, slot=slot, saves=saves)])
-print("close")
+EACH_MODEL = """
+for folder in sorted(pathlib.Path(sys.argv[2]).iterdir()):
+    print("load")
+    with LLM(folder, precision=folder.suffix[1:], kv_memory="32MiB") as llm:
+        runner = llm._loop.runner
+        for position in range(5):
+            print(folder.name if position == 4 else f"{folder.name}.warm")
+            slots = {"slot": position - 1, "saves": [(position + 1, position)]}
+            runner.step([Row([5], position, [0], 1, **slots if runner.limits.slots else {})])
+        print("close")
 """
 TOO_LARGE = """
 try:
@@ -131,13 +134,26 @@ def test_a_decode_step_is_one_replay_on_our_stream(trace, models, form, precisio
     assert (phases["close"][-1].name, phases["closed"]) == ("destroy", [])
 
 
-def test_a_hybrids_step_is_one_replay_between_copies_of_its_state(trace, tmp_path):
-    MODELS["qwen3_5_moe_text"](tmp_path)
-    phases, _ = trace(HYBRID_STEPS, tmp_path)
-    assert "illegal" not in {call.name for each in phases.values() for call in each}
-    decode = Counter(call.name for call in phases["decode"])
-    assert decode.keys() == {"upload", "copy", "replay", "download", "wait"}
-    assert (decode["replay"], decode["copy"]) == (1, 2 * 4)  # to and from each of four states
+def test_each_kind_of_layer_is_replayed_without_the_host(trace, tmp_path):
+    states = {  # Each is copied from one slot, and to another.
+        ("qwen3_5_moe_text", "fp16"): 4,
+        ("granitemoehybrid", "bf16"): 4,
+        ("even lfm2_moe", "int4"): 2,
+        ("even gpt_oss", "bf16"): 0,
+        ("gpt_oss", "int8"): 0,
+        ("gemma4_text", "bf16"): 0,
+        ("wide gemma4", "bf16"): 0,
+        ("ministral3", "fp16"): 0,
+    }
+    states = {(name, f"{name}.{kind}".replace(" ", "_")): n for (name, kind), n in states.items()}
+    for name, folder in states:
+        ALL[name](tmp_path / folder)
+    phases, _ = trace(EACH_MODEL, tmp_path)
+    assert [phase for phase, calls in phases.items() if "illegal" in {c.name for c in calls}] == []
+    for (_, folder), count in states.items():
+        decode = Counter(call.name for call in phases[folder])
+        assert decode.keys() - {"copy"} == {"upload", "replay", "download", "wait"}, folder
+        assert (decode["replay"], decode["copy"]) == (1, 2 * count), folder
 
 
 def test_running_out_of_memory_says_what_to_lower_and_frees_it(trace, models):

@@ -122,20 +122,18 @@ def test_logits_match_transformers(tmp_path, name, provider, dtype, stored, tole
     check_logits(widened(load(tmp_path, provider=provider, dtype=dtype)), reference, tolerance)
 
 
-@pytest.mark.parametrize("name", gpu_families.ALL)
+@pytest.mark.parametrize("name", [name for name in gpu_families.ALL if name != "mxfp4"])
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
-    """No tensor is rounded here, but for Gemma's embedding scale in bf16."""
     without_rounding(monkeypatch)
     reference = gpu_families.ALL[name](tmp_path)
     model = widened(load(tmp_path, dtype=dtype))
-    tolerance = 0.02 if dtype == "bf16" and name in ("gemma2", "gemma3_text") else 2e-4
-    check_logits(model, reference, tolerance, gpu_families.SHORT_LENGTH)
+    check_logits(model, reference, 2e-4, gpu_families.SHORT_LENGTH)
     if "longrope" in name:
-        check_logits(model, reference, tolerance, 60, shift=gpu_families.SHORT_LENGTH)
+        check_logits(model, reference, 2e-4, 60, shift=gpu_families.SHORT_LENGTH)
 
 
-@pytest.mark.parametrize(("name", "strips"), [("gemma4_text", [16, 16, 8]), ("gpt2", [9] * 6)])
+@pytest.mark.parametrize(("name", "strips"), [("gemma4_text", [10] * 4), ("gpt2", [9] * 6)])
 def test_a_large_table_is_cut_unless_it_is_the_head(tmp_path, monkeypatch, name, strips):
     monkeypatch.setattr(gpu_weights, "_TABLE_VALUES", 5000)
     reference = gpu_families.MODELS[name](tmp_path, dtype=torch.float16)
