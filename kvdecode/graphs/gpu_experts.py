@@ -5,6 +5,7 @@ MoE or QMoE then runs the chosen ones. Where neither can, all of them run as one
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class GpuExperts:
             merits = op("Add", shares, nodes.weight(bias, FP32))
         shares = op("Mul", shares, self._best(merits))
         if part.normalises:
-            total = self._total(shares)
+            total = self._total(shares, part.count)
             if part.weighing == "sigmoid":
                 total = op("Add", total, np.array(1e-6, np.float32))
             shares = op("Div", shares, total)
@@ -60,11 +61,12 @@ class GpuExperts:
         if (identity := f"identity.{part.count}") not in nodes.graph.initializers:
             nodes.graph.constant(identity, np.eye(part.count, dtype=np.float32))
         each = nodes.op("Gather", identity, chosen, axis=0)
-        return nodes.reshaped(nodes.op("MatMul", np.ones((1, part.chosen), np.float32), each), -1)
+        order = [0, 2, 1] if nodes.target.form == "paged" else [0, 1, 3, 2]
+        return nodes.reshaped(self._total(nodes.op("Transpose", each, perm=order), part.chosen), -1)
 
-    def _total(self, shares: str) -> str:
-        """CUDA's ReduceSum can need cuDNN."""
-        return self._nodes.op("MatMul", shares, np.ones((self._part.count, 1), np.float32))
+    def _total(self, x: str, width: int) -> str:
+        """Of the last axis. CUDA's ReduceSum can need cuDNN."""
+        return self._nodes.op("MatMul", x, np.ones((width, 1), np.float32))
 
     def _fuses(self) -> bool:
         nodes, part, target = self._nodes, self._part, self._nodes.target
@@ -93,7 +95,7 @@ class GpuExperts:
             if biases := nodes.graph.biases(modules):
                 bias = np.stack(biases, axis=1).reshape(part.count, -1)
                 inputs[-1] = nodes.vector(modules[0].bias, bias, nodes.dtype)
-        fields = {}
+        fields: dict[str, Any] = {}
         if inward.is_quantised:
             fields = {"expert_weight_bits": inward.format.bits, "block_size": BLOCK}
             if nodes.target.provider == "cuda":
@@ -118,7 +120,7 @@ class GpuExperts:
         )
         if part.normalises and part.weighing == "softmax":
             return nodes.scaled(mean, part.weight_scale, nodes.dtype)
-        return op("Mul", mean, nodes.cast(self._total(shares), nodes.dtype))
+        return op("Mul", mean, nodes.cast(self._total(shares, part.count), nodes.dtype))
 
     def _store(self, matrix: Matrix) -> None:
         graph, dtype, (*outputs, inputs) = self._nodes.graph, self._nodes.dtype, matrix.shape

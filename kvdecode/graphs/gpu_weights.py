@@ -121,7 +121,7 @@ def add_table(graph: GraphWriter, table: str, dtype: Format) -> list[str]:
     room = graph.next_offset(rows * step * dtype.dtype.itemsize) - first
     strips = {f"{table}.{start}": start for start in range(0, width, step)}
     ends = {name: first + i * room for i, name in enumerate(strips)}
-    for name, start in strips.items():
+    for name in strips:
         graph.external(name, dtype.dtype, [rows, step], ends[name])
     for _, slab in matrix.slabs:
         values = narrowed(slab.floats(), dtype, table)

@@ -243,6 +243,7 @@ def test_the_forms_differ_only_in_attention_and_in_choosing_rows(tmp_path, name)
             assert (ours.attribute, ours.input[:5]) == (theirs.attribute, theirs.input[:5])
             waves_and_sinks = [*filter(None, ours.input[8:16])]
             assert waves_and_sinks == [*filter(None, theirs.input[7:])]
+    differences.discard(("Transpose", "Transpose"))  # The router's has one axis fewer.
     assert differences == {("PagedAttention", "GroupQueryAttention"), ("Gather", "Slice")}
 
 
