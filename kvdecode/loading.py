@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvdecode import runtime
-from kvdecode.errors import ModelError, RequestError
+from kvdecode.errors import DeviceError, ModelError, RequestError
 from kvdecode.exports import rewriting
 from kvdecode.exports.files.choice import exports_beside, find_export
 from kvdecode.exports.files.export import Export
@@ -32,6 +32,8 @@ class Loaded:
     notes: Sequence[str] = ()
     why_limited: str = ""
     """As in `Signature`."""
+    source: Source | None = None
+    """The checkpoint or built folder, if it is not an export. Its build is the first of `files`."""
 
 
 def load(
@@ -74,12 +76,19 @@ def _load_checkpoint(
 ) -> Loaded:
     if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
         device = runtime.Device()  # The GPU graphs are 16-bit.
-    folder = _prepare(source, precision, calibration, device)
-    runner = runtime.open_built(folder, options, device)
+    try:
+        folder = _prepare(source, precision, calibration, device)
+    except DeviceError as error:
+        if options.device != "auto" or device.gpu is None:
+            raise
+        device = runtime.cpu_instead(error)
+        folder = _prepare(source, precision, calibration, device)
+    runner = runtime.open_built(folder, options, device, fast_words=runtime.has_fast_words())
     with suppress(ModelError):
-        return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder])
+        return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder], source=source)
     # Those were the cache's copies. The error must name the files that the user can correct.
-    return Loaded(runner, *_text(source, runner, [source.text_folder()], tokenizer), [folder])
+    text = _text(source, runner, [source.text_folder()], tokenizer)
+    return Loaded(runner, *text, [folder], source=source)
 
 
 def _load_export(

@@ -21,16 +21,12 @@ def prepare(
     """The cache entry with the model's manifest, graphs, packed weights and text files.
 
     They are for the CPU, unless there is a `target`. `fast_words` says that the CPU multiplies
-    16-bit integers faster than floats.
+    16-bit integers faster than floats, so that `auto` should pack 16-bit floats as those.
     """
-    check_precision_name(precision)
-    key: dict[str, object] = {"precision": precision, "version": manifest.VERSION}
-    if target is not None:
-        _check_on_gpu(precision, target.dtype)
-        key["target"] = asdict(target)
-    if record := _local_record(source, precision):
-        key |= {"precision": record.precision, "fingerprint": record.fingerprint}
-    key["words"] = words = fast_words and target is None and precision not in ("fp16", "bf16")
+    key = entry_key(source, precision, target)
+    words = fast_words and target is None and precision == "auto"
+    if words := words and key["precision"] in ("auto", "fp16", "bf16"):
+        key["words"] = True
 
     def make(entry: Path) -> None:
         from kvdecode.graphs import cpu, gpu
@@ -47,6 +43,17 @@ def prepare(
 
     kind = f"calibrated {precision}" if source.made_from else precision
     return cached(source.origin(), key, make, f"{kind} for a GPU" if target else kind)
+
+
+def entry_key(source: Source, precision: str, target: GpuTarget | None = None) -> dict[str, object]:
+    check_precision_name(precision)
+    key: dict[str, object] = {"precision": precision, "version": manifest.VERSION}
+    if target is not None:
+        _check_on_gpu(precision, target.dtype)
+        key["target"] = asdict(target)
+    if record := _local_record(source, precision):
+        key |= {"precision": record.precision, "fingerprint": record.fingerprint}
+    return key
 
 
 def stored_dtype(source: Source, precision: str) -> Literal["fp16", "bf16"]:

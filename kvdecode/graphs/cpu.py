@@ -34,13 +34,11 @@ _Fields: TypeAlias = dict[str, object]
 def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
     """Write the packed weights, a graph for each KV dtype, and the manifest.
 
-    `words` prefers 16-bit integers: for a model's 16-bit floats, or for a quantised one's cache.
+    With `words`, a model of 16-bit floats is packed as 16-bit integers.
     """
     with new_graph(weights, weights.precision, folder) as graph:
         weights.spec.forward(ops := CpuOps(graph, words and weights.precision in ("fp16", "bf16")))
     first: KvDtype = "fp32" if weights.precision == "fp32" else "fp16"
-    if words and weights.precision.startswith("int"):
-        first = "int16"
     kv_dtypes: list[KvDtype] = [first, "fp32", "fp16", "int16", "int8"]
     inputs = [given for given in _INPUTS if given.name in ops.inputs]
     graphs = {

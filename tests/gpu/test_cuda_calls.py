@@ -13,6 +13,7 @@ from pathlib import Path
 import hollow_cuda
 import pytest
 from checkpoints import VOCAB_SIZE
+from gpu_families import ALL
 
 from kvdecode.runtime import library
 
@@ -25,6 +26,7 @@ sys.modules["cupy"] = None
 for path in pathlib.Path(sys.argv[1]).glob("libcu*"):
     ctypes.CDLL(path)  # so that no real one is preferred
 from kvdecode import LLM, DeviceError
+from kvdecode.runtime import Row
 """
 STEPS = """
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +36,7 @@ assert (runner.device, runner.kv_dtype) == ("cuda:0", sys.argv[3])
 
 def step(phase, count, position):
     print(phase)
-    rows = [([5] * count, position, [2 * row, 2 * row + 1], 1, None, 0) for row in range(3)]
+    rows = [Row([5] * count, position, [2 * row, 2 * row + 1], 1) for row in range(3)]
     with ThreadPoolExecutor(1) as new_thread:
         new_thread.submit(runner.step, rows).result()
 
@@ -43,11 +45,22 @@ for position in range(40, 43):
     step("warm", 1, position)
 step("decode", 1, 43)
 print("pages")
-runner.copy_page(0, 7)
+runner.copy_page(0, 7, False)
 print("close")
 del runner
 llm.close()
 print("closed")
+"""
+EACH_MODEL = """
+for folder in sorted(pathlib.Path(sys.argv[2]).iterdir()):
+    print("load")
+    with LLM(folder, precision=folder.suffix[1:], kv_memory="32MiB") as llm:
+        runner = llm._loop.runner
+        for position in range(5):
+            print(folder.name if position == 4 else f"{folder.name}.warm")
+            slots = {"slot": position - 1, "saves": [(position + 1, position)]}
+            runner.step([Row([5], position, [0], 1, **slots if runner.limits.slots else {})])
+        print("close")
 """
 TOO_LARGE = """
 try:
@@ -111,11 +124,36 @@ def test_a_decode_step_is_one_replay_on_our_stream(trace, models, form, precisio
     assert total(phases["decode"], "upload") < 200
 
     # A page is copied in place: neither through the host, nor with the rest of its buffer.
-    assert "kernel" in {call.name for call in phases["pages"]}
-    assert total(phases["pages"], "download") == total(phases["pages"], "copy") == 0
+    page_bytes = (32 if form else 256) * 2 * 2 * 2 * 16 * 2  # layers, K and V, heads, size, bytes
+    assert [call.amount for call in phases["pages"] if call.name == "copy"][-4:] == [
+        page_bytes // 4
+    ] * 4
+    assert {call.name for call in phases["pages"]} == {"copy"}
 
     assert total(calls, "free") == total(calls, "malloc") < 48 << 20
     assert (phases["close"][-1].name, phases["closed"]) == ("destroy", [])
+
+
+def test_each_kind_of_layer_is_replayed_without_the_host(trace, tmp_path):
+    states = {  # Each is copied from one slot, and to another.
+        ("qwen3_5_moe_text", "fp16"): 4,
+        ("granitemoehybrid", "bf16"): 4,
+        ("even lfm2_moe", "int4"): 2,
+        ("even gpt_oss", "bf16"): 0,
+        ("gpt_oss", "int8"): 0,
+        ("gemma4_text", "bf16"): 0,
+        ("wide gemma4", "bf16"): 0,
+        ("ministral3", "fp16"): 0,
+    }
+    states = {(name, f"{name}.{kind}".replace(" ", "_")): n for (name, kind), n in states.items()}
+    for name, folder in states:
+        ALL[name](tmp_path / folder)
+    phases, _ = trace(EACH_MODEL, tmp_path)
+    assert [phase for phase, calls in phases.items() if "illegal" in {c.name for c in calls}] == []
+    for (_, folder), count in states.items():
+        decode = Counter(call.name for call in phases[folder])
+        assert decode.keys() - {"copy"} == {"upload", "replay", "download", "wait"}, folder
+        assert (decode["replay"], decode["copy"]) == (1, 2 * count), folder
 
 
 def test_running_out_of_memory_says_what_to_lower_and_frees_it(trace, models):

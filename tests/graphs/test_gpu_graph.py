@@ -23,7 +23,7 @@ from kvdecode.graphs import gpu_weights, prepare, stored_dtype
 from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
 from kvdecode.graphs.writer import GraphWriter
 from kvdecode.weights import build, readers
-from kvdecode.weights.formats import PRECISIONS
+from kvdecode.weights.formats import FP32, PRECISIONS
 from kvdecode.weights.quantise import convert
 
 IDS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(1, 60), dtype=np.int32)
@@ -63,6 +63,16 @@ def widened(model):
     return model
 
 
+def without_rounding(monkeypatch):
+    external = GraphWriter.external
+
+    def as_float32(graph, name, dtype, *rest):
+        return external(graph, name, dtype if dtype == np.uint8 else np.dtype(np.float32), *rest)
+
+    monkeypatch.setattr(GraphWriter, "external", as_float32)
+    monkeypatch.setattr(gpu_weights, "convert", lambda values, _: convert(values, FP32))
+
+
 def run(model, chunks, shift=0):
     """Feed IDS as (start, stop, first result) chunks, and yield each step's outputs by name."""
     options = onnxruntime.SessionOptions()
@@ -74,7 +84,8 @@ def run(model, chunks, shift=0):
     for each in session.get_inputs():
         if each.name.startswith("past."):
             dtype = np.float16 if each.type == "tensor(float16)" else np.float32
-            caches[each.name] = np.zeros((1, each.shape[1], 64, each.shape[3]), dtype)
+            shape = [{"batch": 1, "cache_tokens": 64}.get(size, size) for size in each.shape]
+            caches[each.name] = np.zeros(shape, dtype)
     for start, stop, first in chunks:
         step = {
             "input_ids": IDS[:, start:stop],
@@ -111,23 +122,24 @@ def test_logits_match_transformers(tmp_path, name, provider, dtype, stored, tole
     check_logits(widened(load(tmp_path, provider=provider, dtype=dtype)), reference, tolerance)
 
 
-@pytest.mark.parametrize("name", gpu_families.MODELS)
+@pytest.mark.parametrize("name", [name for name in gpu_families.ALL if name != "mxfp4"])
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
-    """No tensor is rounded here, but for Gemma's embedding scale in bf16."""
-    external = GraphWriter.external
-
-    def as_float32(graph, name, _, *rest):
-        return external(graph, name, np.dtype(np.float32), *rest)
-
-    monkeypatch.setattr(GraphWriter, "external", as_float32)
-    monkeypatch.setattr(gpu_weights, "_narrowed", lambda values, *_: values.astype(np.float32))
-    reference = gpu_families.MODELS[name](tmp_path)
+    without_rounding(monkeypatch)
+    reference = gpu_families.ALL[name](tmp_path)
     model = widened(load(tmp_path, dtype=dtype))
-    tolerance = 0.02 if dtype == "bf16" and name in ("gemma2", "gemma3_text") else 2e-4
-    check_logits(model, reference, tolerance, gpu_families.SHORT_LENGTH)
+    check_logits(model, reference, 2e-4, gpu_families.SHORT_LENGTH)
     if "longrope" in name:
-        check_logits(model, reference, tolerance, 60, shift=gpu_families.SHORT_LENGTH)
+        check_logits(model, reference, 2e-4, 60, shift=gpu_families.SHORT_LENGTH)
+
+
+@pytest.mark.parametrize(("name", "strips"), [("gemma4_text", [10] * 4), ("gpt2", [9] * 6)])
+def test_a_large_table_is_cut_unless_it_is_the_head(tmp_path, monkeypatch, name, strips):
+    monkeypatch.setattr(gpu_weights, "_TABLE_VALUES", 5000)
+    reference = gpu_families.MODELS[name](tmp_path, dtype=torch.float16)
+    model = widened(load(tmp_path))
+    assert [t.dims[1] for t in model.graph.initializer if ".weight." in t.name] == strips
+    check_logits(model, reference, 0.02)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -158,6 +170,29 @@ def test_multipliers_reach_quantised_products(tmp_path, name):
             weight[:, ::32] = 127 / 256
     reference.save_pretrained(tmp_path)
     check_logits(widened(load(tmp_path, "int8")), reference, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "changes", "operator"),
+    [
+        ("even gpt_oss", "auto", {}, "MoE"),
+        ("even gpt_oss", "auto", {"provider": "webgpu"}, None),
+        ("even gpt_oss", "int4", {}, "QMoE"),
+        ("even lfm2_moe", "int8", {}, "QMoE"),
+        ("even lfm2_moe", "int8", {"provider": "webgpu"}, None),
+        ("even qwen3_moe", "int4", {"provider": "webgpu"}, "QMoE"),
+        ("gpt_oss", "int4", {}, None),
+        ("mxfp4", "auto", {}, "QMoE"),
+        ("mxfp4", "auto", {"runtime": (1, 26)}, None),
+    ],
+)
+def test_each_form_of_experts(tmp_path, monkeypatch, name, precision, changes, operator):
+    reference = gpu_families.exact_at(precision, name, tmp_path)
+    without_rounding(monkeypatch)
+    model = widened(load(tmp_path, precision, **changes))
+    assert {node.op_type for node in model.graph.node} & {"MoE", "QMoE"} == {operator} - {None}
+    rounds_inputs = operator == "QMoE" and precision != "int4"  # as the CPU's 8-bit kernel does
+    check_logits(model, reference, 0.06 if rounds_inputs else 0.002)
 
 
 @pytest.mark.parametrize("provider", ["cuda", "webgpu"])
@@ -195,18 +230,20 @@ def check_nothing_overflows(model, reference):
     check_logits(model, reference, 0.05)
 
 
-@pytest.mark.parametrize("name", MODELS | gpu_families.MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *gpu_families.PAGED])
 def test_the_forms_differ_only_in_attention_and_in_choosing_rows(tmp_path, name):
     (MODELS | gpu_families.MODELS)[name](tmp_path)
-    shared, paged = (load(tmp_path, form=form).graph for form in ("shared", "paged"))
+    shared, paged = load(tmp_path).graph, load(tmp_path, form="paged", bounds=True).graph
     differences = set()
     for ours, theirs in zip(paged.node, shared.node, strict=True):
         if ours != theirs:
             differences.add((ours.op_type, theirs.op_type))
             assert (ours.input[0], ours.output) == (theirs.input[0], theirs.output)
         if ours.op_type == "PagedAttention":
-            assert (ours.attribute, ours.input[8:]) == (theirs.attribute, theirs.input[7:])
-            assert ours.input[:5] == theirs.input[:5]
+            assert (ours.attribute, ours.input[:5]) == (theirs.attribute, theirs.input[:5])
+            waves_and_sinks = [*filter(None, ours.input[8:16])]
+            assert waves_and_sinks == [*filter(None, theirs.input[7:])]
+    differences.discard(("Transpose", "Transpose"))  # The router's has one axis fewer.
     assert differences == {("PagedAttention", "GroupQueryAttention"), ("Gather", "Slice")}
 
 
@@ -251,10 +288,33 @@ def test_precisions_that_a_gpu_lacks_are_refused(llama, precision, changes, mess
         prepare(locate(llama[0]), precision, target(**changes))
 
 
-def test_a_head_that_is_too_large_is_refused(tmp_path):
-    tiny_llama(tmp_path, head_dim=264)
-    with pytest.raises(DeviceError, match=r"head size is 264.*device cpu"):
-        load(tmp_path)
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("wide gemma4", {"runtime": (1, 26)}, r"size 512 need ONNX Runtime 1\.27.*is 1\.26"),
+        ("lfm2", {"runtime": (1, 24)}, r"Recurrent layers need ONNX Runtime 1\.25"),
+        ("gpt_oss", {"has_flash": False}, "sinks.*compute capability 8"),
+    ],
+)
+def test_what_the_kernels_lack_is_refused(tmp_path, name, changes, message):
+    gpu_families.ALL[name](tmp_path)
+    with pytest.raises(DeviceError, match=f"{message}.*device cpu"):
+        load(tmp_path, **changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "form"),
+    [
+        ("lfm2", {}, "shared"),
+        ("wide gemma4", {}, "shared"),
+        ("gpt_oss", {}, "paged"),
+        ("gpt_oss", {"bounds": False}, "shared"),
+    ],
+)
+def test_a_model_gets_a_form_that_has_its_kernels(tmp_path, name, changes, form):
+    gpu_families.ALL[name](tmp_path)
+    entry = prepare(locate(tmp_path), "auto", target(**{"form": "paged", "bounds": True} | changes))
+    assert Manifest.read(entry).graphs["fp16"].layout == form
 
 
 @pytest.mark.parametrize("form", ["paged", "shared"])

@@ -56,16 +56,16 @@ def says(chatter, tmp_path, request):
     if template := TEMPLATES.get(getattr(request, "param", None)):
         chatter = shutil.copytree(chatter, tmp_path / "model")
         (chatter / "chat_template.jinja").write_text(template)
-    with LLM(chatter, threads=1) as llm, threaded(create_app(llm)) as server:
+    with LLM(chatter, threads=1, speculate=None) as llm, threaded(create_app(llm)) as server:
         run = llm._loop.runner.step
 
         def says(text):
             tokens = iter([*llm.tokenize(text), 2])
 
             def step(rows):
-                ((fed, position, pages, results, sampler, offset),) = rows
-                (drawn,) = run([(fed, position, pages, results, None, offset)])
-                if sampler is None:
+                (row,) = rows
+                (drawn,) = run([row._replace(sampler=None)])
+                if (sampler := row.sampler) is None:
                     return [drawn]
                 logits = llm._loop.runner.logits[0].copy()
                 logits[next(tokens)] += 100
