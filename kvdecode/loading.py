@@ -76,14 +76,15 @@ def _load_checkpoint(
 ) -> Loaded:
     if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
         device = runtime.Device()  # The GPU graphs are 16-bit.
+    words = options.kv_dtype != "fp32" and runtime.has_fast_words()
     try:
-        folder = _prepare(source, precision, calibration, device)
+        folder = _prepare(source, precision, calibration, device, words)
     except DeviceError as error:
         if options.device != "auto" or device.gpu is None:
             raise
         device = runtime.cpu_instead(error)
-        folder = _prepare(source, precision, calibration, device)
-    runner = runtime.open_built(folder, options, device, fast_words=runtime.has_fast_words())
+        folder = _prepare(source, precision, calibration, device, words)
+    runner = runtime.open_built(folder, options, device, fast_words=words)
     with suppress(ModelError):
         return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder], source=source)
     # Those were the cache's copies. The error must name the files that the user can correct.
@@ -155,13 +156,15 @@ def _prepare(
     precision: str,
     calibration: Calibration | None,
     device: runtime.Device,
+    words: bool,
 ) -> Path:
     try:
         if size := device.memory():
-            check_fits(source, precision, DeviceMemory(device.name, size))
+            held = "int8" if precision == "int6" and device.gpu else precision
+            check_fits(source, held, DeviceMemory(device.name, size))
         weights = calibrated(source, precision, calibration) if calibration else source
         target = device.target(stored_dtype(weights, precision)) if device.gpu else None
-        return prepare(weights, precision, target, fast_words=runtime.has_fast_words())
+        return prepare(weights, precision, target, fast_words=words)
     except ModelError as error:
         if names := exports_beside(source):
             raise ModelError(

@@ -31,7 +31,7 @@ class LowBitCopy:
         self.original = original
         self._source = source
         self._bits = PRECISIONS[original.precision].stored_bits
-        self._size = original.parameters * (INT4.stored_bits + 0.5) / 8  # with an int8 embedding
+        self._size = original.parameters * (INT4.stored_bits + 0.5) / 8  # with a wider embedding
         self._is_started = False
 
     def obstacle(self) -> str | None:

@@ -13,11 +13,22 @@ from kvdecode.runtime.session import Session
 
 
 def open_built(
-    folder: Path, options: Options, device: Device | None = None, owner: Runner | None = None
+    folder: Path,
+    options: Options,
+    device: Device | None = None,
+    owner: Runner | None = None,
+    *,
+    fast_words: bool = False,
 ) -> Runner:
-    """With an `owner`, which is another build of the model on the CPU, the two share its KV."""
+    """With an `owner`, which is another build of the model on the CPU, the two share its KV.
+
+    With `fast_words`, quantised weights get a cache of 16-bit integers by default.
+    """
     manifest, device = Manifest.read(folder), device or Device()
-    kv_dtype = options.choose_kv_dtype([*manifest.graphs])
+    possible = [*manifest.graphs]
+    if fast_words and manifest.precision.startswith("int"):
+        possible.sort(key=lambda name: name != "int16")
+    kv_dtype = options.choose_kv_dtype(possible)
     signature, identity = (
         manifest.graphs[kv_dtype],
         Identity(manifest.precision, manifest.fingerprint),

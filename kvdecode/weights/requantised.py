@@ -16,7 +16,7 @@ class Requantised(Conversion):
     def __init__(self, floats: Weights, precision: str) -> None:
         self.spec, self._floats = floats.spec, floats
         self.precision = self._requested = precision
-        self._tied = HEAD not in floats.shapes
+        self._tied, self._rotates = HEAD not in floats.shapes, True
         self.shapes: Mapping[str, Shape] = self._held_shapes()
 
     def fingerprint(self) -> str:

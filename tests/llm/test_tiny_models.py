@@ -64,8 +64,17 @@ def test_a_variant_matches_transformers(tmp_path, isa, make, config):
     np.testing.assert_allclose(logits, logits_of(model, PROMPT), atol=2e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_products_lose_less_than_an_fp16_cache(tmp_path, isa, dtype):
+    expected = logits_of(tiny_llama(tmp_path, dtype=dtype).float(), PROMPT)
+    with LLM(tmp_path, precision="fp32", kv_dtype="fp16") as exact, LLM(tmp_path) as fast:
+        before, after = (rms(llm.logits(PROMPT) - expected).mean() for llm in (exact, fast))
+    assert after < 2**0.5 * before
+
+
 def stored_as(matrix, format, gains):
-    return torch.from_numpy(convert(matrix.numpy(), formats.PRECISIONS[format], gains).floats())
+    format = formats.INT8 if format == "int8" else formats.PRECISIONS[format]  # none is rotated
+    return torch.from_numpy(convert(matrix.numpy(), format, gains).floats())
 
 
 def with_rounded_weights(model, precision):
@@ -73,7 +82,7 @@ def with_rounded_weights(model, precision):
     model = copy.deepcopy(model)
     special = {}
     if precision.startswith("int"):
-        special = {"model.embed_tokens": "int8", "transformer.wpe": "fp32"}
+        special = {"model.embed_tokens": "int8", "lm_head": "int8", "transformer.wpe": "fp32"}
         if model.config.model_type == "gpt2":
             special |= {"transformer.wte": "fp16", "lm_head": "fp16"}
     for name, module in model.named_modules():
@@ -85,17 +94,20 @@ def with_rounded_weights(model, precision):
     return model
 
 
-def with_rounded_inputs(model, precision):
-    """A copy whose quantised layers round their inputs as csrc/kernels/linear.h says."""
+def with_rounded_inputs(model, precision, isa):
+    """A copy whose quantised layers round their inputs as csrc/kernels/prepared.h says."""
 
-    def rounded_block(block):
+    def rounded_block(block, is_limited):
         pairs = torch.nn.functional.pad(block, (0, 32 - block.shape[-1])).unflatten(-1, (16, 2))
-        bounded = block if precision == "int4" else torch.cat([block, pairs.sum(-1)], -1)
+        bounded = torch.cat([block, pairs.sum(-1)], -1) if is_limited else block
         step = bounded.abs().amax(-1, keepdim=True) / 127
         return (block / step).round() * step
 
-    def rounded(_module, inputs):
-        return torch.cat([rounded_block(block) for block in inputs[0].split(32, -1)], -1)
+    def rounded(module, inputs):
+        is_limited = isa == "avx2" and (precision == "int8" or module is model.lm_head)
+        return torch.cat(
+            [rounded_block(block, is_limited) for block in inputs[0].split(32, -1)], -1
+        )
 
     model = copy.deepcopy(model)
     quantised = Conv1D if model.config.model_type == "gpt2" else torch.nn.Linear
@@ -126,7 +138,7 @@ def test_quantised_precisions_err_only_by_rounding_inputs(family, isa, precision
     logits = LLM(folder, precision=precision, kv_dtype=kv_dtype, threads=1).logits(PROMPT)
     model = with_rounded_weights(model, precision)
     exact = logits_of(model, PROMPT)
-    rounded = logits_of(with_rounded_inputs(model, precision), PROMPT)
+    rounded = logits_of(with_rounded_inputs(model, precision, isa), PROMPT)
     assert rms(logits - exact).mean() < 1.1 * rms(rounded - exact).mean()
     assert rms(logits - exact).max() < 2 * rms(rounded - exact).max()
     if kv_dtype == "fp32":

@@ -15,10 +15,12 @@ from checkpoints import tiny_gpt2, tiny_llama
 from safetensors.torch import load_file, save_file
 from scipy.linalg import hadamard
 
+from kvdecode import runtime
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
 from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
+from kvdecode.loading import load
 from kvdecode.weights import build, built_folder
 from kvdecode.weights.formats import INT8, Format
 from kvdecode.weights.readers import open_weights
@@ -147,11 +149,14 @@ def test_formats_of_the_embedding_and_head(tmp_path, make, precision, embedding,
         ("int8", False, "int8", "fp16"),
     ],
 )
-def test_where_16_bit_integers_are_used(tmp_path, precision, fast_words, format, kv_dtype):
+def test_where_16_bit_integers_are_used(
+    tmp_path, monkeypatch, precision, fast_words, format, kv_dtype
+):
     biased_llama(tmp_path / "model")
-    entry = prepare(locate(tmp_path / "model"), precision, fast_words=fast_words)
-    assert {found for _, found in matrices(entry)} == {format}
-    assert next(iter(Manifest.read(entry).graphs)) == kv_dtype
+    monkeypatch.setattr(runtime, "has_fast_words", lambda: fast_words)
+    loaded = load(tmp_path / "model", runtime.Options(device="cpu"), precision=precision)
+    assert {found for _, found in matrices(loaded.files[0])} == {format}
+    assert loaded.runner.kv_dtype == kv_dtype
 
 
 def test_auto_keeps_each_matrix_exact_when_types_are_mixed(llama):
