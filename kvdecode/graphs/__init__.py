@@ -21,11 +21,10 @@ def prepare(
     """The cache entry with the model's manifest, graphs, packed weights and text files.
 
     They are for the CPU, unless there is a `target`. `fast_words` says that the CPU multiplies
-    16-bit integers faster than floats, so that `auto` should pack 16-bit floats as those.
+    16-bit integers faster than floats, so that 16-bit floats are packed as those.
     """
     key = entry_key(source, precision, target)
-    words = fast_words and target is None and precision == "auto"
-    if words := words and key["precision"] in ("auto", "fp16", "bf16"):
+    if words := fast_words and target is None and key["precision"] in ("auto", "fp16", "bf16"):
         key["words"] = True
 
     def make(entry: Path) -> None:

@@ -23,7 +23,7 @@ def memory_bandwidth(device: str, threads: int) -> float | None:
 
 
 def arithmetic_of(precision: str) -> str:
-    """The fastest that the CPU's kernels multiply in, for weights of this precision."""
+    """What the CPU's kernels multiply by default, for weights of this precision."""
     if precision.startswith("int"):
         return "int8"
     return "int16" if precision != "fp32" and library.has_fast_words() else "fp32"

@@ -143,7 +143,7 @@ def test_formats_of_the_embedding_and_head(tmp_path, make, precision, embedding,
     [
         ("auto", True, "int16", "fp16"),
         ("auto", False, "bf16", "fp16"),
-        ("bf16", True, "bf16", "fp16"),
+        ("fp16", True, "int16", "fp16"),
         ("fp32", True, "fp32", "fp32"),
         ("int8", True, "int8", "int16"),
         ("int8", False, "int8", "fp16"),

@@ -85,7 +85,10 @@ class Recurrence(Part):
     def _projections(self, at: Place, *names: str) -> list[Linear]:
         widths = {"query": self.key_width, "key": self.key_width}
         shapes = {name: (widths.get(name, self.value_width), at.width) for name in names}
-        return [Linear(at.name(f"scan_{name}"), shapes[name], self.bias) for name in names]
+        return [
+            Linear(at.name(f"scan_{name}"), shapes[name], self.bias, storage="finer")
+            for name in names
+        ]
 
     def _for_each_head(self, at: Place, name: str) -> Linear:
         return Linear(at.name(f"scan_{name}"), (self.heads, at.width), self.bias, storage="floats")
