@@ -3,6 +3,8 @@
 The engines take turns within one run, and the figure to quote is the median of the paired ratios.
 Each row is saved as it ends and replaces the earlier one, so a run can be made in parts. With no
 names after --work, it only writes the table and the plot again.
+
+A peer's copy of the model is deleted after its rows: those of SmolLM2-1.7B take over 20 GB in all.
 """
 
 import argparse
@@ -16,7 +18,7 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.environments import STORE
-from benchmarks.processes import MODEL, PEERS, Worker, slug, start
+from benchmarks.processes import MODEL, PEERS, Worker, discard, slug, start
 from benchmarks.quality import quality
 from benchmarks.work import WARM_UP, WORK, Requests, Streams
 from kvdecode.cli.bench.measure import ModelSizes
@@ -110,6 +112,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--keep", action="store_true", help="keep the peers' copies of the model")
     parser.add_argument("--output", type=Path, default=STORE / "results", help="a folder")
     args = parser.parse_args()
     possible = list(PEERS) if args.device == "cpu" else ["genai"]
@@ -122,6 +125,11 @@ def main() -> None:
     path = args.output / f"{slug(args.model)}-{args.device}-{args.threads}.json"
     for precision in dict.fromkeys(WORK[name].precision for name in args.work):
         _measure(precision, [n for n in args.work if WORK[n].precision == precision], args, path)
+        for peer in [] if args.keep else args.peers:
+            if precision != "auto" or not PEERS[peer].requantises:
+                discard(peer, args.model, precision, args.device)
+    for peer in [] if args.keep else args.peers:
+        discard(peer, args.model, "auto", args.device)
     if not path.exists():
         parser.error(f"{path} does not exist yet, so name some --work")
     results = json.loads(path.read_text())

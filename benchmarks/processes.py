@@ -1,6 +1,7 @@
 """The engines, and running each in a process of its own."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -80,10 +81,18 @@ def located(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).exists() else model
 
 
+def _folder(peer: str, model: str, precision: str, device: str) -> Path:
+    return STORE / "-".join([peer, slug(model), precision, *[device] * (device != "cpu")])
+
+
+def discard(peer: str, model: str, precision: str, device: str) -> None:
+    shutil.rmtree(_folder(peer, model, precision, device), ignore_errors=True)
+
+
 def converted(peer: str, model: str, precision: str, device: str = "cpu") -> Path:
     """The folder of a model in a peer's format, made on first use."""
     on_gpu = {} if device == "cpu" else {"device": device}
-    folder = STORE / "-".join([peer, slug(model), precision, *on_gpu.values()])
+    folder = _folder(peer, model, precision, device)
     if not folder.exists():
         if PEERS[peer].requantises and precision != "auto":
             source = converted(peer, model, "auto")
