@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from kvdecode.llm import LLM
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or an .onnx file.")]
-Precision = Annotated[str, Option(help="Of the weights: auto, fp32, fp16, bf16, int8 or int4.")]
+Precision = Annotated[
+    str, Option(help="Of the weights: auto, fp32, fp16, bf16, int8, int6 or int4.")
+]
 Calibration = Annotated[
     str | None,
     Option(help="For int4: self, or a text file. A slower build with far less error."),

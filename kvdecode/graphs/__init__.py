@@ -94,5 +94,5 @@ def _check_on_gpu(precision: str, dtype: str) -> None:
     if precision not in ("auto", dtype, "int8", "int6", "int4"):
         raise DeviceError(
             f"precision is {precision}, but this GPU computes in {dtype}. "
-            f"Use precision auto, {dtype}, int8 or int4, or device cpu."
+            f"Use precision auto, {dtype}, int8, int6 or int4, or device cpu."
         )
