@@ -51,8 +51,9 @@ class Acceptance:
         self._overall = Tally(16 * _USUAL_CHANCE, 16)
 
     @staticmethod
-    def new_record() -> Tally:
-        return Tally(2, 2)
+    def new_record(is_edited: bool) -> Tally:
+        """A request whose logits are edited, which no drafter sees, must earn its trust."""
+        return Tally(0.6, 1) if is_edited else Tally(2, 2)
 
     def chance(self, record: Tally, certainty: int | None = None) -> float:
         """Without a `certainty`, of a token that is yet to be drafted."""

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kvdecode.engine.acceptance import Acceptance, Tally
+from kvdecode.engine.acceptance import Tally
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.ngram_lookup import Lookup
 from kvdecode.engine.task import Logits
@@ -16,7 +16,7 @@ class Request:
     """What is kept of one while it decodes."""
 
     lookup: Lookup
-    record: Tally = field(default_factory=Acceptance.new_record)
+    record: Tally
     failed: bool = False
     """The drafter cannot go on with it."""
 

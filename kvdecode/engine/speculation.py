@@ -25,7 +25,7 @@ _REST = 64
 """Plain steps after one that failed with its drafts."""
 _ALLOWANCE = 0.006
 """The share of each step that may be lost on looking for drafts, and on trying them."""
-_DEBT, _SAVINGS = -3, 2
+_DEBT, _SAVINGS = -3, 1
 """In steps: the loss at which it rests, and the most of its gains that it may spend on trials."""
 _HORIZON = 256
 """The most tokens that a request is trusted to go on for, to repay reading its prompt."""
@@ -135,8 +135,11 @@ class Speculator:
             decodes = len(row.tokens) == row.results == task.end - row.position == 1
             if decodes and isinstance(task, Generation):
                 key = (task.id, task.shifted)
-                known += key in before
-                request = before.pop(key, None) or Request(Lookup(task.sequence.tokens))
+                if request := before.pop(key, None):
+                    known += 1
+                else:
+                    record = Acceptance.new_record(is_edited=task.sampler is None)
+                    request = Request(Lookup(task.sequence.tokens), record)
                 self._requests[key] = request
                 if (room := task.room) > 1:  # The last position gives a token too.
                     drafts.append(Draft(request, task, row, min(_LONGEST, room - 1)))
