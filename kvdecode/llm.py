@@ -81,6 +81,7 @@ class LLM:
             revision=revision,
             variant=variant,
             tokenizer=tokenizer,
+            drafts=speculate in ("auto", "self"),
         )
         runner = loaded.runner
         if runner.name == "recompute":

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from kvdecode import runtime
@@ -14,6 +15,7 @@ from kvdecode.exports.files.export import Export
 from kvdecode.exports.files.identity import stored_precision, weight_files
 from kvdecode.files import Source, Watch, digest, locate, refuse_adapter
 from kvdecode.graphs import prepare, stored_dtype
+from kvdecode.graphs.low_bit_copy import made_meanwhile
 from kvdecode.graphs.signature import Signature
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
 from kvdecode.weights import Calibration, DeviceMemory, calibrated, check_fits
@@ -46,7 +48,9 @@ def load(
     revision: str | None = None,
     variant: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    drafts: bool = False,
 ) -> Loaded:
+    """With `drafts`, the first build of a large model also makes its low-bit copy."""
     source = locate(model, revision)
     device = runtime.open_device(options.device)
     if calibration is not None and variant is not None:
@@ -59,7 +63,9 @@ def load(
     if calibration is None:
         export = find_export(source, precision, device.name, variant, converts=rewrite)
     if export is None:
-        loaded = _load_checkpoint(source, options, device, precision, calibration, tokenizer)
+        loaded = _load_checkpoint(
+            source, options, device, precision, calibration, tokenizer, drafts
+        )
     else:
         loaded = _load_export(source, export, options, device, precision, rewrite, tokenizer)
     source.keep()
@@ -73,17 +79,18 @@ def _load_checkpoint(
     precision: str,
     calibration: Calibration | None,
     tokenizer: str | os.PathLike[str] | None,
+    drafts: bool,
 ) -> Loaded:
     if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
         device = runtime.Device()  # The GPU graphs are 16-bit.
     words = options.kv_dtype != "fp32" and runtime.has_fast_words()
     try:
-        folder = _prepare(source, precision, calibration, device, words)
+        folder = _prepare(source, precision, calibration, device, words, drafts)
     except DeviceError as error:
         if options.device != "auto" or device.gpu is None:
             raise
         device = runtime.cpu_instead(error)
-        folder = _prepare(source, precision, calibration, device, words)
+        folder = _prepare(source, precision, calibration, device, words, drafts)
     runner = runtime.open_built(folder, options, device, fast_words=words)
     with suppress(ModelError):
         return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder], source=source)
@@ -157,14 +164,21 @@ def _prepare(
     calibration: Calibration | None,
     device: runtime.Device,
     words: bool,
+    drafts: bool,
 ) -> Path:
     try:
         if size := device.memory():
-            held = "int8" if precision == "int6" and device.gpu else precision
-            check_fits(source, held, DeviceMemory(device.name, size))
+            check_fits(source, precision, DeviceMemory(device.name, size))
         weights = calibrated(source, precision, calibration) if calibration else source
         target = device.target(stored_dtype(weights, precision)) if device.gpu else None
-        return prepare(weights, precision, target, fast_words=words)
+        copying = partial(made_meanwhile, weights, runtime.usable_memory())
+        return prepare(
+            weights,
+            precision,
+            target,
+            fast_words=words,
+            meanwhile=copying if drafts else nullcontext,
+        )
     except ModelError as error:
         if names := exports_beside(source):
             raise ModelError(

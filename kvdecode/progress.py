@@ -3,13 +3,26 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+_listener: ContextVar[Callable[[int], None] | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def reported_to(listener: Callable[[int], None]) -> Iterator[None]:
+    """This thread's progress goes to the listener, and shows no bar."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 @contextmanager
 def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar by an amount."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield lambda _amount: None
+    if (listener := _listener.get()) or sys.stderr is None or not sys.stderr.isatty():
+        yield listener or (lambda _amount: None)
         return
 
     from rich import progress as bars

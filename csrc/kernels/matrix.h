@@ -34,7 +34,7 @@ struct Matrix {
   Index inputs;
   Index tiles;
   const std::byte* data;
-  // For integers. A second pass multiplies what the inputs lost when they were rounded to bytes.
+  // Up to 8 bits. A second pass multiplies what the inputs lost when they were rounded to bytes.
   Index passes = 1;
 
   [[nodiscard]] Index blocks() const { return ceil_div(inputs, format->block()); }

@@ -3,17 +3,19 @@
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from kvdecode.engine.draft_model import DraftModel
 from kvdecode.engine.self_draft import SelfDraft
 from kvdecode.engine.speculation import Speculator
-from kvdecode.errors import ModelError
+from kvdecode.errors import KVDecodeError, ModelError
+from kvdecode.files import Source
 from kvdecode.graphs.low_bit_copy import LowBitCopy
 from kvdecode.graphs.manifest import Manifest
 from kvdecode.graphs.signature import Signature
 from kvdecode.loading import Loaded
-from kvdecode.runtime import Options
+from kvdecode.runtime import Options, usable_memory
 
 
 def open_speculator(
@@ -29,14 +31,10 @@ def open_speculator(
     runner = target.runner
     keeps_bits = runner.name == "paged" and runner.device == "cpu"
     if speculate in ("auto", "self"):
-        copy = None
-        if keeps_bits and target.source is not None:
-            copy = LowBitCopy(target.source, Manifest.read(target.files[0]))
         options = replace(options, kv_dtype=runner.kv_dtype if runner.signature.caches else "auto")
         if speculate == "self":
-            return Speculator(runner, _open_copy(copy, target, options))
-        drafter = SelfDraft(copy, runner, options) if copy and copy.pays() else None
-        return Speculator(runner, drafter) if keeps_bits else None
+            return Speculator(runner, _required_copy(target, options))
+        return Speculator(runner, _copy_that_pays(target, options)) if keeps_bits else None
     if not _checks_drafts(runner.signature):
         warnings.warn(
             "speculate is ignored: this export cannot give the logits of several new tokens over "
@@ -61,18 +59,37 @@ def open_speculator(
     return Speculator(runner, DraftModel(draft.runner, runner, prefix_cache))
 
 
-def _open_copy(copy: LowBitCopy | None, target: Loaded, options: Options) -> SelfDraft:
-    obstacle = copy.obstacle() if copy else "that cannot be made from an ONNX export"
+def _copy_of(source: Source, original: Manifest) -> LowBitCopy:
+    return LowBitCopy(
+        source, original.precision, original.parameters, original.work == original.parameters
+    )
+
+
+def _copy_that_pays(target: Loaded, options: Options) -> SelfDraft | None:
+    """No load fails for want of the copy."""
+    if target.source is None:
+        return None
+    copy = _copy_of(target.source, original := Manifest.read(target.files[0]))
+    if copy.pays(usable_memory(), target.runner.kv_bytes) and (folder := copy.try_to_make()):
+        with suppress(KVDecodeError, MemoryError, OSError):
+            return SelfDraft(folder, original, target.runner, options)
+    return None
+
+
+def _required_copy(target: Loaded, options: Options) -> SelfDraft:
+    obstacle: str | None = "that cannot be made from an ONNX export"
     if target.runner.device != "cpu":
         obstacle = f"that runs only on the CPU, and this model is on {target.runner.device}"
-    if copy is None or obstacle:
-        raise ModelError(
-            f'speculate="self" drafts with an int4 copy of the model, but {obstacle}. '
-            'Use "auto", "ngram" or a draft model.'
-        )
-    drafter = SelfDraft(copy, target.runner, options)
-    drafter.open(copy.make())
-    return drafter
+    elif target.source is not None:
+        copy = _copy_of(target.source, original := Manifest.read(target.files[0]))
+        if not (obstacle := copy.obstacle()):
+            drafter = SelfDraft(copy.make(), original, target.runner, options)
+            drafter.is_wanted = True
+            return drafter
+    raise ModelError(
+        f'speculate="self" drafts with an int4 copy of the model, but {obstacle}. '
+        'Use "auto", "ngram" or a draft model.'
+    )
 
 
 def _checks_drafts(signature: Signature) -> bool:

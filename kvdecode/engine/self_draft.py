@@ -11,42 +11,29 @@ from kvdecode import runtime
 from kvdecode.engine.drafter import Draft, Drafter
 from kvdecode.engine.task import Logits
 from kvdecode.errors import KVDecodeError, ModelError
-from kvdecode.graphs.low_bit_copy import LowBitCopy
 from kvdecode.graphs.manifest import Manifest
 from kvdecode.runtime import Options, Row, Runner, Sampler
 
 _FEW = 2
-"""Only steps of so few tokens are a reason to open the copy, or to make it."""
-_PATIENCE = 16
-"""So many of those steps come before it is made, and between two looks for it."""
+"""Only a step of so few tokens is a reason to bring the copy into memory."""
 _OVERHEAD = 1.15
 """The copy's step shrinks less than its weights do."""
 
 
 class SelfDraft(Drafter):
-    def __init__(self, copy: LowBitCopy, target: Runner, options: Options) -> None:
-        self.runner: Runner | None = None
-        self._awaited: LowBitCopy | None = copy
-        self._target, self._options = target, options
-        self._weight_bytes = copy.original.weight_bytes
-        self._steps = 0
-
-    def open(self, folder: Path) -> None:
-        manifest, target = Manifest.read(folder), self._target
+    def __init__(self, folder: Path, original: Manifest, target: Runner, options: Options) -> None:
+        manifest = Manifest.read(folder)
         if manifest.fingerprint != target.fingerprint:
             raise ModelError(f"{folder} is a copy of other weights. Delete it.")
-        self.price = _OVERHEAD * manifest.weight_bytes / self._weight_bytes
-        self.runner, self._awaited = runtime.open_built(folder, self._options, owner=target), None
+        self.price = _OVERHEAD * manifest.weight_bytes / original.weight_bytes
+        self.runner = runtime.open_built(folder, options, owner=target)
+        self.is_wanted = False
 
     def is_ready(self, fed: int) -> bool:
-        if self._awaited is not None and fed <= _FEW:
-            self._steps += 1
-            if self._steps % _PATIENCE == 1:
-                self._look_for(self._awaited)
-        return self.runner is not None
+        self.is_wanted |= fed <= _FEW
+        return self.is_wanted
 
     def step(self, drafts: dict[Draft, tuple[Row, Sampler]]) -> Iterator[tuple[Draft, int, Logits]]:
-        assert self.runner is not None
         rows = [_part(row, len(draft.guesses), sampler) for draft, (row, sampler) in drafts.items()]
         try:
             tokens = self.runner.step(rows)
@@ -59,20 +46,7 @@ class SelfDraft(Drafter):
                 draft.request.failed = True
 
     def close(self) -> None:
-        if self.runner is not None:
-            self.runner.close()
-
-    def _look_for(self, copy: LowBitCopy) -> None:
-        """No request fails for want of the copy."""
-        try:
-            if not copy.fits_beside(self._target.kv_bytes, runtime.usable_memory()):
-                self._awaited = None
-            elif folder := copy.find():
-                self.open(folder)
-            elif self._steps > _PATIENCE:
-                copy.make_in_background()
-        except (KVDecodeError, MemoryError, OSError, RuntimeError):  # the last: no more threads
-            self._awaited = None
+        self.runner.close()
 
 
 def _part(row: Row, index: int, sampler: Sampler) -> Row:

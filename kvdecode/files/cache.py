@@ -8,7 +8,7 @@ entry's lock, which the operating system frees if they die.
 import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def cached(
 
     The key's values are JSON. `kind` tells the user what the entry is.
     """
-    key = _with_origin(origin, key)
+    key = {**key, "origin": [origin.model, origin.version]}
     entry = notes.place_of(key)
     root = entry.parent
     if _is_whole(entry):
@@ -70,23 +70,6 @@ def cached(
         ) from error
     _remove_superseded(origin)
     return entry
-
-
-def find(origin: Origin, key: Mapping[str, object]) -> Path | None:
-    """What `cached` would return, if it has nothing to make."""
-    entry = notes.place_of(_with_origin(origin, key))
-    return entry if _is_whole(entry) else None
-
-
-def is_being_built(origin: Origin, key: Mapping[str, object]) -> bool:
-    from filelock import FileLock, Timeout
-
-    lock = notes.place_of(_with_origin(origin, key)).with_suffix(".lock")
-    try:
-        with FileLock(lock, timeout=0) if lock.exists() else nullcontext():
-            return False
-    except Timeout:
-        return True
 
 
 def entries() -> list[Entry]:
@@ -110,10 +93,6 @@ def forget(model: str | None = None) -> None:
     if (root := notes.location()).is_dir():
         notes.forget(lambda note: model in (None, note.get("model")))
         remove_leftovers(root, _ENTRIES_AND_NOTES)
-
-
-def _with_origin(origin: Origin, key: Mapping[str, object]) -> dict[str, object]:
-    return {**key, "origin": [origin.model, origin.version]}
 
 
 def _records() -> Iterator[tuple[Path, dict[str, Any]]]:

@@ -46,7 +46,7 @@ class Repository(Source):
             os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
             constants.HF_HUB_DISABLE_TELEMETRY = True
         self.name = repo_id
-        self.revision = self._revision = revision
+        self._revision = revision
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self._branch = f"{self._endpoint}@{revision}"
         self._note = {"listing of": [repo_id, self._branch]}

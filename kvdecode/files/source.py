@@ -24,9 +24,6 @@ class Source(ABC):
     folder: Path | None = None
     """Set for a local model only."""
 
-    revision: str | None = None
-    """Set for a model on the hub only."""
-
     graph: str | None = None
     """The ONNX file in `folder`, if that is what the user named."""
 

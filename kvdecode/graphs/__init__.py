@@ -3,9 +3,11 @@
 Every start imports this module, so it imports the rest only when there is something to build.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from kvdecode.errors import DeviceError
 from kvdecode.files import Source, cached, recall, remember
@@ -14,14 +16,23 @@ from kvdecode.graphs.manifest import GpuTarget
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord, check_precision_name
 from kvdecode.weights.formats import PRECISIONS
 
+if TYPE_CHECKING:
+    from kvdecode.weights.interface import Weights
+
 
 def prepare(
-    source: Source, precision: str, target: GpuTarget | None = None, *, fast_words: bool = False
+    source: Source,
+    precision: str,
+    target: GpuTarget | None = None,
+    *,
+    fast_words: bool = False,
+    meanwhile: Callable[["Weights"], AbstractContextManager[object]] = nullcontext,
 ) -> Path:
     """The cache entry with the model's manifest, graphs, packed weights and text files.
 
     They are for the CPU, unless there is a `target`. `fast_words` says that the CPU multiplies
-    16-bit integers faster than floats, so that 16-bit floats are packed as those.
+    16-bit integers faster than floats, so that 16-bit floats are packed as those. Any packing for
+    the CPU happens within `meanwhile`.
     """
     key = entry_key(source, precision, target)
     if words := fast_words and target is None and key["precision"] in ("auto", "fp16", "bf16"):
@@ -33,7 +44,8 @@ def prepare(
 
         weights, folder = readers.open_weights(source, precision, rotates=target is None)
         if target is None:
-            cpu.write(weights, entry, words=words)
+            with meanwhile(weights):
+                cpu.write(weights, entry, words=words)
         else:
             gpu.write(weights, target, entry)
         readers.copy_text_files(folder, entry)

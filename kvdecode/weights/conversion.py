@@ -59,6 +59,7 @@ class Conversion(ABC):
     _tied: bool
     """The head has the embedding's values."""
     _rotates: bool
+    _searches = True
 
     def format(self, name: str) -> Format:
         format = format_at(self._requested, self.spec, name, self._stored_format(name), self._tied)
@@ -66,7 +67,12 @@ class Conversion(ABC):
 
     def rows(self, name: str, start: int, stop: int) -> Rows:
         try:
-            return convert(self._read(name, start, stop), self.format(name), self._gains(name))
+            return convert(
+                self._read(name, start, stop),
+                self.format(name),
+                self._gains(name),
+                searches=self._searches,
+            )
         except OverflowError:
             raise ModelError(
                 f"{self._origin(name)} holds values too large for {self.format(name)}. "

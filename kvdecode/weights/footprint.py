@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _SHARE = 0.9
 """The rest is for the KV cache, the activations and the program."""
+_NARROWER = ("bf16", "int8", "int6", "int4")
 _CONFIG_TYPES = {"float32": "fp32", "float16": "fp16"}
 
 
@@ -31,7 +32,7 @@ class DeviceMemory:
         self, model: str, precision: str, sizes: Mapping[str, float], start: str = "Use"
     ) -> ModelError:
         """`sizes` has the bytes at each precision. `start` begins the advice."""
-        fitting = (name for name in ("bf16", "int8", "int6", "int4") if self.holds(sizes[name]))
+        fitting = (name for name in _NARROWER if self.holds(sizes[name]))
         if best := next(fitting, None):
             cure = f"{start} precision {best}, which takes {_shown(sizes[best])}."
         else:
@@ -46,21 +47,23 @@ class DeviceMemory:
 def check_fits(source: Source, precision: str, memory: DeviceMemory) -> None:
     """It downloads no weights, and a model that has fitted before costs next to nothing."""
     check_precision_name(precision)
+    rotates = memory.device == "cpu"
     if source.folder is None:
-        key, version = {"footprint of": source.name}, source.origin().version
+        key = {"footprint of": source.name, "rotates": rotates}
+        version = source.origin().version
         if (sizes := recall(key).get(version)) is None:
-            remember(key, {version: (sizes := _sizes(source))}, source.name)
+            remember(key, {version: (sizes := _sizes(source, rotates))}, source.name)
     elif memory.holds(2 * sum(f.stat().st_size for f in source.local_files() if f.is_file())):
         return  # No precision more than doubles a weight.
     else:
-        sizes = _sizes(source)
+        sizes = _sizes(source, rotates)
     if not memory.holds(sizes[precision]):
         is_built = RECORD_FILE in source.files()
         start = "Build it again from its checkpoint, at" if is_built else "Use"
         raise memory.refusal(source.name, precision, sizes, start)
 
 
-def _sizes(source: Source) -> dict[str, float]:
+def _sizes(source: Source, rotates: bool) -> dict[str, float]:
     """The weights' bytes at each precision, `auto` included."""
     from kvdecode.weights import readers, tensor_files
 
@@ -76,16 +79,18 @@ def _sizes(source: Source) -> dict[str, float]:
         )
     else:
         stored = _CONFIG_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "bf16")
-    sizes = {name: _weight_bytes(architecture.spec, name) for name in PRECISIONS}
+    sizes = {name: _weight_bytes(architecture.spec, name, rotates) for name in PRECISIONS}
     return sizes | {"auto": sizes[stored]}
 
 
-def _weight_bytes(spec: "Spec", precision: str) -> float:
+def _weight_bytes(spec: "Spec", precision: str, rotates: bool) -> float:
     from kvdecode.models.spec import HEAD
-    from kvdecode.weights.conversion import format_at
+    from kvdecode.weights.conversion import format_at, unrotated
 
     shapes = spec.shapes()
     formats = {name: format_at(precision, spec, name, BF16, spec.tied) for name in shapes}
+    if not rotates:
+        formats = {name: unrotated(format) for name, format in formats.items()}
     if spec.tied and formats[HEAD] == formats["embedding.weight"]:
         del shapes[HEAD]
     return sum(math.prod(shape) * formats[name].stored_bits for name, shape in shapes.items()) / 8

@@ -23,7 +23,7 @@ class Format:
     rotated: bool = False
     """Each group holds its weights as `rotation.rotate` leaves them."""
     passes: int = 1
-    """The CPU multiplies integers by inputs that are rounded to 8 bits. A second pass multiplies
+    """The CPU multiplies up to 8 bits by inputs that are rounded to 8. A second pass multiplies
     what that lost, which makes 15."""
 
     def __str__(self) -> str:

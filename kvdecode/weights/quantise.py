@@ -16,10 +16,13 @@ LONGEST_OCTET = 198
 _RUN, _LONGEST_RUN = 256, 46_300
 
 
-def convert(values: Array, format: Format, gains: Array | None = None) -> Rows:
+def convert(
+    values: Array, format: Format, gains: Array | None = None, *, searches: bool = True
+) -> Rows:
     """Convert finite [rows, inputs]. Raises OverflowError if the format cannot hold them.
 
     `gains` are the inputs' relative sizes, if known. int4 is most exact where they are largest.
+    Unless it `searches`, one scale is tried for a block.
     """
     if not format.is_integer:
         return Rows(format, _narrowed(values, format))
@@ -31,7 +34,7 @@ def convert(values: Array, format: Format, gains: Array | None = None) -> Rows:
         planes = rotate(values) if format.rotated else _planes(values)
         if format in _PEAK_LEVELS:
             costs = None if gains is None else _planes(_costs(gains)[None])
-            scales = _fitted(planes, costs, _PEAK_LEVELS[format], format)
+            scales = _fitted(planes, costs, _PEAK_LEVELS[format][: None if searches else 1], format)
         elif format.rotated:  # Rounding can add 1.42 to a length, and a scale be 0.4% small.
             longest = octet_lengths(planes) * np.float32(high / (LONGEST_OCTET - 2.3))
             scales = _scales(np.maximum(abs(_peaks(planes)), longest), high)

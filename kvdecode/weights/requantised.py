@@ -1,4 +1,4 @@
-"""Weights that are held as floats, converted to another precision as they are read."""
+"""Weights that are held as floats, converted to int4 as they are read, without a search."""
 
 from collections.abc import Mapping
 
@@ -13,9 +13,11 @@ from kvdecode.weights.rows import Array, Rows
 class Requantised(Conversion):
     """Implements `Weights`."""
 
-    def __init__(self, floats: Weights, precision: str) -> None:
+    _searches = False
+
+    def __init__(self, floats: Weights) -> None:
         self.spec, self._floats = floats.spec, floats
-        self.precision = self._requested = precision
+        self.precision = self._requested = "int4"
         self._tied, self._rotates = HEAD not in floats.shapes, True
         self.shapes: Mapping[str, Shape] = self._held_shapes()
 

@@ -1,11 +1,7 @@
 """The model's own int4 copy: where it comes from, and that it leaves no trace in the KV."""
 
-import os
 import shutil
-import subprocess
-import sys
 import threading
-import time
 from collections import deque
 from pathlib import Path
 
@@ -13,7 +9,6 @@ import numpy as np
 import pytest
 from checkpoints import tiny_llama
 from drafting import eager
-from filelock import FileLock
 from small_engines import SAMPLED, assert_idle, cold, ids, small
 
 from kvdecode import LLM, ModelError, runtime
@@ -21,7 +16,7 @@ from kvdecode.engine import calls
 from kvdecode.engine.acceptance import certainty
 from kvdecode.engine.ngram_lookup import Lookup
 from kvdecode.files import cache, locate
-from kvdecode.graphs import low_bit_copy, prepare
+from kvdecode.graphs import cpu, low_bit_copy, prepare
 from kvdecode.weights import build
 
 EXPORTS = Path(__file__).parents[1] / "exports" / "data"
@@ -46,12 +41,6 @@ def kinds():
     return sorted(entry.kind for entry in cache.entries())
 
 
-def wait_for_builders():
-    for thread in threading.enumerate():
-        if thread.name == "kvdecode-copy":
-            thread.join()
-
-
 @pytest.mark.parametrize("options", [{}, {"precision": "int8", "kv_dtype": "int8"}])
 def test_the_copy_has_no_cache_and_reads_no_prompt(folder, options, monkeypatch):
     plain = LLM(folder, threads=1, speculate=None, **options)
@@ -73,7 +62,7 @@ def test_the_copy_has_no_cache_and_reads_no_prompt(folder, options, monkeypatch)
 def test_a_copy_that_loses_nothing_is_always_right(request, kind, monkeypatch):
     """So it finds each kind of state where the model left it, and where it left its own."""
     model = request.getfixturevalue(kind)
-    monkeypatch.setattr(low_bit_copy, "_make", lambda source: prepare(source, "auto"))
+    monkeypatch.setattr(low_bit_copy.LowBitCopy, "make", lambda copy: prepare(copy._source, "auto"))
     llm = eager(LLM(model, threads=1, speculate="self"))
     llm.generate_batch([ids(40), ids(70, 1)], max_tokens=100, **SAMPLED)
     assert llm.stats().accepted_tokens == llm.stats().drafted_tokens > 150
@@ -164,71 +153,63 @@ def test_self_says_why_there_is_no_copy(folder, tmp_path):
             LLM(model, speculate="self", **options)
 
 
-def test_auto_makes_the_copy_once_a_single_stream_decodes(folder, own_cache, capfd):
+def test_the_first_load_makes_the_copy_meanwhile(folder, own_cache, capfd, monkeypatch):
+    both, write = threading.Barrier(2, timeout=600), cpu.write
+
+    def at_once(*arguments, **options):
+        both.wait()
+        write(*arguments, **options)
+
+    monkeypatch.setattr(cpu, "write", at_once)
     llm = eager(LLM(folder, threads=1))
-    llm.generate_batch([ids(5, seed) for seed in range(4)], **SETTINGS)
-    wait_for_builders()
-    assert kinds() == ["auto"]
-
-    first = llm.generate(ids(9), **SETTINGS)
-    wait_for_builders()
-    assert kinds() == ["auto", "int4"]
-    assert llm.generate(ids(9), **SETTINGS).logprobs == first.logprobs
-    assert llm._loop.speculator.drafter.runner is not None
-
-    later = LLM(folder, threads=1)
-    later.generate(ids(9), max_tokens=3, ignore_eos=True)
-    assert later._loop.speculator.drafter.runner is not None
+    assert kinds() == ["auto", "int4 copy"]
+    assert not [thread for thread in threading.enumerate() if "copy" in thread.name]
     assert not [*own_cache.glob(".*")]
     assert capfd.readouterr() == ("", "")
 
-
-def test_a_short_program_ends_at_once_and_still_gets_its_copy(folder, own_cache):
-    program = f"""
-import subprocess
-from kvdecode import LLM
-from kvdecode.graphs import low_bit_copy
-low_bit_copy._LEAST_BYTES = low_bit_copy._SPARE_DISK = 0
-class Shown(subprocess.Popen):
-    def __init__(self, *arguments, **options):
-        super().__init__(*arguments, **options)
-        print(self.pid)
-subprocess.Popen = Shown
-with LLM({str(folder)!r}, threads=1) as llm:
-    llm.generate([5], max_tokens=500, ignore_eos=True)
-"""
-    source = locate(folder)
-    key = cache._with_origin(source.origin(), low_bit_copy._key(source))
-    own_cache.mkdir()
-    program = "from kvdecode.files import cache; cache.is_being_built = lambda *_: False" + program
-    with FileLock(cache.notes.place_of(key).with_suffix(".lock")):  # The builder cannot end.
-        done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
-        assert done.stderr == b""
-        assert os.getpriority(os.PRIO_PROCESS, int(done.stdout)) == 19
-        assert cache.is_being_built(source.origin(), low_bit_copy._key(source))
-    deadline = time.monotonic() + 600
-    while "int4" not in kinds() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert "int4" in kinds()
+    llm.generate_batch([ids(5, seed) for seed in range(4)], **SETTINGS)
+    assert llm.stats().drafted_tokens == 0
+    expected = LLM(folder, speculate=None).generate(ids(9), **SETTINGS)
+    assert llm.generate(ids(9), **SETTINGS).logprobs == expected.logprobs
+    assert llm.stats().drafted_tokens > 0
 
 
-@pytest.mark.parametrize("lack", ["disk", "memory", "python", "processes", "width", "size"])
+def test_a_later_load_makes_a_copy_that_is_missing(folder, own_cache):
+    LLM(folder, speculate="ngram")
+    assert kinds() == ["auto"]
+    assert LLM(folder)._loop.speculator.drafter is not None
+    assert kinds() == ["auto", "int4 copy"]
+
+
+def test_an_interrupted_load_stops_the_copy(folder, own_cache, monkeypatch):
+    started, write = threading.Event(), cpu.write
+
+    def interrupted(weights, entry, **options):
+        if weights.precision != "int4":
+            assert started.wait(600)
+            raise KeyboardInterrupt
+        started.set()
+        while True:
+            write(weights, entry)
+
+    monkeypatch.setattr(cpu, "write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        LLM(folder)
+    assert kinds() == []
+    assert not [*own_cache.glob(".*")]
+
+
+@pytest.mark.parametrize("lack", ["disk", "memory", "width", "size"])
 def test_auto_does_without(folder, own_cache, lack, monkeypatch):
-    def refuse(*_, **__):
-        assert lack == "processes"
-        raise BlockingIOError
-
-    monkeypatch.setattr(subprocess, "Popen", refuse)
     if lack == "disk":
         monkeypatch.setattr(low_bit_copy, "_SPARE_DISK", shutil.disk_usage(folder).total)
     elif lack == "memory":
-        monkeypatch.setattr(runtime, "usable_memory", lambda: 1 << 16)
-    elif lack == "python":
-        monkeypatch.setattr(sys, "executable", "/usr/bin/uwsgi")
+        monkeypatch.setattr(low_bit_copy, "_MEMORY_SHARE", 1e-9)
     elif lack == "size":
         monkeypatch.setattr(low_bit_copy, "_LEAST_BYTES", 1 << 29)
     llm = LLM(folder, threads=1, precision="int8" if lack == "width" else "auto")
     assert len(llm.generate(ids(9), **SETTINGS).token_ids) == 60
+    assert "int4 copy" not in kinds()
 
 
 def test_weights_that_int4_cannot_hold_are_tried_once(tmp_path, own_cache, monkeypatch):
@@ -236,8 +217,7 @@ def test_weights_that_int4_cannot_hold_are_tried_once(tmp_path, own_cache, monke
     model.model.layers[0].mlp.up_proj.weight[0, 0] = 1e7
     model.save_pretrained(tmp_path / "model")
     for _ in range(2):
-        LLM(tmp_path / "model", threads=1).generate(ids(9), **SETTINGS)
-        wait_for_builders()
-        monkeypatch.setattr(subprocess, "Popen", None)
+        assert LLM(tmp_path / "model", threads=1)._loop.speculator.drafter is None
+        monkeypatch.setattr(cpu, "write", None)
     assert kinds() == ["auto"]
     assert not [*own_cache.glob(".*")]

@@ -10,7 +10,7 @@ from kvdecode.cli.batch.rows import Defaults, InputRow
 if TYPE_CHECKING:
     from kvdecode.llm import LLM
 
-_FORMAT = 2
+_FORMAT = 3
 """Raise it when the same files and settings give other text, as with a new default."""
 _WITHOUT_EFFECT = ("cache_salt", "unfollowed")
 

@@ -87,6 +87,7 @@ def _target(stored: str, precision: str, device: runtime.Device) -> GpuTarget:
     target = device.target(dtype)
     require(
         precision in (target.dtype, "int8", "int6", "int4"),
-        f"on {device.name} that takes precision {target.dtype}, int8 or int4, not {precision}",
+        f"on {device.name} that takes precision {target.dtype}, int8, int6 or int4, "
+        f"not {precision}",
     )
     return target
