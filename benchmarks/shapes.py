@@ -31,31 +31,35 @@ SHAPES: dict[str, dict[str, Any]] = {
         "sliding_window": 2047,
     },
     "Qwen3.5-0.8B": {
-        "model_type": "qwen3_5_text",
-        "architectures": ["Qwen3_5ForCausalLM"],
-        "vocab_size": 248320,
-        "hidden_size": 1024,
-        "intermediate_size": 3584,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "head_dim": 256,
-        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
-        "linear_conv_kernel_dim": 4,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 16,
-        "max_position_embeddings": 262144,
-        "rms_norm_eps": 1e-6,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e7,
-            "partial_rotary_factor": 0.25,
-            "mrope_section": [11, 11, 10],
-            "mrope_interleaved": True,
-        },
+        "model_type": "qwen3_5",
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
         "tie_word_embeddings": True,
+        "text_config": {
+            "model_type": "qwen3_5_text",
+            "vocab_size": 248320,
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "head_dim": 256,
+            "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
+            "linear_conv_kernel_dim": 4,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 16,
+            "max_position_embeddings": 262144,
+            "rms_norm_eps": 1e-6,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e7,
+                "partial_rotary_factor": 0.25,
+                "mrope_section": [11, 11, 10],
+                "mrope_interleaved": True,
+            },
+            "tie_word_embeddings": True,
+        },
     },
     "LFM2-350M": {
         "model_type": "lfm2",
@@ -115,8 +119,12 @@ def main() -> None:
         with atomic_folder(folder) as draft:
             ends = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
             write_checkpoint(draft, SHAPES[folder.name] | ends)
-            for file in locate(MODEL).text_folder().glob("tokenizer*"):  # The peers want one.
-                shutil.copyfile(file, draft / file.name)
+            # The peers want a tokenizer, and would otherwise take the class of the model's family.
+            shutil.copyfile(
+                locate(MODEL).text_folder() / "tokenizer.json", draft / "tokenizer.json"
+            )
+            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+            (draft / "tokenizer_config.json").write_text(json.dumps(settings))
     print(folder)
 
 

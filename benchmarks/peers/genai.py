@@ -17,7 +17,7 @@ VERSION = og.__version__
 
 def convert(source: str, precision: str, folder: str, device: str = "cpu") -> None:
     """Its fastest export: logits for one token only, and int8 arithmetic or a captured graph."""
-    options = ["hf_token=false", "prune_lm_head=true"]
+    options = ["hf_token=false", "prune_lm_head=true", "exclude_embeds=false"]
     options.append("accuracy_level=4" if device == "cpu" else "enable_cuda_graph=true")
     if precision == "auto":
         precision = "fp32" if device == "cpu" else "fp16"

@@ -27,6 +27,8 @@ def convert(source: str, precision: str, folder: str) -> None:
     if precision == "auto":
         script = _SOURCE / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
         command = [sys.executable, script, source, "--outtype", "f16", "--outfile", target]
+        if "qwen3_5" in Path(source, "config.json").read_text():
+            command.append("--no-mtp")  # It would insist on the extra prediction head.
         subprocess.run(command, check=True)
         return
     params = api.llama_model_quantize_default_params()

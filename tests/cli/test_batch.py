@@ -27,7 +27,7 @@ from kvdecode import SamplingParams
 from kvdecode.cli import _app, lines
 from kvdecode.cli.batch.identity import digest, row_digest
 from kvdecode.cli.batch.records import RecordFile
-from kvdecode.cli.batch.rows import Defaults, Row, RowFormat, read_rows
+from kvdecode.cli.batch.rows import Defaults, InputRow, RowFormat, read_rows
 from kvdecode.cli.batch.window import WINDOW_BATCHES, complete
 from kvdecode.errors import RequestError
 
@@ -190,7 +190,7 @@ _FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
 @given(st.sampled_from([*_FIELDS, "prompt", "messages", "tools", "template_args"]), _JSON)
 def test_no_value_in_a_row_stops_the_run(llm, name, value):
     row = {} if name == "prompt" else {"messages": [{"role": "user", "content": "a"}]}
-    rows = [Row(0, 1, row | {name: value}), Row(1, 2, {"prompt": "a"})]
+    rows = [InputRow(0, 1, row | {name: value}), InputRow(1, 2, {"prompt": "a"})]
     [_, (_, last)] = complete(llm, iter(rows), DEFAULTS)
     assert last.token_ids
 
@@ -208,7 +208,7 @@ def test_an_ambiguous_format_needs_the_flag(name, text):
 
 def test_a_slow_row_does_not_let_the_window_grow(llm):
     slow = {"prompt": "a", "max_tokens": 400, "ignore_eos": True}
-    rows = (Row(i, i + 1, {"prompt": "b"} if i else slow) for i in range(1000))
+    rows = (InputRow(i, i + 1, {"prompt": "b"} if i else slow) for i in range(1000))
     results = complete(llm, rows, DEFAULTS)
     assert next(results)[0].index == 0
     assert next(rows).index == WINDOW_BATCHES * llm.stats().max_batch
@@ -239,7 +239,7 @@ def unmarked(data):
 
 def test_a_rerun_retries_a_row_that_failed_by_chance(batch, tmp_path, monkeypatch):
     data = jsonl(*({"prompt": prompt} for prompt in "abc"))
-    request = Row.request
+    request = InputRow.request
 
     def unlucky(row, defaults):
         if row.index == 1:
@@ -247,7 +247,7 @@ def test_a_rerun_retries_a_row_that_failed_by_chance(batch, tmp_path, monkeypatc
         return request(row, defaults)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Row, "request", unlucky)
+        patch.setattr(InputRow, "request", unlucky)
         batch(data, failed=1)
     marked(tmp_path / "out")
     assert [r["text"].startswith("kept") for r in records(batch(data))] == [True, False, True]
@@ -338,7 +338,7 @@ def test_a_field_that_is_unset_changes_no_digest():
 
 
 def test_the_order_of_a_schemas_properties_counts():
-    rows = [Row(0, 1, {"json_schema": {"properties": dict.fromkeys(x)}}) for x in ("ab", "ba")]
+    rows = [InputRow(0, 1, {"json_schema": {"properties": dict.fromkeys(x)}}) for x in ("ab", "ba")]
     assert row_digest(rows[0]) != row_digest(rows[1])
 
 
@@ -413,7 +413,7 @@ def test_a_retry_can_be_stopped_at_any_write(batch, tmp_path, monkeypatch, fault
     rows = [{"prompt": prompt} for prompt in "abcde"]
     whole, out = batch(jsonl(*rows), out="whole"), tmp_path / "out"
     before = batch(jsonl({}, rows[1], {}, rows[3]), failed=2)
-    append, unlink, request = RecordFile.append, Path.unlink, Row.request
+    append, unlink, request = RecordFile.append, Path.unlink, InputRow.request
 
     def failing(file, data):
         if next(calls) == stop:
@@ -436,7 +436,9 @@ def test_a_retry_can_be_stopped_at_any_write(batch, tmp_path, monkeypatch, fault
             batch(jsonl(*rows))
         assert out.read_bytes() == before or whole.startswith(out.read_bytes())
         with monkeypatch.context() as patch:
-            patch.setattr(Row, "request", lambda r, d, a=asked: a.append(r.index) or request(r, d))
+            patch.setattr(
+                InputRow, "request", lambda r, d, a=asked: a.append(r.index) or request(r, d)
+            )
             assert batch(jsonl(*rows)) == whole
         assert sorted([*written, *asked]) == [0, 1, 2, 3, 4], stop
         assert not list(tmp_path.glob(".*"))
