@@ -119,12 +119,8 @@ def main() -> None:
         with atomic_folder(folder) as draft:
             ends = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
             write_checkpoint(draft, SHAPES[folder.name] | ends)
-            # The peers want a tokenizer, and would otherwise take the class of the model's family.
-            shutil.copyfile(
-                locate(MODEL).text_folder() / "tokenizer.json", draft / "tokenizer.json"
-            )
-            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
-            (draft / "tokenizer_config.json").write_text(json.dumps(settings))
+            for file in locate(MODEL).text_folder().glob("tokenizer*"):  # The peers want one.
+                shutil.copyfile(file, draft / file.name)
     print(folder)
 
 

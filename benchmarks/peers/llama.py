@@ -14,6 +14,12 @@ _SOURCE = Path(sys.prefix, "source")
 _FILE = "model.gguf"
 _CELLS = 4096
 _SEQUENCES = 32
+# The converter refuses a tokenizer that it does not know, but the engines are given only ids.
+_CONVERT = """
+import convert_hf_to_gguf, conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+convert_hf_to_gguf.main()
+"""
 
 os.environ["LLAMA_CPP_LIB_PATH"] = str(_SOURCE / "build" / "bin")
 sys.path.append(str(_SOURCE))
@@ -25,11 +31,10 @@ VERSION = f"llama-cpp-python {api.__version__}"
 def convert(source: str, precision: str, folder: str) -> None:
     target = Path(folder, _FILE)
     if precision == "auto":
-        script = _SOURCE / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
-        command = [sys.executable, script, source, "--outtype", "f16", "--outfile", target]
+        command = [sys.executable, "-c", _CONVERT, source, "--outtype", "f16", "--outfile", target]
         if "qwen3_5" in Path(source, "config.json").read_text():
             command.append("--no-mtp")  # It would insist on the extra prediction head.
-        subprocess.run(command, check=True)
+        subprocess.run(command, check=True, cwd=_SOURCE / "vendor" / "llama.cpp")
         return
     params = api.llama_model_quantize_default_params()
     params.ftype = (
