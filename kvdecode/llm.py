@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from kvdecode import runtime
 from kvdecode.calibration_samples import calibration_for
-from kvdecode.context import Context, Conversation, restore
+from kvdecode.context import Context, Conversation, Home, Loops, restore
 from kvdecode.engine import calls
 from kvdecode.engine.draft_sources import open_speculator
 from kvdecode.engine.engine import Engine
@@ -97,6 +97,8 @@ class LLM:
             load_draft = partial(load, options=beside, precision=precision, rewrite=rewrite)
             speculator = open_speculator(speculate, loaded, beside, load_draft, prefix_cache)
         self._loop = Loop(runner, prefix_cache and runner.hidden_size is None, speculator)
+        self._loops = Loops(Home(self._loop, self._prompts), loaded.load_decoder)
+        self._is_calibrated = calibration is not None
         self.engine = Engine(self._loop, self._prompts)
 
     def generate(
@@ -167,12 +169,12 @@ class LLM:
         """An empty sequence to build on."""
         sequence = TokenSequence([], Namespace(SamplingParams(cache_salt=cache_salt).cache_salt))
         self._loop.edit(lambda: self._loop.scheduler.keep(sequence))
-        return Context(self._loop, self._prompts, sequence, Conversation())
+        return Context(self._loops, self._loops.main, sequence, Conversation())
 
     def restore(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> Context:
         """The context that `Context.save` wrote with this model."""
         salt = SamplingParams(cache_salt=cache_salt).cache_salt
-        return restore(self._loop, self._prompts, Path(path), salt)
+        return restore(self._loops, Path(path), salt, self._is_calibrated)
 
     def tokenize(
         self,
@@ -194,7 +196,7 @@ class LLM:
 
     def close(self) -> None:
         """Cancel every request, and free the model's memory."""
-        self._loop.close()
+        self._loops.close()
 
     def __enter__(self) -> Self:
         return self

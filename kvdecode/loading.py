@@ -1,9 +1,10 @@
 """From a model's name to a live runner and its tokenizer."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -36,6 +37,8 @@ class Loaded:
     """As in `Signature`."""
     source: Source | None = None
     """The checkpoint or built folder, if it is not an export. Its build is the first of `files`."""
+    load_decoder: Callable[[], "Loaded"] | None = None
+    """If an export was joined to its embedding, this loads it alone, to take hidden states."""
 
 
 def load(
@@ -67,7 +70,10 @@ def load(
             source, options, device, precision, calibration, tokenizer, drafts
         )
     else:
-        loaded = _load_export(source, export, options, device, precision, rewrite, tokenizer)
+        loaded = _load_joined(
+            export,
+            lambda it: _load_export(source, it, options, device, precision, rewrite, tokenizer),
+        )
     source.keep()
     return loaded
 
@@ -97,6 +103,24 @@ def _load_checkpoint(
     # Those were the cache's copies. The error must name the files that the user can correct.
     text = _text(source, runner, [source.text_folder()], tokenizer)
     return Loaded(runner, *text, [folder], source=source)
+
+
+def _load_joined(export: Export, load_export: Callable[[Export], Loaded]) -> Loaded:
+    """With its embedding in front, if it has one and the two run as one graph."""
+    if export.embedding is None:
+        return load_export(export)
+    load_decoder = partial(load_export, replace(export, embedding=None))
+    try:
+        return replace(load_export(export), load_decoder=load_decoder)
+    except ModelError as error:
+        problem = str(error)
+    loaded = load_decoder()
+    warnings.warn(
+        f"{export.graph} runs without {export.embedding.name}, so it takes only hidden states, "
+        f"from append_embeddings. {problem}",
+        stacklevel=4,
+    )
+    return loaded
 
 
 def _load_export(

@@ -17,14 +17,14 @@ from numpy.typing import ArrayLike, NDArray
 from kvdecode.after_fork import on_fork, refuse_forked
 from kvdecode.context.conversation import Conversation, common_length
 from kvdecode.context.embeddings import as_embeddings, stacked
-from kvdecode.context.saved import Saved
+from kvdecode.context.loops import Home, Loops
+from kvdecode.context.saved import Arrays, Saved
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
-from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import Namespace, TokenSequence
-from kvdecode.engine.prompts import Prompts, is_chat
+from kvdecode.engine.prompts import is_chat
 from kvdecode.engine.task import Forward
-from kvdecode.errors import ModelError, RequestError
+from kvdecode.errors import RequestError
 from kvdecode.params import Message, Prompt, SamplingParams, combine, is_whole
 from kvdecode.results import Completion, Delta
 
@@ -62,6 +62,8 @@ def _all_or_nothing(
             tokens, conversation = self.token_ids, self._conversation
             if self._reply is not None:
                 raise RequestError("This context is streaming. Finish or close that stream first.")
+            if not tokens:
+                self._move(self._loops.main)
             try:
                 return method(self, *args, **kwargs)
             except BaseException:
@@ -82,15 +84,15 @@ class Context:
     """
 
     def __init__(
-        self, loop: Loop, prompts: Prompts, sequence: TokenSequence, conversation: Conversation
+        self, loops: Loops, home: Home, sequence: TokenSequence, conversation: Conversation
     ) -> None:
-        self._loop = loop
-        self._prompts = prompts
+        self._loops = loops
+        self._loop, self._prompts = home
         self._sequence = sequence
         self._conversation = conversation
         self._reply: _Reply | None = None
         self._lock = threading.RLock()
-        self._release = weakref.finalize(self, loop.release, sequence)
+        self._release = weakref.finalize(self, self._loop.release, sequence)
         self._is_lost = False
         on_fork(self, Context._note_if_busy)
 
@@ -133,6 +135,8 @@ class Context:
         Each row counts as one token, whose id is -1.
         """
         start = len(self._sequence.tokens)
+        if start == 0:
+            self._move(self._loops.for_embeddings())
         rows = as_embeddings(array, self._loop.runner.hidden_size)
         self._prompts.check_length(start + len(rows))
         self._become(self._sequence.tokens + rows)
@@ -178,16 +182,13 @@ class Context:
         """An independent copy. The two share each page until one of them writes to it."""
         loop = self._loop
         sequence = loop.edit(lambda: loop.scheduler.keep(loop.pool.fork(self._sequence)))
-        return Context(loop, self._prompts, sequence, self._conversation)
+        return Context(self._loops, Home(loop, self._prompts), sequence, self._conversation)
 
     @_all_or_nothing
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens, the conversation and the KV to a file, atomically."""
-        runner, pool, sequence = self._loop.runner, self._loop.pool, self._sequence
-        if runner.limits.slots:  # The next call feeds the last token, so it needs the state before.
-            self._loop.edit(lambda: pool.uncache(sequence, max(len(sequence.tokens) - 1, 0)))
-        self._catch_up()
-        length, kv = self._loop.edit(lambda: (sequence.cached, runner.read_kv(pool.held(sequence))))
+        runner, sequence = self._loop.runner, self._sequence
+        length, kv = self._kv_before_reply() or self._kv()
         saved = Saved(
             runner.fingerprint,
             runner.precision,
@@ -220,6 +221,36 @@ class Context:
         self._loop.check_caller()
         if self._is_lost:
             refuse_forked("this context")
+
+    def _move(self, home: Home) -> None:
+        """Take an empty context to another loop."""
+        loop, old = home.loop, self._release
+        if loop is not self._loop:
+            sequence = TokenSequence([], Namespace(self._sequence.namespace.salt))
+            release = weakref.finalize(self, loop.release, sequence)
+            loop.edit(lambda: loop.scheduler.keep(sequence))
+            self._loop, self._prompts, self._sequence, self._release = (*home, sequence, release)
+            old()
+
+    def _kv_before_reply(self) -> tuple[int, Arrays] | None:
+        """A template may rewrite the last reply, and some states cannot be taken back before it."""
+        loop, marks = self._loop, self._conversation.marks
+        if not marks:
+            return None
+
+        def read() -> tuple[int, Arrays] | None:
+            held = loop.pool.held_before_reply(self._sequence, marks[-1][0])
+            return held and (held.position, loop.runner.read_kv(held))
+
+        self._catch_up()
+        return loop.edit(read)
+
+    def _kv(self) -> tuple[int, Arrays]:
+        runner, pool, sequence = self._loop.runner, self._loop.pool, self._sequence
+        if runner.limits.slots:  # The next call feeds the last token, so it needs the state before.
+            self._loop.edit(lambda: pool.uncache(sequence, max(len(sequence.tokens) - 1, 0)))
+        self._catch_up()
+        return self._loop.edit(lambda: (sequence.cached, runner.read_kv(pool.held(sequence))))
 
     def _become(self, ids: list[int]) -> None:
         """Hold these tokens, keeping the KV of those that do not change."""
@@ -271,32 +302,3 @@ class Context:
         if len(held) != len(whole):
             conversation = conversation.shifted(self._prompts, whole, len(held))
         self._conversation, self._reply = conversation, None
-
-
-def restore(loop: Loop, prompts: Prompts, path: Path, salt: str | None) -> Context:
-    saved, runner = Saved.read(path), loop.runner
-    if saved.fingerprint != runner.fingerprint:
-        raise ModelError(f"{path} was saved with another model. Load that model to restore it.")
-    if saved.precision != runner.precision:
-        raise ModelError(
-            f"{path} was saved with this model at precision {saved.precision!r}, not "
-            f"{runner.precision!r}. Load it at that precision to restore it."
-        )
-    prompts.check_length(len(saved.token_ids))
-    if saved.embeddings is None:
-        sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)), Namespace(salt))
-    else:
-        sequence = TokenSequence(as_embeddings(saved.embeddings, runner.hidden_size))
-
-    def fill() -> None:
-        # KV that has another dtype or layout, or finds no room, is recomputed when it is needed.
-        loop.scheduler.keep(sequence)
-        loop.pool.classify(sequence)
-        length = saved.kv_length
-        if loop.scheduler.reserve(sequence, length):
-            held = loop.pool.adopt(sequence, length)
-            loop.pool.uncache(sequence, length if held and runner.write_kv(held, saved.kv) else 0)
-
-    context = Context(loop, prompts, sequence, saved.conversation)
-    loop.edit(fill)
-    return context

@@ -6,7 +6,12 @@ from typing import Any
 
 from kvdecode.engine.prompts import Prompts
 from kvdecode.params import Message
+from kvdecode.text import Tokenizer
 from kvdecode.text.chat.messages import plain
+
+_OPENS_CHANNEL = {"<|channel|>", "<|channel>"}
+_STARTS_MESSAGE = {"<|message|>", "<channel|>"}
+"""The special tokens with which gpt-oss and Gemma 4 set their reasoning apart."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +72,21 @@ class Conversation:
         reply = tokens[self.marks[-1][0] :] if self.marks else []
         if not reply:
             return self.messages
-        text = prompts.tokenizer.decode(token for token in reply if token not in prompts.eos_ids)
+        answer = _answer(prompts.tokenizer, reply)
+        text = prompts.tokenizer.decode(token for token in answer if token not in prompts.eos_ids)
         return [*self.messages, {"role": "assistant", "content": text}]
+
+
+def _answer(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
+    """What follows the reasoning, which is nothing if the reply was cut off within that."""
+    opened = started = -1
+    for index, name in enumerate(map(tokenizer.backend.specials.get, reply)):
+        if name in _OPENS_CHANNEL:
+            opened = index
+        elif name in _STARTS_MESSAGE:
+            started = index
+    channel = tokenizer.decode(reply[opened:started]) if opened >= 0 else ""
+    return [] if opened > started or channel.strip() == "analysis" else reply[started + 1 :]
 
 
 def common_length(first: list[int], second: list[int]) -> int:

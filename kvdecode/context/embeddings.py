@@ -9,7 +9,10 @@ from kvdecode.runtime import Embedding
 
 def as_embeddings(array: ArrayLike, hidden_size: int | None) -> list[int]:
     if hidden_size is None:
-        raise RequestError("This model takes tokens, not hidden states. Use append.")
+        raise RequestError(
+            "This model takes tokens, not hidden states. Use append. If its embedding is a file of "
+            "its own, an empty context takes hidden states, but one context cannot hold both."
+        )
     try:
         rows = np.array(array, np.float32, ndmin=2)
     except (TypeError, ValueError) as error:

@@ -36,6 +36,13 @@ class Saved:
     kv_length: int
     kv: Arrays
     embeddings: NDArray[np.float32] | None
+    version: int = VERSION
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether layers with a window have the KV of all `kv_length` tokens too."""
+        values = (array for name, array in self.kv.items() if name.startswith("value."))
+        return all(array.shape[:1] == (self.kv_length,) for array in values)
 
     def write(self, path: Path) -> None:
         tensors: dict[str, NDArray[Any]] = {"token_ids": np.array(self.token_ids, np.int32)}
@@ -44,7 +51,7 @@ class Saved:
             tensors["embeddings"] = self.embeddings
         metadata = {
             "format": FORMAT,
-            "version": str(VERSION),
+            "version": str(self.version),
             "fingerprint": self.fingerprint,
             "precision": self.precision,
             "kv_length": str(self.kv_length),
@@ -90,6 +97,7 @@ class Saved:
                 kv_length,
                 {name.removeprefix("kv."): array for name, array in tensors.items()},
                 embeddings,
+                int(metadata["version"]),
             )
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error}.") from error

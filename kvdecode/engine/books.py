@@ -53,6 +53,11 @@ class Books(Generic[K]):
                 del self.idle[number]
                 self._free.append(number)
 
+    def refresh(self, key: K | None) -> None:
+        """Make it the last to lose its memory."""
+        if key is not None and (number := self.by_key.get(key, -1)) in self.idle:
+            self.idle.move_to_end(number)
+
     def hold(self, number: int) -> int:
         self.idle.pop(number, None)
         self.holders[number] = self.holders.get(number, 0) + 1

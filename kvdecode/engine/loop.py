@@ -42,7 +42,7 @@ class Loop:
 
     def add(self, tasks: Sequence[Task]) -> None:
         """Queue the tasks of one call."""
-        self._check_open()
+        self.check_open()
         for task in tasks:
             task.call = tasks[0].call
         self._arrivals.extend(tasks)
@@ -89,7 +89,7 @@ class Loop:
 
         def turn() -> T:
             if not even_closed:
-                self._check_open()
+                self.check_open()
             self._settle()
             try:
                 return work()
@@ -138,7 +138,7 @@ class Loop:
             accepted_tokens=speculator.accepted if speculator else 0,
         )
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._lock.is_lost:
             self.check_caller()
         if self.closed:

@@ -61,8 +61,15 @@ class PagePool:
         """Where all that is cached lies, as a row that feeds nothing."""
         return Row([], sequence.cached, sequence.pages, 0)
 
-    def adopt(self, sequence: TokenSequence, length: int) -> Row | None:
-        """Count a new sequence's reserved pages as cached. The caller fills or uncaches them."""
+    def held_before_reply(self, sequence: TokenSequence, prompt: int) -> Row | None:
+        """As `held`, for a state within the first `prompt` tokens that `held` cannot go back to."""
+        return None
+
+    def adopt(self, sequence: TokenSequence, length: int, is_whole: bool) -> Row | None:
+        """Count a new sequence's reserved pages as cached. The caller fills or uncaches them.
+
+        If the caller's KV `is_whole`, it also has what has left a window.
+        """
         sequence.cached, sequence.private = length, True
         return self.held(sequence)
 

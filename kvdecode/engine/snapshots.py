@@ -43,6 +43,9 @@ class Passing:
     """It computed what follows this length itself, so it may discard that."""
     latest: Key | None = None
     """The key of its snapshot that lasts only until its next."""
+    prompt_mark: int = 0
+    prompt: Key | None = None
+    """The key of the snapshot that serves its next turn if the template rewrites the reply."""
 
 
 class SnapshotPool(PagePool):
@@ -64,6 +67,10 @@ class SnapshotPool(PagePool):
             inside = range(first * self.page_tokens, end, self.page_tokens)
             lengths = [length for length in inside if self._lasts(own, length)]
             del lengths[: len(lengths) + 1 - self._spare(own, len(lengths) + 1)]
+            last, wanted = own.prompt_mark + self.page_tokens, len(lengths) + 2
+            is_due = self._indexes and last in inside and last not in lengths
+            if is_due and self._spare(own, wanted, optional=True) == wanted:
+                lengths.append(last)  # The prompt's last full page is kept until the reply has one.
             own.saves = list(zip([*lengths, end], own.spares, strict=False))
         return row._replace(window_pages=own.window_pages, slot=own.slot, saves=own.saves)
 
@@ -71,9 +78,8 @@ class SnapshotPool(PagePool):
         """The state is kept after each token, since any may be the last that is right."""
         own, end = self._of(sequence), sequence.cached + 1
         if self.slots.count:
-            del draft[self._spare(own, 1 + len(draft)) - 1 :]
-        marks, own.marks = own.marks, set()
-        row, own.marks = super().lengthen(sequence, row, draft), marks
+            del draft[self._spare(own, 1 + len(draft), optional=True) - 1 :]
+        row = super().lengthen(sequence, row, draft)
         own.saves = list(zip(range(end, end + len(row.tokens)), own.spares, strict=False))
         return row._replace(saves=own.saves)
 
@@ -118,9 +124,8 @@ class SnapshotPool(PagePool):
         self._spare(own, slots)
         if self.windows.count:
             self._extend(self.windows, own.window_pages, start, near)
-        if length - start > 1:
-            ends = length - 1, length - _REPLY_HEADER
-            own.marks.update(end - end % self.page_tokens for end in ends)
+        if start + 1 < length <= len(sequence.tokens):  # A draft goes beyond the tokens.
+            self._mark_prompt(sequence, length)
         return True
 
     def advance(self, sequence: TokenSequence, count: int) -> None:
@@ -143,7 +148,9 @@ class SnapshotPool(PagePool):
         pages = [p if p < 0 else self.windows.hold(p) for p in own.window_pages[: len(copy.pages)]]
         slot = own.slot if own.slot < 0 else self.slots.hold(own.slot)
         own.latest, own.start = None, sequence.cached  # Either may now want what the other has.
-        self._passing[copy] = Passing(own.lineage, pages, slot, start=sequence.cached)
+        self._passing[copy] = Passing(
+            own.lineage, pages, slot, start=sequence.cached, prompt=own.prompt
+        )
         return copy
 
     def uncache(self, sequence: TokenSequence, length: int = 0) -> None:
@@ -151,17 +158,20 @@ class SnapshotPool(PagePool):
         if (own := self._passing.get(sequence)) is None:
             return
         self.trim(sequence, sequence.cached)
+        self.slots.refresh(own.prompt)
         if length == sequence.cached - 1 and own.before and not self.windows.count:
             self._take_slot(own, own.before.pop())
         elif length < sequence.cached:
             self._resume(sequence, length := self._nearest(sequence, length))
             own.marks = {mark for mark in own.marks if mark <= length}
+            own.prompt_mark = min(own.prompt_mark, length)
         super().uncache(sequence, length)
         if sequence.cached == 0:
-            for books in (self.slots, self.windows) if own.lineage else ():
-                for number in [n for n in books.idle if books.key_of[n][1] == own.lineage]:
-                    books.discard(books.key_of[number])
             del self._passing[sequence]
+            if own.lineage and all(kin.lineage != own.lineage for kin in self._passing.values()):
+                for books in (self.slots, self.windows):
+                    for number in [n for n in books.idle if books.key_of[n][1] == own.lineage]:
+                        books.discard(books.key_of[number])
 
     def trim(self, sequence: TokenSequence, length: int) -> None:
         super().trim(sequence, length)
@@ -173,17 +183,35 @@ class SnapshotPool(PagePool):
         own = self._of(sequence)
         return super().held(sequence)._replace(window_pages=own.window_pages, slot=own.slot)
 
-    def adopt(self, sequence: TokenSequence, length: int) -> Row | None:
+    def held_before_reply(self, sequence: TokenSequence, prompt: int) -> Row | None:
+        length = self._nearest(sequence, min(prompt - _REPLY_HEADER, sequence.cached))
+        if length <= 0:
+            return None
+        slot, pages = self._state_at(sequence, length)
+        return self.held(sequence)._replace(position=length, window_pages=pages, slot=slot)
+
+    def adopt(self, sequence: TokenSequence, length: int, is_whole: bool) -> Row | None:
         own, size = self._of(sequence), self.page_tokens
         self.windows.drop_from(own.window_pages, 0)
         live = range(self._first_needed(length), -(-length // size) if self.windows.count else 0)
         if length == 0 or len(live) > self.windows.room:
             return None
-        if live:
-            own.window_pages = [-1] * live.start + [self.windows.allocate() for _ in live]
         own.slot = own.spares.pop() if own.spares else -1
         own.lineage, own.start = next(self._lineages), length
-        return super().adopt(sequence, length)
+        if own.slot >= 0 and length % size == 0 and self._indexes:
+            own.prompt = self._key(sequence, length // size - 1)
+            self.slots.index(own.prompt, own.slot)
+        pages = []
+        if live:
+            first = max(live.stop - self.windows.room, 0) if is_whole else live.start
+            pages = [-1] * first + [self.windows.allocate() for _ in range(first, live.stop)]
+            for index in range(first, length // size):
+                self.windows.index(self._key(sequence, index), pages[index])
+            for page in pages[first : live.start]:
+                self.windows.drop(page)
+            own.window_pages = [-1] * live.start + pages[live.start :]
+        super().adopt(sequence, length, is_whole)
+        return self.held(sequence)._replace(window_pages=pages)
 
     def reset(self, sequences: Iterable[TokenSequence]) -> None:
         super().reset(sequences)
@@ -203,10 +231,29 @@ class SnapshotPool(PagePool):
     def _lasts(self, own: Passing, length: int) -> bool:
         return self._indexes and (length in own.marks or length % _INTERVAL == 0)
 
-    def _spare(self, own: Passing, wanted: int) -> int:
-        """Take spare slots up to so many, as far as there is room. Returns how many it has."""
-        while len(own.spares) < wanted and self.slots.room:
-            own.spares.append(self.slots.allocate())
+    def _mark_prompt(self, sequence: TokenSequence, length: int) -> None:
+        own = self._of(sequence)
+        mark = max(length - _REPLY_HEADER, 0) // self.page_tokens * self.page_tokens
+        if own.prompt_mark != mark <= sequence.cached:  # It has passed, so the latest must serve.
+            own.prompt, own.latest = own.latest or own.prompt, None
+        own.prompt_mark = mark
+        own.marks.add(mark)
+
+    def _spare(self, own: Passing, wanted: int, optional: bool = False) -> int:
+        """Take spare slots up to so many, as far as there is room. Returns how many it has.
+
+        The snapshots that serve a live sequence's next turn go last, and never for optional ones.
+        """
+        slots = self.slots
+        while len(own.spares) < wanted and slots.room:
+            if slots.room == len(slots.idle):
+                live = self._passing.values()
+                spared = [*(each.latest for each in live), *(each.prompt for each in live)]
+                for key in spared:
+                    slots.refresh(key)
+                if optional and slots.key_of[next(iter(slots.idle))] in spared:
+                    break
+            own.spares.append(slots.allocate())
         return min(len(own.spares), wanted)
 
     def _take_slot(self, own: Passing, slot: int) -> None:
@@ -220,6 +267,8 @@ class SnapshotPool(PagePool):
         if own.latest is not None and own.latest != key:
             self.slots.discard(own.latest)
         own.latest = key if is_new and not self._lasts(own, length) else None
+        if length <= own.prompt_mark:
+            own.prompt = key
 
     def _first_needed(self, length: int) -> int:
         """The first page that the window reaches from this length, or from one token before."""
@@ -262,20 +311,24 @@ class SnapshotPool(PagePool):
             length = first_lost * size
         return length
 
+    def _state_at(self, sequence: TokenSequence, length: int) -> tuple[int, list[int]]:
+        """The slot and the window's pages at a length that `_nearest` gave."""
+        first, end = self._first_needed(length), -(-length // self.page_tokens)
+        slot = self.slots.by_key[self._key(sequence, end - 1)] if self.slots.count and end else -1
+        if not self.windows.count:
+            return slot, []
+        found = (self._window_page(sequence, index, length) for index in range(first, end))
+        return slot, [-1] * first + [page for page in found if page is not None]
+
     def _resume(self, sequence: TokenSequence, length: int) -> None:
         """Take the state at a length that `_nearest` gave."""
-        own, end = self._of(sequence), -(-length // self.page_tokens)
+        own, (slot, pages) = self._of(sequence), self._state_at(sequence, length)
         self.slots.drop_from(own.before, 0)
-        if self.slots.count:
-            slot = self.slots.by_key[self._key(sequence, end - 1)] if length else -1
-            self._take_slot(own, slot if slot < 0 else self.slots.hold(slot))
-        if self.windows.count:
-            first = self._first_needed(length)
-            found = (self._window_page(sequence, index, length) for index in range(first, end))
-            pages = [-1] * first + [self.windows.hold(page) for page in found if page is not None]
-            self.windows.drop_from(own.window_pages, 0)
-            own.window_pages = pages
-        own.start, own.latest = length, None
+        self._take_slot(own, slot if slot < 0 else self.slots.hold(slot))
+        pages = [page if page < 0 else self.windows.hold(page) for page in pages]
+        self.windows.drop_from(own.window_pages, 0)
+        own.window_pages, own.start, own.latest = pages, length, None
+        own.prompt = self.slots.key_of.get(slot)
 
 
 def open_pool(runner: Runner, prefix_cache: bool) -> PagePool:

@@ -175,7 +175,8 @@ def _groups(cache: Cache) -> int:
 
 def _state_lanes(signature: Signature, limits: Limits) -> int:
     """The most sequences in one run."""
-    return min(limits.slots // SLOTS_EACH, limits.max_batch) if signature.states else 1 << 30
+    lanes = min(max(limits.slots // SLOTS_EACH, 1), limits.max_batch)
+    return lanes if signature.states else 1 << 30
 
 
 def _plan(signature: Signature, options: Options, device: Device) -> tuple[Limits, int, int]:

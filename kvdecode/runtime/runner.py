@@ -19,8 +19,9 @@ from kvdecode.runtime.session import Session
 from kvdecode.weights.formats import dtype_named
 
 PAGE_TOKENS = _core.PAGE_TOKENS
-SLOTS_EACH = 3
-"""For each sequence: the one that a step reads, the one that it writes, and a snapshot."""
+SLOTS_EACH = 4
+"""For each sequence: one that a step reads, one that it writes, and a snapshot each of the prompt
+and of the reply."""
 _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 

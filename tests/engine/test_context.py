@@ -1,12 +1,15 @@
 """A context's conversation, its streams and its files."""
 
 import errno
+import json
+import shutil
 import threading
 from types import MappingProxyType
 
 import pytest
 import safetensors.numpy
 from small_engines import SAMPLED, assert_idle, cold, ids, small
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from kvdecode import LLM, ContextOverflowError, ModelError, RequestError
@@ -45,6 +48,37 @@ def test_a_conversation_is_what_the_template_renders(talker, tmp_path):
     context.append([user("why?")])
     assert context.token_ids == rendered(*first, user("why?"))
     assert (context.logits() == cold(talker).logits(context.token_ids)[-1]).all()
+
+
+HARMONY = "<|channel|>analysis<|message|>a dog<|end|><|start|>assistant<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("reply", "kept"),
+    [
+        (HARMONY + "the mat", "the mat"),
+        ("<|channel|>analysis<|message|>a dog", ""),
+        ("<|channel>thought\na dog<channel|>the mat", "the mat"),
+        ("<|channel>thought\na dog", ""),
+        ("the mat", "the mat"),
+    ],
+)
+def test_a_reasoning_channel_stays_out_of_the_history(talker, tmp_path, reply, kept):
+    path = shutil.copytree(talker, tmp_path / "model") / "tokenizer.json"
+    marks = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|channel>", "<channel|>"]
+    fields = json.loads(path.read_text("utf-8"))
+    vocab, merges = fields["model"]["vocab"], fields["model"]["merges"]
+    for _ in marks:  # They take the places of the last words.
+        del vocab["".join(merges.pop())]
+    tokenizer = Tokenizer.from_str(json.dumps(fields))
+    tokenizer.add_special_tokens(marks)
+    tokenizer.save(str(path))
+    with LLM(path.parent, threads=1) as llm, llm.context() as context:
+        context.append([user("the cat")])
+        answer(llm, context, reply)
+        context.append([user("why?")])
+        expected = [user("the cat"), {"role": "assistant", "content": kept}, user("why?")]
+        assert context.token_ids == llm.tokenize(expected)
 
 
 def test_a_fork_shares_pages_until_one_is_written(folder):

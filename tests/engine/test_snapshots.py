@@ -1,11 +1,15 @@
 """What a model with recurrent layers or windows reuses, and what memory that takes."""
 
+import shutil
+
 import pytest
+from checkpoints import add_tokenizer
 from drafting import eager
 from safetensors import safe_open
 from small_engines import REPETITIVE, SAMPLED, assert_idle, audit, cold, ids
 
 from kvdecode import LLM, RequestError
+from kvdecode.runtime.runner import SLOTS_EACH
 
 
 @pytest.fixture(params=["recurrent", "windowed"])
@@ -27,6 +31,69 @@ def test_a_second_turn_reuses_the_first_with_or_without_its_reply(stateful, leng
     assert cached(llm, stateful, prompt + reply + ids(9, 1)) > length + 1500 - 33
     assert cached(llm, stateful, prompt[:-6] + ids(50, 2)) > length - 16 - 32
     assert_idle(llm)
+
+
+def test_each_chat_of_a_full_batch_keeps_its_prompt(recurrent):
+    llm = LLM(recurrent, threads=1, max_batch=16, max_length=256, speculate=None)
+    llm._loop.pool.slots.count = 16 * SLOTS_EACH
+    prompts = [ids(100 + seed, seed) for seed in range(16)]
+    llm.generate_batch(prompts, max_tokens=70, **SAMPLED)
+    done = llm.generate_batch([prompt[:-4] + ids(20) for prompt in prompts], max_tokens=1)
+    assert min(each.cached_tokens for each in done) >= 64
+
+
+@pytest.mark.parametrize(
+    ("slots", "speculate", "count"), [(8, "ngram", 200), (4, None, 2100)], ids=["drafts", "long"]
+)
+def test_a_reply_does_not_evict_its_own_prompt(recurrent, slots, speculate, count):
+    llm, prompt = eager(LLM(recurrent, threads=1, speculate=speculate)), ids(20) * 15
+    llm._loop.pool.slots.count = slots
+    done = llm.generate(prompt, max_tokens=count, logit_bias={5: 100}, ignore_eos=True)
+    assert bool(llm.stats().accepted_tokens) == bool(speculate)
+    assert len(done.token_ids) == count
+    assert cached(llm, recurrent, prompt[:-4] + ids(20)) == 256
+
+
+def computed_after_rewind(llm, folder, context, length):
+    before = llm.stats().computed_tokens
+    context.rewind(length)
+    assert (context.logits() == cold(folder).logits(context.token_ids)[-1]).all()
+    audit(llm)
+    return llm.stats().computed_tokens - before
+
+
+def test_closing_a_fork_leaves_its_parent_the_snapshots(stateful):
+    llm = LLM(stateful, threads=1, prefix_cache=False)
+    context = llm.context()
+    context.append(ids(300))
+    context.generate(max_tokens=100, **SAMPLED)
+    context.fork().close()
+    assert computed_after_rewind(llm, stateful, context, 296) <= 48
+
+
+def test_a_restored_chat_goes_on_from_before_its_last_reply(stateful, tmp_path):
+    add_tokenizer(folder := shutil.copytree(stateful, tmp_path / "model"))
+    llm, other = LLM(folder, threads=1), LLM(folder, threads=1)
+    context = llm.context()
+    context.append([{"role": "user", "content": "the cat sat on the mat " * 50}])
+    prompt = len(context.token_ids)
+    context.generate(max_tokens=100, **SAMPLED)
+    before = llm.stats().computed_tokens
+    context.save(tmp_path / "saved")
+    expected = context.logits()
+    assert llm.stats().computed_tokens == before + 1
+    restored = other.restore(tmp_path / "saved")
+    assert (restored.logits() == expected).all()
+    assert other.stats().computed_tokens <= 100 + 48
+    assert computed_after_rewind(other, stateful, restored, prompt - 4) <= 48 < prompt - 100
+
+
+def test_a_file_with_all_of_a_windows_kv_can_be_rewound(windowed, tmp_path):
+    with LLM(windowed, threads=1, max_length=320) as llm, llm.context() as context:
+        context.append(ids(300))
+        context.save(tmp_path / "saved")
+    llm = LLM(windowed, threads=1)
+    assert computed_after_rewind(llm, windowed, llm.restore(tmp_path / "saved"), 150) == 1
 
 
 def test_a_batch_reads_its_common_prefix_once(stateful):

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
 
 from kvdecode import LLM, ModelError, RequestError, calibration_samples
+from kvdecode.context.saved import Saved
 from kvdecode.files import cache, locate
 from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights import Calibration, build
@@ -300,13 +302,34 @@ def test_overflow_is_an_error(name, llama, tmp_path):
         calibrate(folder, tmp_path / "out")
 
 
-def test_a_context_does_not_pass_between_calibrations(llama, tmp_path):
+def test_a_context_does_not_pass_from_plain_int4(llama, tmp_path):
     with LLM(llama[0], precision="int4") as plain:
         context = plain.context()
         context.append(RANDOM[0])
         context.save(tmp_path / "saved")
     with LLM(llama[0], precision="int4", calibration="self") as llm, pytest.raises(ModelError):
         llm.restore(tmp_path / "saved")
+
+
+def test_another_calibrations_context_opens_without_its_kv(llama, tmp_path, monkeypatch):
+    path, options = tmp_path / "saved", {"precision": "int4", "calibration": "self", "threads": 1}
+    with LLM(llama[0], **options) as llm, llm.context() as context:
+        context.append(RANDOM[0])
+        context.save(path)
+    saved = Saved.read(path)
+    old = replace(saved, fingerprint="0" * 64, version=1)
+    narrower = {name: array[..., 1:].copy() for name, array in saved.kv.items()}
+    monkeypatch.setattr(calibration_samples, "SEQUENCES", 8)
+    with LLM(llama[0], **options) as llm:
+        for file in (saved, old):
+            file.write(path)
+            with pytest.warns(UserWarning, match="KV is recomputed"):
+                context = llm.restore(path)
+            assert (context.logits() == llm.logits(RANDOM[0])[-1]).all()
+        for file in (replace(old, kv=narrower), replace(old, version=2)):
+            file.write(path)
+            with pytest.raises(ModelError, match="another model"):
+                llm.restore(path)
 
 
 def test_the_cache_lists_all_that_calibration_makes_under_the_checkpoint(llama):

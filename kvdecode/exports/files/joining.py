@@ -26,7 +26,7 @@ def read_joined(path: Path, embedding: Path | None) -> tuple[onnx.ModelProto, Pa
     if not links:
         raise ModelError(
             f"No output of {embedding} fits an input of {path.name}, so it belongs to another "
-            f"model. Replace it, or name {path.name} itself and use append_embeddings."
+            "model. Replace it."
         )
     _match_opsets(front, model)
     _leave_out_features(front.graph)

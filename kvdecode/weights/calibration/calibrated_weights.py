@@ -38,9 +38,12 @@ class Calibrated:
         """The rounded matrices of the block that the samples have just passed, by expert."""
 
     def fingerprint(self) -> str:
-        """Not the checkpoint's, because KV that other int4 values computed does not fit these."""
-        parts = [self._exact.fingerprint(), VERSION, self._sequences]
-        return hashlib.sha256(json.dumps(parts, separators=(",", ":")).encode()).hexdigest()
+        """Not the checkpoint's, because KV that other int4 values computed does not fit these.
+
+        Its first half is the same for every calibration, so a saved context's tokens pass to each.
+        """
+        checkpoint = self._exact.fingerprint()
+        return _half([checkpoint]) + _half([checkpoint, VERSION, self._sequences])
 
     def format(self, name: str) -> Format:
         """As at plain int4, but int6 for the matrices that repay it."""
@@ -89,3 +92,7 @@ class Calibrated:
                 f"The model's {name} or its inputs are too large for {self.format(name)}. "
                 "Use precision auto, without calibration."
             ) from None
+
+
+def _half(parts: list[object]) -> str:
+    return hashlib.sha256(json.dumps(parts, separators=(",", ":")).encode()).hexdigest()[:32]

@@ -6,7 +6,7 @@ import onnx.parser
 import pytest
 from recurrent_exports import HIDDEN, VOCAB, Hybrid, export
 
-from kvdecode import LLM, ModelError
+from kvdecode import LLM, ModelError, RequestError
 from kvdecode.exports.files import variants
 
 IDS = np.random.default_rng(0).integers(0, VOCAB, 40).tolist()
@@ -82,13 +82,38 @@ def test_a_decoder_that_takes_ids_leaves_it_out(tmp_path):
     assert_runs_as(export(Hybrid(), decoder), tmp_path)
 
 
-def test_another_models_embedding_is_named(tmp_path):
-    *_, path = write(tmp_path)
+def test_a_joined_decoder_takes_hidden_states_too(tmp_path):
+    model, decoder, _ = write(tmp_path)
+    rows, expected = model.words.weight.detach().numpy()[IDS], model.reference(IDS)
+    with LLM(decoder, threads=1) as alone, alone.context() as context:
+        context.save(tmp_path / "empty")
+        context.append_embeddings(rows[:35])
+        context.save(tmp_path / "saved")
+    with LLM(tmp_path, threads=1) as llm:
+        context = llm.restore(tmp_path / "empty")
+        with pytest.raises(RequestError, match="shape"):
+            context.append_embeddings([1.0])
+        context.append(IDS)
+        with pytest.raises(RequestError, match="cannot hold both"):
+            context.append_embeddings(rows)
+        context.rewind(0)
+        np.testing.assert_allclose(context.append_embeddings(rows[:35]), expected[:35], atol=3e-4)
+        for each in (context.fork(), llm.restore(tmp_path / "saved")):
+            np.testing.assert_allclose(each.append_embeddings(rows[35:]), expected[35:], atol=3e-4)
+        assert llm.stats().pages_used == 0
+    with pytest.raises(RequestError, match="closed"):
+        context.logits()
+
+
+def test_another_models_embedding_is_left_out_with_a_warning(tmp_path):
+    model, _, path = write(tmp_path)
     text = """<ir_version: 8, opset_import: ["": 17]> g (int64[B,S] ids) => (float[B,S,2] out)
         <float[1,2] table = {1, 2}> { out = Gather(table, ids) }"""
     onnx.save(onnx.parser.parse_model(text), path)
-    with pytest.raises(ModelError, match=r"No output of .*embed_tokens\.onnx fits"):
-        LLM(tmp_path, threads=1)
+    with pytest.warns(UserWarning, match=r"No output of .*embed_tokens\.onnx fits"):
+        llm = LLM(tmp_path, threads=1)
+    got = llm.context().append_embeddings(model.words.weight.detach().numpy()[IDS])
+    np.testing.assert_allclose(got, model.reference(IDS), atol=3e-4)
 
 
 @pytest.mark.parametrize(
