@@ -138,7 +138,9 @@ def _load_export(
     with mapped:
         rewritten, notes = _rewrite(export, precision, options, device) if rewrite else (None, [])
         if rewritten:
-            runner = runtime.open_built(rewritten.folder, options, device)
+            is_converted = precision != "auto" and precision != stored_precision(export.graph)
+            words = is_converted and runtime.has_fast_words()
+            runner = runtime.open_built(rewritten.folder, options, device, fast_words=words)
         else:
             from kvdecode.exports.probing.opening import open_export  # It imports `onnx`.
 

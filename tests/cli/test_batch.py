@@ -107,7 +107,9 @@ def test_records_match_single_calls_in_order(batch, llm):
 
 
 def test_rows_from_a_data_frame_are_understood(batch):
-    [record] = records(batch(b'{"prompt": [5.0], "messages": null, "max_tokens": 2.0}'))
+    [record] = records(
+        batch(b'{"prompt": [5.0], "messages": null, "max_tokens": 2.0}', "--ignore-eos")
+    )
     assert len(record["token_ids"]) == 2
 
 

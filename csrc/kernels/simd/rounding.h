@@ -37,7 +37,7 @@ inline void rotate(std::span<Floats, kRotatedBlock / kLanes> x) {
 }
 
 // Writes integers of at most `most` that are at most kLongestRun long, and returns their scale.
-// That carries on a NaN or an infinity, which integers would hide.
+// It is NaN if any value is not finite, which integers would hide.
 inline float round_to_words(std::span<const Floats> x, int16_t* to, float most = kMostInWord) {
   Floats reach = splat(0);
   Floats squares = splat(0);
@@ -49,7 +49,7 @@ inline float round_to_words(std::span<const Floats> x, int16_t* to, float most =
   const float scale = std::max(std::sqrt(sum_of(squares)) * (1 / kLongestRun), largest / most);
   const Floats factor = splat(largest > kNegligible ? 1 / scale : 0);
   for (size_t i = 0; i < x.size(); ++i) store_words(to + i * kLanes, x[i] * factor);
-  return scale;
+  return std::isfinite(scale) ? scale : NAN;
 }
 
 }  // namespace kvd::KVD_ISA

@@ -124,7 +124,7 @@ def for_cuda(folder, precision):
 
 @pytest.mark.parametrize(
     ("form", "reason"),
-    [({"bits": 4}, "repacked only for the CPU"), ({}, "takes precision fp16, int8 or int4")],
+    [({"bits": 4}, "repacked only for the CPU"), ({}, "takes precision fp16, int8, int6 or int4")],
 )
 def test_a_gpu_takes_no_rewrite_that_changes_values_unasked(form, reason, tmp_path):
     with pytest.raises(rewriting.RefusalError, match=reason):

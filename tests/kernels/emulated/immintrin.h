@@ -9,7 +9,8 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 
-// The same operation as AVX-512's, in another encoding.
+// The same operations as AVX-512's, in another encoding.
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
 // SIMDe lacks these two, so each is made of its AVX2 form.
