@@ -25,6 +25,7 @@ from kvdecode.cli.bench.measure import Figures, ModelSizes, measure, peak_memory
 from kvdecode.cli.options import ModelOptions
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
+from kvdecode.runtime import has_fast_words
 from kvdecode.runtime.bandwidth import memory_bandwidth
 from kvdecode.runtime.machine import usable_cores
 
@@ -35,7 +36,7 @@ PROMPT_TOKENS = 16
 def build(model: str, precision: str) -> tuple[float, int]:
     """Seconds, and the peak resident bytes of the process, which should be a new one."""
     start = perf_counter()
-    prepare(locate(model), precision)
+    prepare(locate(model), precision, fast_words=has_fast_words())
     return perf_counter() - start, peak_memory()
 
 

@@ -58,7 +58,7 @@ def exact_at(precision, name, folder):
     for key, weight in model.named_parameters():
         if weight.ndim >= 2 and not re.search(r"conv\.conv|bias|router|gate\.weight", key):
             matrix = weight.mT if "gpt_oss" in name and weight.ndim == 3 else weight
-            is_int8 = precision == "int8" or "embed_tokens" in key
+            is_int8 = precision == "int8" or "embed_tokens" in key or "lm_head" in key
             steps, edge = (256, 127) if is_int8 else (16, -8)
             matrix.copy_((matrix * steps).round().clamp(1 - abs(edge), abs(edge) - 1) / steps)
             matrix[..., ::32] = edge / steps

@@ -25,7 +25,8 @@ void translate(std::exception_ptr thrown) {
 
 double arithmetic_peak(size_t threads, const std::string& name) {
   constexpr Index rounds = 1 << 16;
-  const auto kind = static_cast<Arithmetic>(place_of("arithmetic", name, {"fp32", "int16", "int8"}));
+  const auto kind =
+      static_cast<Arithmetic>(place_of("arithmetic", name, {"fp32", "int16", "int8"}));
   return peak_rate(threads, [&] { return static_cast<double>(kernels().exercise(kind, rounds)); });
 }
 

@@ -6,7 +6,7 @@ from device_pairs import Recording, ids
 from transformers import AutoModelForCausalLM
 
 from kvdecode.runtime import library
-from kvdecode.weights.formats import PRECISIONS
+from kvdecode.weights.formats import INT4, INT8
 from kvdecode.weights.quantise import convert
 
 ATTENTION = {"paged": "PagedAttention", "shared": "GroupQueryAttention"}
@@ -30,9 +30,10 @@ def rounded(folder, precision, copy):
     for name, weight in model.named_parameters():
         if weight.ndim == 2 and not name.startswith("transformer.w"):  # GPT-2's tables stay exact
             matrix = weight.numpy().T if ".h." in name else weight.numpy()
-            format = "int8" if "embed_tokens" in name else precision
+            is_table = "embed_tokens" in name or "lm_head" in name
+            format = INT8 if is_table or precision == "int8" else INT4
             gains = gains_of(model, name.removesuffix(".weight"))
-            matrix[:] = convert(matrix.copy(), PRECISIONS[format], gains).floats()
+            matrix[:] = convert(matrix.copy(), format, gains).floats()
     model.save_pretrained(copy)
     return copy
 

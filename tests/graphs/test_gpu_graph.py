@@ -23,7 +23,7 @@ from kvdecode.graphs import gpu_weights, prepare, stored_dtype
 from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
 from kvdecode.graphs.writer import GraphWriter
 from kvdecode.weights import build, readers
-from kvdecode.weights.formats import FP32, PRECISIONS
+from kvdecode.weights.formats import FP32, INT4, INT8
 from kvdecode.weights.quantise import convert
 
 IDS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(1, 60), dtype=np.int32)
@@ -144,10 +144,12 @@ def test_a_large_table_is_cut_unless_it_is_the_head(tmp_path, monkeypatch, name,
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_quantised_weights_have_the_cpus_values(tmp_path, name, precision):
+def test_quantised_weights_have_the_documented_values(tmp_path, name, precision):
     def round_trip(weight, format):
         gains = gains_of(reference, key.removesuffix(".weight"))
-        return torch.tensor(convert(weight.numpy(), PRECISIONS[format], gains).floats())
+        return torch.tensor(
+            convert(weight.numpy(), INT8 if format == "int8" else INT4, gains).floats()
+        )
 
     reference = MODELS[name](tmp_path, dtype=torch.float16).float()
     reference.lm_head = copy.deepcopy(reference.lm_head)
@@ -157,7 +159,7 @@ def test_quantised_weights_have_the_cpus_values(tmp_path, name, precision):
         elif "embed_tokens" in key:
             weight.copy_(round_trip(weight, "int8").half())
         elif "llama" in name and weight.ndim == 2:
-            weight.copy_(round_trip(weight, precision))
+            weight.copy_(round_trip(weight, "int8" if "lm_head" in key else precision))
     check_logits(widened(load(tmp_path, precision)), reference, 0.005)
 
 
@@ -278,7 +280,7 @@ def test_a_built_folder_gives_its_checkpoints_graph(tmp_path, monkeypatch, name,
 @pytest.mark.parametrize(
     ("precision", "changes", "message"),
     [
-        ("fp32", {}, "precision is fp32.*auto, fp16, int8 or int4, or device cpu"),
+        ("fp32", {}, "precision is fp32.*auto, fp16, int8, int6 or int4, or device cpu"),
         ("bf16", {}, "precision is bf16.*computes in fp16"),
         ("auto", {"provider": "webgpu", "dtype": "bf16"}, "WebGPU has no bf16"),
     ],

@@ -11,6 +11,7 @@ from references import PRECISIONS, logits_of, tokens
 from kvdecode import LLM, ContextOverflowError, DeviceError, ModelError, NumericsError, RequestError
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
+from kvdecode.runtime import has_fast_words
 
 PAGE_BYTES = 2 * 2 * 2 * 32 * 16 * 4  # layers, KV heads, keys and values, tokens, width, fp32
 
@@ -150,7 +151,7 @@ def assert_unsound(llm, message):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_weights_that_turn_to_nan_on_disk_are_a_numerics_error(tmp_path, isa, precision):
     tiny_llama(tmp_path)
-    path = prepare(locate(tmp_path), precision) / "weights.bin"
+    path = prepare(locate(tmp_path), precision, fast_words=has_fast_words()) / "weights.bin"
     data = np.fromfile(path, np.uint8)
     data[len(data) // 2 :][:8192] = 0xFF
     data.tofile(path)
