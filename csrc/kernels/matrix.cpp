@@ -17,7 +17,8 @@ float weight(const Format& format, const std::byte* block, Index lane, Index inp
   if (format.grid == Grid::floating) return widen(element<Half>(block, input * kTile + lane));
   if (format.bits == 16) {
     const auto word = element<uint16_t>(block, (input / 2 * kTile + lane) * 2 + input % 2);
-    return format.takes_words() ? static_cast<int16_t>(word) : widen_bfloat(word);
+    return format.takes_words() ? static_cast<float>(static_cast<int16_t>(word))
+                                : widen_bfloat(word);
   }
   const auto byte = [&](Index i) {
     return element<uint8_t>(block + format.values_start(), (i / 4 * kTile + lane) * 4 + i % 4);

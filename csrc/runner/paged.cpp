@@ -125,6 +125,7 @@ bool PagedRunner::forward(std::span<const Row> rows) {
   if (is_gpu && step.logit_rows.empty()) step.logit_rows = {0};
 
   std::vector<HostInput> inputs;
+  inputs.reserve(signature_.call.inputs.size());
   for (const signature::Input& given : signature_.call.inputs) inputs.push_back(step.input(given));
   const ort::Value logits = device().view(device_logits(), ort::Type::float32,
                                           {std::ssize(step.logit_rows), sizes().width});

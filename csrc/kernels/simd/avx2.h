@@ -177,7 +177,7 @@ class WordDot {
     return {_mm256_cvtepi32_ps(low_), _mm256_cvtepi32_ps(high_)};
   }
 
- protected:
+ private:
   __m256i low_{}, high_{};
 };
 

@@ -11,12 +11,23 @@ inline constexpr const char* kName = "avx_vnni";
 
 inline constexpr bool kHasShortSums = false;
 
-struct WordDot : avx2::WordDot {
+class WordDot {
+ public:
+  using Weights = Bytes;
+
+  static Weights load(const auto* from) { return avx2::WordDot::load(from); }
+
   void add(const Weights& weights, const int16_t* inputs) {
     const __m256i two = splat_four(inputs);
     low_ = pinned(_mm256_dpwssd_avx_epi32(low_, weights.low, two));
     high_ = pinned(_mm256_dpwssd_avx_epi32(high_, weights.high, two));
   }
+  [[nodiscard]] Floats total() const {
+    return {_mm256_cvtepi32_ps(low_), _mm256_cvtepi32_ps(high_)};
+  }
+
+ private:
+  __m256i low_{}, high_{};
 };
 
 // Each block's sums start afresh, so the CPU overlaps one block's chain with the next one's.

@@ -36,8 +36,8 @@ inline Index exercise_floats(Index rounds) {
 template <class Dot, class Input>
 Index exercise_dot(Index rounds) {
   constexpr int depth = 4 / sizeof(Input);
-  constexpr int unrolled = 8;           // since GCC copies every sum once in each turn of the loop
-  constexpr Index run = 32 * unrolled;  // rounds: their inputs fit the L1 cache
+  constexpr int unrolled = 8;  // since GCC copies every sum once in each turn of the loop
+  constexpr Index run = Index{32} * unrolled;  // rounds: their inputs fit the L1 cache
   const auto weights = [] {
     if constexpr (depth == 2) {
       return WordDot::load(opaque_ones<int16_t, 2 * kLanes>().data());
