@@ -67,3 +67,5 @@ class GpuTarget:
     """ONNX Runtime's release, which decides the operators."""
     has_flash: bool = True
     """False for a CUDA device that is too old for flash attention."""
+    fused: bool = True
+    """Whether CUDA gets the newer operators that do the work of several."""

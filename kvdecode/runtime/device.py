@@ -26,6 +26,8 @@ class Device:
     gpu: _core.Gpu | None = None
     is_ampere: bool = False
     """A CUDA device of compute capability 8 or more: it has bf16 and flash attention."""
+    fused: bool = True
+    """False keeps CUDA to its plainer kernels, in both the graph and the session."""
 
     @property
     def is_cuda(self) -> bool:
@@ -47,6 +49,7 @@ class Device:
             bounds=form == "paged" and has_bounds,
             runtime=(major, minor),
             has_flash=has_flash,
+            fused=self.fused,
         )
 
     def most_in_buffer(self, item_bytes: int) -> int:
