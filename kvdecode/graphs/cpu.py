@@ -36,8 +36,9 @@ def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
 
     With `words`, a model of 16-bit floats is packed as 16-bit integers.
     """
+    words = words and weights.precision in ("fp16", "bf16")
     with new_graph(weights, weights.precision, folder) as graph:
-        weights.spec.forward(ops := CpuOps(graph, words and weights.precision in ("fp16", "bf16")))
+        weights.spec.forward(ops := CpuOps(graph, words))
     first: KvDtype = "fp32" if weights.precision == "fp32" else "fp16"
     kv_dtypes: list[KvDtype] = [first, "fp32", "fp16", "int16", "int8"]
     inputs = [given for given in _INPUTS if given.name in ops.inputs]
@@ -47,7 +48,7 @@ def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
         )
         for dtype in kv_dtypes
     }
-    graph.save(folder, graphs, weights.precision, capturable=False)
+    graph.save(folder, graphs, weights.precision, capturable=False, words=words)
 
 
 @dataclass(frozen=True)

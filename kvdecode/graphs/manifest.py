@@ -9,7 +9,7 @@ import msgspec
 from kvdecode.errors import ModelError
 from kvdecode.graphs.signature import Signature
 
-VERSION = 9
+VERSION = 10
 """Raise this when the manifest, the stages or the packed weight layout changes."""
 
 FILE_NAME = "manifest.json"
@@ -38,6 +38,8 @@ class Manifest:
     """The bytes of weights that one decoding step reads."""
     capturable: bool = False
     """Whether the graphs stay right in a session that captures steps."""
+    words: bool = False
+    """Whether 16-bit floats were packed as 16-bit integers."""
 
     def write(self, folder: Path) -> None:
         (folder / FILE_NAME).write_bytes(msgspec.json.encode(self))

@@ -104,7 +104,12 @@ class GraphWriter:
         )
 
     def save(
-        self, folder: Path, graphs: Mapping[KvDtype, Signature], precision: str, capturable: bool
+        self,
+        folder: Path,
+        graphs: Mapping[KvDtype, Signature],
+        precision: str,
+        capturable: bool,
+        words: bool = False,
     ) -> None:
         """Write a graph for each signature, and the manifest."""
         for kv_dtype, signature in graphs.items():
@@ -124,6 +129,7 @@ class GraphWriter:
             head_work=sizes[HEAD],
             weight_bytes=self.step_bytes,
             capturable=capturable,
+            words=words,
         ).write(folder)
 
     def _serialised(self, signature: Signature) -> bytes:

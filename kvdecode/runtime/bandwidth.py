@@ -22,11 +22,11 @@ def memory_bandwidth(device: str, threads: int) -> float | None:
         return None
 
 
-def arithmetic_of(precision: str) -> str:
-    """What the CPU's kernels multiply by default, for weights of this precision."""
+def arithmetic_of(precision: str, words: bool) -> str:
+    """What the CPU's kernels multiply for these weights. `words` is the manifest's."""
     if precision.startswith("int"):
         return "int8"
-    return "int16" if precision != "fp32" and library.has_fast_words() else "fp32"
+    return "int16" if words else "fp32"
 
 
 def arithmetic_peak(device: str, threads: int, arithmetic: str) -> float | None:

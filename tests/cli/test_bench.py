@@ -11,6 +11,7 @@ from checkpoints import tiny
 from kvdecode import RequestError, _core
 from kvdecode.cli.bench import measure
 from kvdecode.cli.options import ModelOptions
+from kvdecode.runtime.bandwidth import arithmetic_of
 
 EXPORTS = Path(__file__).parents[1] / "exports" / "data"
 
@@ -119,6 +120,17 @@ def test_bad_options(llama, arguments, message):
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
+
+
+def test_the_peak_is_that_of_the_weights_as_they_were_packed(llama, isa):
+    def arithmetic(folder, **options):
+        sizes = measure.ModelSizes.of(str(folder), ModelOptions(device="cpu", **options))
+        return arithmetic_of("fp16", sizes.words)
+
+    assert arithmetic(llama[0], precision="fp16") == ("int16" if _core.has_fast_words() else "fp32")
+    assert arithmetic(llama[0], precision="fp16", kv_dtype="fp32") == "fp32"
+    assert arithmetic(EXPORTS / "optimum-llama-fp16") == "fp32"
+    assert arithmetic(EXPORTS / "optimum-llama-fp16", rewrite=False) == "fp32"
 
 
 @pytest.mark.parametrize("arithmetic", ["fp32", "int16", "int8"])

@@ -83,7 +83,7 @@ def _run(
     with options.load(model) as llm, progress("Measuring", len(cases)) as advance:
         stats = llm.stats()
         bandwidth = memory_bandwidth(stats.device, stats.threads)
-        arithmetic = arithmetic_of(stats.precision)
+        arithmetic = arithmetic_of(stats.precision, footprint.words)
         peak = arithmetic_peak(stats.device, stats.threads, arithmetic)
         for context, batch in cases:
             # A new shape may allocate, or capture a graph, in its first steps.

@@ -33,6 +33,8 @@ class ModelSizes:
     prompt_work: int | None
     """The multiply-adds with weights for a token of a prompt. Unknown for an export as it is."""
     decode_work: int | None
+    words: bool
+    """Whether 16-bit floats were packed as 16-bit integers."""
     vocab_size: int
     hidden_size: int | None
     limits: runtime.Limits
@@ -43,9 +45,10 @@ class ModelSizes:
         loaded = load_runner(model, options)
         with closing(loaded.runner) as runner:
             prompt_work = decode_work = None
+            words = False
             if (path := loaded.files[-1]).is_dir():
                 manifest = Manifest.read(path)
-                weights = manifest.weight_bytes
+                weights, words = manifest.weight_bytes, manifest.words
                 if manifest.block_work:
                     prompt_work = manifest.block_work
                     decode_work = manifest.block_work + manifest.head_work
@@ -58,6 +61,7 @@ class ModelSizes:
                 state_bytes=2 * slot_bytes(runner.signature),
                 prompt_work=prompt_work,
                 decode_work=decode_work,
+                words=words,
                 vocab_size=runner.vocab_size,
                 hidden_size=runner.hidden_size,
                 limits=runner.limits,
