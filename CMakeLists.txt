@@ -83,4 +83,5 @@ add_custom_command(
 python_add_library(_stream MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/_stream.cpp)
 
 install(TARGETS _core DESTINATION kvdecode)
+install(DIRECTORY csrc/cuda DESTINATION kvdecode/include) # NVRTC compiles these for the GPU at hand
 install(TARGETS _stream DESTINATION kvdecode/text)

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,10 @@ class NoRepeat(Rule):
 class BanAt(Rule):
     def __init__(self, position: int, banned: Sequence[int], /) -> None: ...
 
-class NativeSampler:
+class Sampler:
+    reads_logits: bool
+    """The request needs its logits on the host, so a GPU must not draw for it."""
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -69,6 +72,7 @@ class NativeSampler:
         seed: int,
         rules: Sequence[Rule] = ...,
         yielding_rules: Sequence[Rule] = ...,
+        logprobs: int | None = None,
     ) -> None:
         """`yielding_rules` give way where they would ban all that the mask allows."""
 
@@ -79,29 +83,38 @@ class NativeSampler:
     def allow(self, mask: NDArray[np.uint8] | None, /) -> None:
         """From now on, draw only tokens whose bit is set, lowest bit first. None allows all."""
 
-    def mask(self) -> NDArray[np.uint8] | None: ...
-    def edits(self, vocab_size: int, offset: int, /) -> NDArray[np.float64] | None:
-        """What the current position does to the logits before it draws, if anything.
+    def biases(self, vocab_size: int, /) -> dict[int, float]:
+        """What the current position adds to logits, as a GPU is told it."""
 
-        A row for each token that changes: `offset` plus its id, then what is added to its logit,
-        the repetition penalty, and what is then taken off.
-        """
-
-    def key(self) -> int:
-        """The 64 bits that the current position's random numbers come from."""
+    @property
+    def drawn_logprobs(self) -> list[tuple[int, float]]:
+        """If a GPU drew at this position: its token, and then the `logprobs` best ones."""
 
 class Gpu:
+    def start(self, mover: bytes, /) -> None:
+        """Must come before any use with ONNX Runtime. See csrc/device/gpu.h."""
+
+    def load_kernels(self, image: bytes, /) -> None:
+        """Those of csrc/cuda. An empty image unloads them."""
+
+    def wait(self) -> None: ...
     def free_memory(self) -> int | None: ...
     @property
-    def stream(self) -> int: ...
+    def has_kernels(self) -> bool: ...
     @property
     def downloaded(self) -> int:
         """Bytes that have come to the host."""
 
-def plugin_gpu(
-    mover: bytes, provider: str, library: os.PathLike[str], capture_option: str, /
+class GpuLogits:
+    """Logits that no model made, for checking and timing the sampling kernel."""
+
+    def __init__(self, gpu: Gpu, rows: NDArray[np.float32], /) -> None: ...
+    def draw(self, samplers: Sequence[Sampler], /) -> list[int]: ...
+
+def plugin_gpu(provider: str, library: os.PathLike[str], capture_option: str, /) -> Gpu: ...
+def cuda_gpu(
+    index: int, runtime: os.PathLike[str] | str, driver: os.PathLike[str] | str, /
 ) -> Gpu: ...
-def cuda_gpu(mover: bytes, index: int, runtime: os.PathLike[str] | str, /) -> Gpu: ...
 
 class NativeSession:
     def __init__(
@@ -122,21 +135,21 @@ class NativeSession:
     @property
     def captures(self) -> bool: ...
     @property
+    def capture_fault(self) -> str:
+        """Why it stopped capturing, if it did."""
+
+    @property
     def captured_runs(self) -> int: ...
     def run(
         self, feeds: Mapping[str, NDArray[Any]], outputs: Sequence[str]
     ) -> list[NDArray[Any]]: ...
 
 class NativeRunner:
-    def step(
-        self, rows: Sequence[Row], draw: Callable[[int], list[int]] | None = None
-    ) -> list[int]:
-        """Run one step.
+    def step(self, rows: Sequence[Row], ahead: bool = False) -> list[int]:
+        """Each row gives its token, `NO_TOKEN` if none was drawn, or `UNSOUND`."""
 
-        Each row gives its token, `NO_TOKEN` if none was drawn, or `UNSOUND`. If the logits stay
-        on a GPU, `draw` is given their address and chooses the tokens.
-        """
-
+    @property
+    def is_ahead(self) -> bool: ...
     def logits(self) -> NDArray[np.float32]:
         """A view of the buffer that each step fills with its results."""
 

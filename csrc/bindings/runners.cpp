@@ -14,24 +14,14 @@ using Bytes = py::array_t<uint8_t, py::array::c_style>;
 using RowTuple = std::tuple<std::vector<int32_t>, Index, std::vector<int32_t>, Index, Sampler*,
                             Index, std::vector<int32_t>, Index, std::vector<Save>>;
 
-// `draw`, unless it is None, takes the address of logits that stay on a GPU and gives the tokens.
-std::vector<int32_t> step(Runner& runner, std::vector<RowTuple> tuples, const py::object& draw) {
+std::vector<int32_t> step(Runner& runner, std::vector<RowTuple> tuples, bool ahead) {
   std::vector<Row> rows;
   rows.reserve(tuples.size());
   for (auto& [tokens, position, pages, results, sampler, shift, windows, slot, saves] : tuples) {
     rows.push_back({std::move(tokens), position, std::move(pages), results, sampler, shift,
                     std::move(windows), slot, std::move(saves)});
   }
-  if (draw.is_none()) {
-    return without_gil([&] {
-      runner.run(rows);
-      return runner.sample(rows);
-    });
-  }
-  if (const void* logits = without_gil([&] { return runner.run(rows); })) {
-    return draw(reinterpret_cast<uintptr_t>(logits)).cast<std::vector<int32_t>>();
-  }
-  return without_gil([&] { return runner.sample(rows); });
+  return without_gil([&] { return runner.step(rows, ahead); });
 }
 
 // On the host it is a view, which keeps the runner alive.
@@ -46,7 +36,8 @@ Bytes page(const py::object& self, size_t cache, Index number) {
 
 void bind_runners(py::module_& module) {
   py::class_<Runner>(module, "NativeRunner")
-      .def("step", step, "rows"_a, "draw"_a = py::none())
+      .def("step", step, "rows"_a, "ahead"_a = false)
+      .def_property_readonly("is_ahead", &Runner::is_ahead)
       .def("logits",
            [](const py::object& self) {
              const auto& runner = self.cast<const Runner&>();

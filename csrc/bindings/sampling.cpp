@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "kernels/table.h"
-#include "runner/runner.h"
 #include "sampling/ranking.h"
+#include "sampling/sampler.h"
 
 using namespace pybind11::literals;
 
@@ -36,27 +36,20 @@ auto logprobs(const Logits& array, int32_t token, Index count) {
   });
 }
 
-py::object edits(const Sampler& sampler, Index vocab_size, Index offset) {
-  const auto found = sampler.edits(vocab_size);
-  if (found.empty()) return py::none();
-  py::array_t<double> table({std::ssize(found), py::ssize_t{4}});
-  double* next = table.mutable_data();
-  for (const auto& [token, edit] : found) {
-    require(0 <= token && token < vocab_size, Fault::request, "There is no token ", token);
-    *next++ = static_cast<double>(offset + token);
-    for (const float value : {edit.bias, edit.repetition, edit.penalty}) *next++ = value;
-  }
-  return table;
+auto drawn_logprobs(const Sampler& sampler) {
+  std::vector<std::pair<int32_t, double>> pairs;
+  for (const auto& [token, logprob] : sampler.logprobs) pairs.emplace_back(token, logprob);
+  return pairs;
+}
+
+auto biases(const Sampler& sampler, size_t vocab_size) {
+  std::map<int32_t, float> found;
+  for (const cuda::Edit& edit : sampler.edits(vocab_size)) found[edit.token] = edit.bias;
+  return found;
 }
 
 void allow(Sampler& sampler, const std::optional<Mask>& mask) {
   sampler.allow(mask ? std::span(mask->data(), mask->size()) : std::span<const uint8_t>());
-}
-
-std::optional<Mask> mask(const Sampler& sampler) {
-  const auto bytes = sampler.mask();
-  if (bytes.empty()) return std::nullopt;
-  return Mask(std::ssize(bytes), bytes.data());
 }
 
 }  // namespace
@@ -72,26 +65,27 @@ void bind_sampling(py::module_& module) {
   py::class_<NoRepeat, std::shared_ptr<NoRepeat>>(module, "NoRepeat", rule).def(py::init<size_t>());
   py::class_<BanAt, std::shared_ptr<BanAt>>(module, "BanAt", rule)
       .def(py::init<size_t, std::vector<int32_t>>());
-  py::class_<Sampler>(module, "NativeSampler")
-      .def(
-          py::init([](const std::vector<int32_t>& prompt, double temperature, int64_t top_k,
-                      double top_p, double min_p, float repetition_penalty, float presence_penalty,
-                      float frequency_penalty, std::unordered_map<int32_t, float> logit_bias,
-                      int64_t min_tokens, std::vector<int32_t> stop_ids, uint64_t seed, Rules rules,
-                      Rules yielding_rules) {
-            return Sampler({temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
-                            frequency_penalty, std::move(logit_bias), min_tokens,
-                            std::move(stop_ids), seed, std::move(rules), std::move(yielding_rules)},
-                           prompt);
-          }),
-          "prompt"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "repetition_penalty"_a,
-          "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "min_tokens"_a, "stop_ids"_a,
-          "seed"_a, "rules"_a = Rules(), "yielding_rules"_a = Rules())
+  py::class_<Sampler>(module, "Sampler")
+      .def(py::init([](const std::vector<int32_t>& prompt, double temperature, int64_t top_k,
+                       double top_p, double min_p, float repetition_penalty, float presence_penalty,
+                       float frequency_penalty, std::unordered_map<int32_t, float> logit_bias,
+                       int64_t min_tokens, std::vector<int32_t> stop_ids, uint64_t seed,
+                       Rules rules, Rules yielding_rules, std::optional<int64_t> logprobs) {
+             return Sampler(
+                 {temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
+                  frequency_penalty, std::move(logit_bias), min_tokens, std::move(stop_ids), seed,
+                  std::move(rules), std::move(yielding_rules), logprobs},
+                 prompt);
+           }),
+           "prompt"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "repetition_penalty"_a,
+           "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "min_tokens"_a,
+           "stop_ids"_a, "seed"_a, "rules"_a = Rules(), "yielding_rules"_a = Rules(),
+           "logprobs"_a = py::none())
       .def("accept", &Sampler::accept)
       .def("allow", allow)
-      .def("mask", mask)
-      .def("edits", edits)
-      .def("key", &Sampler::key)
+      .def("biases", biases)
+      .def_readwrite("reads_logits", &Sampler::reads_logits)
+      .def_property_readonly("drawn_logprobs", drawn_logprobs)
       .def("draw", [](const Sampler& sampler, const Logits& logits) {
         return without_gil([&, row = row_of(logits)] { return sampler.draw(row); });
       });

@@ -64,6 +64,7 @@ void bind_sessions(py::module_& module) {
       .def("run", run, "feeds"_a, "outputs"_a)
       .def("placements", [](const Graph& graph) { return graph.session().placements(); })
       .def_property_readonly("captures", &Graph::captures)
+      .def_property_readonly("capture_fault", &Graph::capture_fault)
       .def_property_readonly("captured_runs", &Graph::captured_runs);
 }
 

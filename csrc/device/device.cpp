@@ -21,7 +21,9 @@ class Host : public Device {
     std::memset(buffer.bytes.data(), 0, size);
   }
   void upload(std::span<const Transfer> transfers) override {
-    for (const auto& [buffer, host] : transfers) std::ranges::copy(host, buffer->bytes.begin());
+    for (const auto& [buffer, host] : transfers) {
+      std::memmove(buffer->bytes.data(), host.data(), host.size());
+    }
   }
   void download(Transfer transfer) override {
     std::ranges::copy(transfer.buffer->bytes.first(transfer.host.size()), transfer.host.begin());
@@ -40,22 +42,55 @@ class Host : public Device {
 
 }  // namespace
 
+std::vector<Buffer> Device::send(std::span<const std::span<std::byte>> parts,
+                                 std::vector<Buffer>& room) {
+  constexpr Index kAlignment = 256;
+  std::vector<Buffer> places;
+  std::vector<Transfer> transfers;
+  std::vector<std::byte> joined;
+  if (has_addresses()) {
+    std::vector<size_t> starts;
+    for (const auto part : parts) {
+      joined.resize(starts.emplace_back(round_up(std::ssize(joined), kAlignment)));
+      joined.insert(joined.end(), part.begin(), part.end());
+    }
+    room.resize(1);
+    make_room(room[0], joined.size());
+    transfers.push_back({room.data(), joined});
+    for (size_t i = 0; i < parts.size(); ++i) {
+      places.push_back(room[0].part(starts[i], parts[i].size()));
+    }
+  } else {
+    room.resize(parts.size());
+    for (size_t i = 0; i < parts.size(); ++i) {
+      make_room(room[i], parts[i].size());
+      transfers.push_back({&room[i], parts[i]});
+    }
+    places = room;
+  }
+  upload(transfers);
+  return places;
+}
+
 std::span<std::byte> Device::read_row(const Buffer& buffer, Index row_bytes, Index row,
                                       std::vector<std::byte>& copy) {
   if (is_host()) return buffer.bytes.subspan(row * row_bytes, row_bytes);
-  const Buffer alone = allocate(row_bytes);
-  const RowRun run{row, 0, 1};
-  copy_rows(buffer, alone, row_bytes, {&run, 1});
+  const Buffer alone =
+      has_addresses() ? buffer.part(row * row_bytes, row_bytes) : allocate(row_bytes);
+  if (const RowRun run{row, 0, 1}; !has_addresses()) copy_rows(buffer, alone, row_bytes, {&run, 1});
   copy.resize(row_bytes);
   download({&alone, copy});
   return copy;
 }
 
 void Device::write_row(const Buffer& buffer, Index row, std::span<std::byte> bytes) {
-  const Buffer alone = is_host() ? Buffer{nullptr, bytes} : allocate(bytes.size());
-  if (const Transfer transfer{&alone, bytes}; !is_host()) upload({&transfer, 1});
-  const RowRun run{0, row, 1};
-  copy_rows(alone, buffer, std::ssize(bytes), {&run, 1});
+  const size_t size = bytes.size();
+  const Buffer alone = has_addresses() ? buffer.part(row * size, size) : allocate(size);
+  const Transfer transfer{&alone, bytes};
+  upload({&transfer, 1});
+  if (const RowRun run{0, row, 1}; !has_addresses()) {
+    copy_rows(alone, buffer, std::ssize(bytes), {&run, 1});
+  }
 }
 
 std::shared_ptr<Device> host_device() { return std::make_shared<Host>(); }

@@ -6,23 +6,27 @@
 #include <span>
 #include <vector>
 
+#include "cuda/arguments.h"
 #include "ort/session.h"
 #include "ort/tensor.h"
 
 namespace kvd {
 
-// Memory on a device. Off the host its address may be an opaque handle: never read or offset it.
+// Memory on a device. Never read it off the host, and never offset it unless that `has_addresses`.
 struct Buffer {
   std::shared_ptr<void> owner;
   std::span<std::byte> bytes;
+
+  template <class T>
+  [[nodiscard]] T* data() const {
+    return reinterpret_cast<T*>(bytes.data());
+  }
+  [[nodiscard]] Buffer part(size_t offset, size_t size) const {
+    return {owner, bytes.subspan(offset, size)};
+  }
 };
 
-// Consecutive rows of one buffer that go to consecutive rows of another.
-struct RowRun {
-  Index from;
-  Index to;
-  Index count;
-};
+using RowRun = cuda::Run;
 
 // A copy between the start of a buffer and all of some host memory.
 struct Transfer {
@@ -42,21 +46,36 @@ class Device {
   virtual ~Device() = default;
 
   [[nodiscard]] virtual bool is_host() const = 0;
+  // False if a buffer's address is only a handle.
+  [[nodiscard]] virtual bool has_addresses() const { return true; }
   // Makes a session run here.
   virtual void attach(OrtSessionOptions* options, Purpose purpose) = 0;
   // Does work on the device's own thread, if it has one. Memory may be used only from there.
   virtual void perform(const std::function<void()>& work) = 0;
   // The same for destructors. A forked process skips the work: what it would free is the parent's.
   virtual void dispose(const std::function<void()>& work) { work(); }
+  // Returns once that thread has done all that it was given.
+  void wait() {
+    dispose([] {});
+  }
 
   // The memory starts as zeros.
   virtual Buffer allocate(size_t size) = 0;
   virtual void zero(const Buffer& buffer, size_t size) = 0;
+  // An upload or a copy may still be under way on return, but all work keeps its order.
   virtual void upload(std::span<const Transfer> transfers) = 0;
   virtual void download(Transfer transfer) = 0;
   // It never goes through the host. The buffers may be one, if no row is both read and written.
   virtual void copy_rows(const Buffer& from, const Buffer& to, Index row_bytes,
                          std::span<const RowRun> runs) = 0;
+
+  // For scratch memory. A buffer that is large enough keeps its address.
+  void make_room(Buffer& buffer, size_t size) {
+    if (buffer.bytes.size() <= size) buffer = allocate(2 * size);
+  }
+  // Uploads these in as few copies as it can, and returns where each is. With the same `room` and
+  // sizes, that is the same place.
+  std::vector<Buffer> send(std::span<const std::span<std::byte>> parts, std::vector<Buffer>& room);
 
   // A tensor over the start of a buffer.
   [[nodiscard]] ort::Value view(const Buffer& buffer, ort::Type type,

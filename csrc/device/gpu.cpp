@@ -45,20 +45,28 @@ void Gpu::stop() {
 Buffer Gpu::allocate(size_t size) {
   const auto padded =
       static_cast<size_t>(round_up(std::max<Index>(static_cast<Index>(size), 1), 16));
-  void* address = nullptr;
-  const ort::Owned<OrtStatus> status(api().AllocatorAlloc(allocator_.get(), padded, &address));
+  void* address = take_memory(padded);
   const auto require_room = [padded](bool has_room) {
     require(has_room, Fault::device, "The device is out of memory: it has no room for ",
             padded >> 20, " MiB more.");
   };
-  require_room(status == nullptr && address != nullptr);
+  require_room(address != nullptr);
   const auto release = [self = shared_from_this()](void* memory) {
-    self->dispose(
-        [&] { ort::Owned<OrtStatus>{api().AllocatorFree(self->allocator_.get(), memory)}; });
+    self->dispose([&] { self->give_back(memory); });
   };
   Buffer buffer{{address, release}, {static_cast<std::byte*>(address), padded}};
   require_room(prepare(buffer));
   return buffer;
+}
+
+void* Gpu::take_memory(size_t size) {
+  void* address = nullptr;
+  const ort::Owned<OrtStatus> status(api().AllocatorAlloc(allocator_.get(), size, &address));
+  return status == nullptr ? address : nullptr;
+}
+
+void Gpu::give_back(void* memory) {
+  const ort::Owned<OrtStatus> status(api().AllocatorFree(allocator_.get(), memory));
 }
 
 bool Gpu::prepare(const Buffer& buffer) {

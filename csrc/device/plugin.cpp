@@ -45,6 +45,8 @@ class Plugin final : public Gpu {
         capture_option_(std::move(capture_option)) {}
   ~Plugin() override { stop(); }
 
+  [[nodiscard]] bool has_addresses() const override { return false; }
+
   void attach(OrtSessionOptions* options, Purpose purpose) override {
     const char* key = capture_option_.c_str();
     const char* value = purpose == Purpose::captured_model ? "1" : "0";

@@ -21,19 +21,22 @@ Thread& Thread::named(const std::string& name) {
   return place->second;
 }
 
-void Thread::perform(const std::function<void()>& work) {
-  if (current == this) return work();
+std::future<void> Thread::post(std::function<void()> work) {
   require(is_alive(), Fault::device,
           "This process was forked from one that had used the GPU, and cannot use it. Start "
           "processes with multiprocessing's \"spawn\" method.");
-  std::packaged_task<void()> task(std::cref(work));
+  std::packaged_task<void()> task(std::move(work));
   std::future<void> done = task.get_future();
   {
     const std::scoped_lock lock(mutex_);
     tasks_.push(std::move(task));
   }
   arrived_.notify_one();
-  done.get();
+  return done;
+}
+
+void Thread::perform(const std::function<void()>& work) {
+  current == this ? work() : post(std::cref(work)).get();
 }
 
 void Thread::serve() {

@@ -17,6 +17,8 @@ class Thread {
   // The one thread of this name. It lasts as long as the process.
   static Thread& named(const std::string& name);
 
+  // Returns at once. Work is done in the order in which it came.
+  std::future<void> post(std::function<void()> work);
   // Returns when the work is done, or throws what it threw.
   void perform(const std::function<void()>& work);
   // False in a forked process, which inherits no threads.

@@ -12,6 +12,7 @@ namespace kvd {
 class DenseRunner : public Runner {
  public:
   DenseRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results);
+  ~DenseRunner() override { device().wait(); }
 
   // For a graph that takes hidden states: the rows that the next step's tokens index.
   void set_hidden(std::vector<float> rows) { hidden_ = std::move(rows); }

@@ -37,6 +37,11 @@ const OrtRunOptions* Graph::options_for(int kind) {
     options = ort::create<OrtRunOptions>(ort::api().CreateRunOptions);
     ort::check(
         ort::api().AddRunConfigEntry(options.get(), "gpu_graph_id", std::to_string(kind).c_str()));
+    // A captured run's outputs stay on the device, where later work waits for them by itself.
+    if (kind != kAnyShapes) {
+      ort::check(ort::api().AddRunConfigEntry(options.get(),
+                                              "disable_synchronize_execution_providers", "1"));
+    }
   }
   return options.get();
 }
@@ -44,32 +49,36 @@ const OrtRunOptions* Graph::options_for(int kind) {
 std::vector<ort::Value> Graph::run(int kind, std::span<const HostInput> inputs,
                                    ort::Bindings caches, const ort::Bindings& outputs) {
   if (!captures_) kind = kAnyShapes;
-  std::vector<ort::Value> views;
-  std::vector<Transfer> uploads;
+  const auto stays = [&](const HostInput& input) {
+    return device_->is_host() || session_->wants_on_host(input.name);
+  };
+  std::vector<std::span<std::byte>> parts;
   for (const HostInput& input : inputs) {
-    if (device_->is_host() || session_->wants_on_host(input.name)) {
-      views.push_back(ort::view(input.bytes, input.type, input.shape));
-    } else {
-      Buffer& buffer = buffers_[kind][input.name];
-      if (buffer.bytes.size() <= input.bytes.size())
-        buffer = device_->allocate(2 * input.bytes.size());
-      uploads.push_back({&buffer, input.bytes});
-      views.push_back(device_->view(buffer, input.type, input.shape));
-    }
+    if (!stays(input)) parts.push_back(input.bytes);
+  }
+  std::vector<Buffer> sent;
+  if (!parts.empty()) sent = device_->send(parts, buffers_[kind]);
+  std::vector<ort::Value> views;
+  for (size_t next = 0; const HostInput& input : inputs) {
+    views.push_back(stays(input) ? ort::view(input.bytes, input.type, input.shape)
+                                 : device_->view(sent[next++], input.type, input.shape));
     caches.add(input.name, views.back().get());
   }
-  device_->upload(uploads);
+  if (kind == kAnyShapes) return session_->run(caches, outputs, options_for(kind));
 
-  if (kind != kAnyShapes) {
-    try {
-      auto made = session_->run(caches, outputs, options_for(kind));
-      ++captured_runs_;
-      return made;
-    } catch (const Error&) {
-      captures_ = false;  // If capture was not the cause, the run below fails too.
-    }
+  try {
+    auto made = session_->run(caches, outputs, options_for(kind));
+    captured_.insert(kind);
+    ++captured_runs_;
+    return made;
+  } catch (const Error& error) {
+    if (captured_.contains(kind)) throw;
+    // If capture was not the cause, this fails too.
+    auto made = session_->run(caches, outputs, options_for(kAnyShapes));
+    capture_fault_ = error.what();
+    captures_ = false;
+    return made;
   }
-  return session_->run(caches, outputs, options_for(kAnyShapes));
 }
 
 }  // namespace kvd

@@ -1,9 +1,11 @@
 // A session on its device, with the inputs of each kind of run at fixed addresses there.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "base/platform.h"
 #include "device/device.h"
@@ -40,6 +42,8 @@ class Graph {
   [[nodiscard]] const ort::Session& session() const { return *session_; }
   [[nodiscard]] Index threads() const { return threads_; }
   [[nodiscard]] bool captures() const { return captures_; }
+  // Why it stopped capturing, if it did.
+  [[nodiscard]] std::string capture_fault() const { return captures_ ? "" : capture_fault_; }
   // How many runs went through a captured graph.
   [[nodiscard]] Index captured_runs() const { return captured_runs_; }
 
@@ -55,9 +59,11 @@ class Graph {
   std::unique_ptr<ort::Session> session_;
   int process_ = process_id();
   bool made_to_capture_;
-  bool captures_;
-  Index captured_runs_ = 0;
-  std::map<int, std::map<std::string, Buffer>> buffers_;
+  std::atomic<bool> captures_;
+  std::string capture_fault_;
+  std::atomic<Index> captured_runs_ = 0;
+  std::set<int> captured_;
+  std::map<int, std::vector<Buffer>> buffers_;
   std::map<int, ort::Owned<OrtRunOptions>> options_;
 };
 

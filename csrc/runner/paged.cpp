@@ -7,12 +7,25 @@ namespace {
 
 using signature::Role;
 
+// A captured step serves a range of lengths. CUDA's attention splits a long row between
+// multiprocessors only if it is told that the row is longer than the first of these ranges.
+struct LengthRange {
+  Index number = 0;
+  Index least = 1;
+  Index most = 512;
+
+  explicit LengthRange(Index length) {
+    for (; most < length; most *= 8, ++number) least = most + 1;
+  }
+};
+
 // The rows of a step, packed as the graph takes them.
 struct PackedRows {
   Index table_width;
   std::vector<int32_t> ids{}, positions{}, cumulative_lengths{0}, past_lengths{}, page_table{},
       window_table{}, slot_reads{}, slot_writes{}, logit_rows{};
-  std::vector<int32_t> bounds{0, 0};  // the most tokens that a row feeds, and that it holds
+  // The most tokens that a row feeds, and the most and the least that the longest row holds.
+  std::vector<int32_t> bounds{0, 0, 0};
 
   void add(const Row& row) {
     const Index count = std::ssize(row.tokens);
@@ -36,7 +49,7 @@ struct PackedRows {
       slot_writes[ids.size() - 1 - (row.position + count - length)] = static_cast<int32_t>(slot);
     }
     bounds[0] = std::max(bounds[0], static_cast<int32_t>(count));
-    bounds[1] = std::max(bounds[1], static_cast<int32_t>(row.position + count));
+    bounds[2] = bounds[1] = std::max(bounds[1], static_cast<int32_t>(row.position + count));
   }
 
   HostInput input(const signature::Input& given) {
@@ -101,27 +114,42 @@ PagedRunner::PagedRunner(signature::Signature signature, Sizes sizes, Index page
     allocate(cache, cache.has_window && sizes.window_pages > 0 ? Pool::window_pages : Pool::pages);
   }
   for (const signature::FixedState& state : signature_.states) allocate(state, Pool::slots);
+  for (const signature::Input& given : signature_.call.inputs) {
+    if (given.role == Role::bounds) bounds_ = ort::elements(given.axes);
+  }
+}
+
+bool PagedRunner::has_room_after(const Row& row) const {
+  const Index next = row.position + 1;
+  return next < std::ssize(row.pages) * page_tokens_ && next < signature_.max_length && sizes().slots == 0 &&
+         sizes().window_pages == 0;
 }
 
 bool PagedRunner::forward(std::span<const Row> rows) {
   const bool is_gpu = !device().is_host();
   PackedRows step{0};
+  Index longest = bounds_ > 2 ? 0 : signature_.max_length;
   for (const Row& row : rows) {
     // Our own attention checks these. A provider's clamps them without a word, or does worse.
     if (is_gpu) check_pages(row, page_tokens_, signature_.max_length);
     step.table_width = std::max(step.table_width, std::ssize(row.pages));
+    longest = std::max(longest, row.position + 1);
   }
+  const LengthRange range(longest);
+  const Index most = std::min(range.most, signature_.max_length);
   const bool captured = graph_.captures() && std::ranges::all_of(rows, &Row::decodes);
-  if (captured) step.table_width = ceil_div(signature_.max_length, page_tokens_);
+  if (captured) step.table_width = ceil_div(most, page_tokens_);
   for (const Row& row : rows) step.add(row);
 
   int kind = Graph::kAnyShapes;
   if (captured) {
-    kind = static_cast<int>(graph_.bucket(std::ssize(rows), max_batch_));
+    const Index batch = graph_.bucket(std::ssize(rows), max_batch_);
     const Row padding{{0}, 0, {static_cast<int32_t>(sizes().pages)}, 1, nullptr};
-    while (std::ssize(step.past_lengths) < kind) step.add(padding);
-    step.bounds[1] = static_cast<int32_t>(signature_.max_length);
+    while (std::ssize(step.past_lengths) < batch) step.add(padding);
+    step.bounds = {1, static_cast<int32_t>(most), static_cast<int32_t>(range.least)};
+    kind = static_cast<int>(range.number * sizes().max_results + batch);
   }
+  step.bounds.resize(bounds_);
   if (is_gpu && step.logit_rows.empty()) step.logit_rows = {0};
 
   std::vector<HostInput> inputs;

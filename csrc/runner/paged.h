@@ -13,14 +13,17 @@ class PagedRunner : public Runner {
   // that runner's caches and allocates none. The two must not step at once.
   PagedRunner(signature::Signature signature, Sizes sizes, Index page_tokens, Index max_batch,
               const PagedRunner* owner = nullptr);
+  ~PagedRunner() override { device().wait(); }
 
  private:
   bool forward(std::span<const Row> rows) override;
+  [[nodiscard]] bool has_room_after(const Row& row) const override;
 
   signature::Signature signature_;
   Graph& graph_;
   Index page_tokens_;
   Index max_batch_;
+  Index bounds_ = 0;  // how many the graph takes
   std::vector<ort::Value> values_;
   ort::Bindings pasts_;
   ort::Bindings presents_;

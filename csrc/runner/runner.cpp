@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <exception>
 #include <limits>
+#include <tuple>
+#include <utility>
 
 #include "base/error.h"
 #include "sampling/ranking.h"
@@ -20,7 +22,7 @@ void check_slots(const Row& row, Index slots) {
   require(fits, Fault::request, "A row does not fit its slots.");
 }
 
-Index count_results(std::span<const Row> rows, const Runner::Sizes& sizes) {
+void check_rows(std::span<const Row> rows, const Runner::Sizes& sizes) {
   const Index most = sizes.max_results;
   Index results = 0;
   for (const Row& row : rows) {
@@ -38,7 +40,11 @@ Index count_results(std::span<const Row> rows, const Runner::Sizes& sizes) {
   }
   require(results <= most, Fault::request, "A step asks for ", results,
           " results, but there is room for ", most, ".");
-  return results;
+}
+
+bool needs_only_a_token(const Row& row) {
+  return row.results == 0 ||
+         (row.results == 1 && row.sampler != nullptr && !row.sampler->reads_logits);
 }
 
 int32_t token_of(const Row& row, const float* results, Index width) {
@@ -54,27 +60,101 @@ int32_t token_of(const Row& row, const float* results, Index width) {
 
 Runner::Runner(const Graph& graph, Sizes sizes)
     : device_(graph.device()),
+      gpu_(std::dynamic_pointer_cast<Gpu>(device_)),
       threads_(graph.threads()),
       sizes_(sizes),
       logits_(sizes.width * sizes.max_results * sizeof(float)),
       device_logits_{nullptr, logits_.bytes()} {
-  if (!device_->is_host()) device_logits_ = device_->allocate(logits_.size());
+  if (gpu_ == nullptr) return;
+  device_logits_ = gpu_->allocate(logits_.size());
+  gpu_sampler_.emplace(gpu_, sizes.width);
 }
 
-const void* Runner::run(std::span<const Row> rows) {
-  count_results(rows, sizes_);
-  on_device_ = false;
-  if (!rows.empty()) device_->perform([&] { on_device_ = forward(rows) && !device_->is_host(); });
-  return on_device_ ? device_logits_.bytes.data() : nullptr;
+std::vector<int32_t> Runner::step(std::span<const Row> rows, bool ahead) {
+  check_rows(rows, sizes_);
+  if (rows.empty()) return {};
+  if (gpu_ != nullptr) return step_on_gpu(rows, ahead);
+  forward(rows);
+  return sample_on_host(rows);
 }
 
-std::vector<int32_t> Runner::sample(std::span<const Row> rows) {
-  const Index width = sizes_.width;
-  const size_t size = count_results(rows, sizes_) * width * sizeof(float);
-  if (on_device_) {
-    device_->perform([&] { device_->download({&device_logits_, logits_.bytes().first(size)}); });
+std::vector<int32_t> Runner::step_on_gpu(std::span<const Row> rows, bool ahead) {
+  std::vector<Index> places = places_ahead(rows);  // of each row's first result
+  ahead_.clear();
+  if (places.empty()) {
+    running_ = gpu_->post(
+        [this, rows = std::vector(rows.begin(), rows.end())] { on_device_ = forward(rows); });
+    for (Index place = 0; const Row& row : rows)
+      places.push_back(std::exchange(place, place + row.results));
   }
 
+  const bool can_draw = gpu_sampler_->is_usable() && std::ranges::all_of(rows, needs_only_a_token);
+  gpu_sampler_->clear();
+  for (size_t i = 0; can_draw && i < rows.size(); ++i) {
+    if (rows[i].sampler != nullptr) gpu_sampler_->add(*rows[i].sampler, places[i]);
+  }
+
+  std::vector<int32_t> tokens;
+  gpu_->perform([&] {
+    running_.get();
+    if (!on_device_) return;
+    if (!can_draw) return download(rows, places);
+    const std::vector<int32_t> drawn = gpu_sampler_->draw(device_logits_);
+    for (size_t next = 0; const Row& row : rows) {
+      tokens.push_back(row.sampler != nullptr ? drawn[next++] : kNoToken);
+    }
+    if (ahead) run_ahead(rows, tokens);  // here, so that the GPU waits for no thread to wake
+  });
+  if (tokens.empty()) {
+    tokens = sample_on_host(rows);
+    if (ahead) run_ahead(rows, tokens);
+  }
+  return tokens;
+}
+
+// Where each of these rows is among those that were run ahead, or nothing if one is not.
+std::vector<Index> Runner::places_ahead(std::span<const Row> rows) const {
+  const auto feed = [](const Row& row) {
+    return std::tie(row.tokens, row.position, row.pages, row.results, row.position_offset);
+  };
+  std::vector<Index> places;
+  for (auto next = ahead_.begin(); const Row& row : rows) {
+    next = std::find_if(next, ahead_.end(), [&](const Row& ran) { return feed(ran) == feed(row); });
+    if (next == ahead_.end()) return {};
+    places.push_back(next++ - ahead_.begin());
+  }
+  return places;
+}
+
+void Runner::run_ahead(std::span<const Row> rows, std::span<const int32_t> tokens) {
+  std::vector<Row> next;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const Row& row = rows[i];
+    if (!row.decodes() || tokens[i] < 0 || !has_room_after(row)) return;
+    next.push_back({{tokens[i]}, row.position + 1, row.pages, 1, nullptr, row.position_offset});
+  }
+  running_ = gpu_->post([this, next] { on_device_ = forward(next); });
+  ahead_ = std::move(next);
+}
+
+void Runner::forget_ahead(Index page) {
+  const auto reads = [&](const Row& row) { return std::ranges::count(row.pages, page) > 0; };
+  if (std::ranges::any_of(ahead_, reads)) ahead_.clear();
+}
+
+void Runner::download(std::span<const Row> rows, std::span<const Index> places) {
+  const Index width = sizes_.width;
+  const Index count = places.back() + rows.back().results;
+  gpu_->download({&device_logits_, logits_.bytes().first(count * width * sizeof(float))});
+  float* to = logits();
+  for (size_t i = 0; i < rows.size(); to += rows[i++].results * width) {
+    const float* from = logits() + places[i] * width;
+    if (from != to) std::copy_n(from, rows[i].results * width, to);
+  }
+}
+
+std::vector<int32_t> Runner::sample_on_host(std::span<const Row> rows) {
+  const Index width = sizes_.width;
   if (rows.size() == 1) return {token_of(rows[0], logits(), width)};
 
   std::vector<const float*> results{logits()};
@@ -139,6 +219,7 @@ std::span<std::byte> Runner::read_page(size_t cache, Index number, std::vector<s
 }
 
 void Runner::write_page(size_t cache, Index number, std::span<std::byte> bytes) {
+  forget_ahead(number);
   device_->perform([&] {
     const Pages& pages = exposed(cache, number);
     require(std::ssize(bytes) == pages.page_bytes, Fault::request, "A page has ", pages.page_bytes,
@@ -148,6 +229,7 @@ void Runner::write_page(size_t cache, Index number, std::span<std::byte> bytes) 
 }
 
 void Runner::copy_page(Index source, Index target, bool of_windows) {
+  forget_ahead(target);
   device_->perform([&] {
     const RowRun run{source, target, 1};
     for (size_t cache = 0; cache < caches_.size(); ++cache) {

@@ -7,10 +7,10 @@
 
 #include "base/numbers.h"
 #include "base/platform.h"
-#include "device/device.h"
+#include "device/gpu.h"
 #include "kernels/thread_pool.h"
 #include "runner/graph.h"
-#include "sampling/sampler.h"
+#include "sampling/gpu_sampler.h"
 
 namespace kvd {
 
@@ -23,7 +23,7 @@ struct Row {
   Index position;
   std::vector<int32_t> pages;
   Index results;
-  const Sampler* sampler;     // draws from the last result, unless it is null
+  Sampler* sampler;           // draws from the last result, unless it is null
   Index position_offset = 0;  // is added to the position ids, and moves nothing in the cache
   std::vector<int32_t> window_pages{};  // for caches with a pool of their own; -1 where given back
   Index slot = -1;                      // has the state at `position`, unless that is zeros
@@ -31,9 +31,6 @@ struct Row {
 
   [[nodiscard]] bool decodes() const { return tokens.size() == 1 && results == 1; }
 };
-
-// What a row gives in place of a token when the model's logits are not sound.
-inline constexpr int32_t kUnsound = -2;
 
 class Runner {
  public:
@@ -46,15 +43,18 @@ class Runner {
   };
 
   Runner(const Graph& graph, Sizes sizes);
+  // Each subclass first waits for the device, where `forward` may still be running.
   virtual ~Runner() = default;
 
-  // A step is `run` and then `sample`. One that is repeated gives the same result, so one that
-  // fails leaves nothing to undo. `run` returns the results' address if they stayed on a GPU.
-  const void* run(std::span<const Row> rows);
-  // Returns each row's token, kNoToken where none was drawn, or kUnsound.
-  std::vector<int32_t> sample(std::span<const Row> rows);
+  // Returns each row's token, kNoToken where none was drawn, or kUnsound. A step that is repeated
+  // gives the same result, so one that fails leaves nothing to undo.
+  //
+  // With `ahead`, a GPU may go straight on to feed each row its token, while the caller records
+  // them. If the next step has only such rows, it then merely draws. Any other step is unaffected.
+  std::vector<int32_t> step(std::span<const Row> rows, bool ahead);
+  [[nodiscard]] bool is_ahead() const { return !ahead_.empty(); }
 
-  // The results of the last step, row after row.
+  // The results of the last step, row after row, unless a GPU drew its tokens.
   [[nodiscard]] float* logits() const { return logits_.data<float>(); }
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
 
@@ -80,6 +80,8 @@ class Runner {
 
   // Fills logits(), or device_logits() if it returns true.
   virtual bool forward(std::span<const Row> rows) = 0;
+  // Whether the position after this row's can be written without asking for any memory.
+  [[nodiscard]] virtual bool has_room_after(const Row& /*row*/) const { return false; }
   // Brings every page up to date, before this one is read or written.
   virtual void expose(Index /*page*/) {}
 
@@ -97,8 +99,18 @@ class Runner {
 
  private:
   const Pages& exposed(size_t cache, Index number);
+  std::vector<int32_t> step_on_gpu(std::span<const Row> rows, bool ahead);
+  std::vector<Index> places_ahead(std::span<const Row> rows) const;
+  void run_ahead(std::span<const Row> rows, std::span<const int32_t> tokens);
+  void forget_ahead(Index page);  // which is about to change
+  void download(std::span<const Row> rows, std::span<const Index> places);
+  std::vector<int32_t> sample_on_host(std::span<const Row> rows);
 
   std::shared_ptr<Device> device_;
+  std::shared_ptr<Gpu> gpu_;  // the same, if it is one
+  std::optional<GpuSampler> gpu_sampler_;
+  std::vector<Row> ahead_;
+  std::future<void> running_;  // the latest `forward` on the GPU
   ThreadPool threads_;
   Sizes sizes_;
   Reservation logits_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/error.h"
 #include "kernels/table.h"
 #include "sampling/nucleus.h"
 #include "sampling/race.h"
@@ -56,12 +57,17 @@ float Sampler::penalty(int32_t count) const {
   return settings_.presence_penalty + settings_.frequency_penalty * static_cast<float>(count);
 }
 
+float Sampler::factor() const {
+  return static_cast<float>(std::clamp(1 / settings_.temperature, 1e-30, 1e30));
+}
+
 uint64_t Sampler::key() const {
   return random_bits(random_bits(settings_.seed, 0), prompt_length_ + generated_);
 }
 
 void Sampler::accept(int32_t token) {
   ++generated_;
+  logprobs.clear();
   if (penalizes()) ++seen_[token];
   if (has_rules()) tokens_.push_back(token);
 }
@@ -100,8 +106,8 @@ std::span<const float> Sampler::adjusted(std::span<const float> logits,
   return copy;
 }
 
-std::unordered_map<int32_t, Edit> Sampler::edits(size_t vocab_size) const {
-  std::unordered_map<int32_t, Edit> edits;
+std::vector<cuda::Edit> Sampler::edits(size_t vocab_size) const {
+  std::unordered_map<int32_t, cuda::Edit> edits;
   edits.reserve(seen_.size() + settings_.logit_bias.size());
   for (const auto& [token, count] : seen_) {
     edits[token] = {.repetition = settings_.repetition_penalty, .penalty = penalty(count)};
@@ -111,7 +117,13 @@ std::unordered_map<int32_t, Edit> Sampler::edits(size_t vocab_size) const {
   if (generated_ < settings_.min_tokens) {
     for (const int32_t id : settings_.stop_ids) edits[id] = {.bias = kRuledOut};
   }
-  return edits;
+  std::vector<cuda::Edit> listed;
+  listed.reserve(edits.size());
+  for (const auto& [token, edit] : edits) {
+    require(static_cast<size_t>(token) < vocab_size, Fault::request, "There is no token ", token);
+    listed.emplace_back(edit).token = token;
+  }
+  return listed;
 }
 
 int32_t Sampler::draw(std::span<const float> logits) const {
@@ -129,8 +141,7 @@ int32_t Sampler::draw(std::span<const float> logits) const {
 int32_t Sampler::sample(std::span<const float> logits, float most) const {
   thread_local std::vector<float> weights;
   weights.resize(logits.size());
-  const auto factor = static_cast<float>(std::clamp(1 / settings_.temperature, 1e-30, 1e30));
-  const double total = kernels().exponentiate(logits, most, factor, weights.data());
+  const double total = kernels().exponentiate(logits, most, factor(), weights.data());
 
   auto least = static_cast<float>(settings_.min_p);
   if (0 < settings_.top_k && settings_.top_k < std::ssize(logits)) {

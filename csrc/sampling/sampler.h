@@ -3,16 +3,20 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
+#include "cuda/arguments.h"
 #include "sampling/rules.h"
 
 namespace kvd {
 
 // What is drawn from logits that hold a NaN, or rule every token out.
-inline constexpr int32_t kNoToken = -1;
+inline constexpr int32_t kNoToken = cuda::kNoToken;
+// What a row gives in place of a token when the model's logits are not sound.
+inline constexpr int32_t kUnsound = cuda::kUnsound;
 
 using Rules = std::vector<std::shared_ptr<Rule>>;
 
@@ -29,14 +33,8 @@ struct SamplerSettings {
   std::vector<int32_t> stop_ids;
   uint64_t seed;
   Rules rules;
-  Rules yielding_rules;  // these give way where they would ban all that the mask allows
-};
-
-// What happens to one token's logit before a draw, in this order.
-struct Edit {
-  float bias = 0;        // is added
-  float repetition = 1;  // divides a positive logit, and multiplies any other
-  float penalty = 0;     // is taken off
+  Rules yielding_rules;             // these give way where they would ban all that the mask allows
+  std::optional<int64_t> logprobs;  // how many of the best tokens the request wants beside its own
 };
 
 class Sampler {
@@ -51,9 +49,16 @@ class Sampler {
   void allow(std::span<const uint8_t> mask) { mask_.assign(mask.begin(), mask.end()); }
 
   // What the current position's draw depends on, for making that draw where the logits are.
-  [[nodiscard]] std::unordered_map<int32_t, Edit> edits(size_t vocab_size) const;
+  [[nodiscard]] const SamplerSettings& settings() const { return settings_; }
+  [[nodiscard]] std::vector<cuda::Edit> edits(size_t vocab_size) const;
   [[nodiscard]] std::span<const uint8_t> mask() const { return mask_; }
+  [[nodiscard]] float factor() const;  // of the logits, unless the draw is greedy
   [[nodiscard]] uint64_t key() const;  // of the race
+
+  // The request needs its logits on the host, so a GPU must not draw for it.
+  bool reads_logits = false;
+  // If a GPU drew at this position and the request wants them: the token, and then the best ones.
+  std::vector<cuda::Ranked> logprobs;
 
  private:
   [[nodiscard]] std::span<const float> adjusted(std::span<const float> logits,

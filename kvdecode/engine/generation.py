@@ -92,6 +92,10 @@ class Generation(Task):
         return room if most is None else min(room, most - self._counted)
 
     @property
+    def goes_on(self) -> bool:
+        return self.room > 1
+
+    @property
     def shifted(self) -> int:
         """How many tokens shifts have taken out of the sequence."""
         return len(self._prompt) + self._counted - self.end
@@ -142,7 +146,9 @@ class Generation(Task):
             token = self._ending.forced[self._counted]
         if token == runtime.NO_TOKEN:
             raise NumericsError(NOTHING_TO_DRAW)
-        if params.logprobs is not None:
+        if drawn := self._sampler.drawn_logprobs if params.logprobs is not None else None:
+            self._logprobs.append(TokenLogprob(*drawn[0], dict(drawn[1:])))
+        elif params.logprobs is not None:
             self._logprobs.append(_logprob(logits[first + count - 1], token, params.logprobs))
         if not self._counted:
             self._first_token = time.perf_counter() - self._submitted

@@ -37,6 +37,8 @@ class Loop:
         self._arrivals: deque[Task] = deque()
         self._notes: deque[Callable[[], None]] = deque()
         self._unfinished: set[Task] = set()
+        self._may_run_ahead = runner.device != "cpu" and runner.name == "paged" and not speculator
+        self._ahead: set[Task] = set()
         self.closed = False
         self._steps = self._computed = self._generated = 0
 
@@ -152,15 +154,36 @@ class Loop:
         except BaseException:
             self._recover()
             raise
-        if tasks and not (self.speculator and self._speculate(self.speculator, tasks, rows)):
+        if tasks and self._may_run_ahead:
+            self._run_overlapped(tasks, rows)
+        elif tasks and not (self.speculator and self._speculate(self.speculator, tasks, rows)):
             self._run(tasks, rows)
         if self._notes:
             self._settle()
 
-    def _run(self, tasks: list[Task], rows: list[Row]) -> None:
+    def _run_overlapped(self, tasks: list[Task], rows: list[Row]) -> None:
+        """A GPU starts the next step while this one is recorded. New rows wait for that one."""
+        started = [i for i, task in enumerate(tasks) if task in self._ahead]
+        self._ahead = set()
+        if 0 < len(started) < len(tasks):
+            self._run([tasks[i] for i in started], [rows[i] for i in started])
+            return
+        going_on = [task for task in tasks if task.goes_on]
+        try:
+            for task in going_on:  # A row has its sequence's own list of pages.
+                if task.end % self.pool.page_tokens == 0:
+                    self.pool.reserve(task.sequence, task.end + 1)
+        except BaseException:
+            self._recover()
+            raise
+        self._run(tasks, rows, ahead=bool(going_on))
+        if self.runner.is_ahead:
+            self._ahead = {task for task in tasks if task.finish_reason is None}
+
+    def _run(self, tasks: list[Task], rows: list[Row], ahead: bool = False) -> None:
         # Nothing advances until this returns, so a Ctrl-C here only means that it runs again.
         try:
-            tokens = self.runner.step(rows)
+            tokens = self.runner.step_ahead(rows) if ahead else self.runner.step(rows)
         except (KVDecodeError, MemoryError) as error:
             if len(tasks) == 1:
                 failure = functools.partial(self._finish, tasks[0], "error", _detached(error))
@@ -266,6 +289,7 @@ class Loop:
         if task.finish_reason is None:
             self.scheduler.remove(task)
             task.finish(reason, error)
+        self._ahead.discard(task)
         self._unfinished.discard(task)
 
     def _settle_soon(self) -> None:

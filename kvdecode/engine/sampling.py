@@ -61,8 +61,11 @@ def make_sampler(
         seed=seed,
         rules=rules[0],
         yielding_rules=rules[1],
-        reads_logits=params.logprobs is not None or params.prompt_logprobs is not None,
+        logprobs=None if params.logprobs is None else int(min(params.logprobs, 2**31)),
     )
+    # A GPU gives the log-probability of the token that it draws, and not of a forced one.
+    forces = params.logprobs is not None and bool(ending.forced)
+    sampler.reads_logits = forces or params.prompt_logprobs is not None
     for token in generated:
         sampler.accept(token)
     if isinstance(sampler, _GuidedSampler) and guide is not None:

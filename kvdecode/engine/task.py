@@ -38,6 +38,11 @@ class Task(ABC):
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
 
+    @property
+    def goes_on(self) -> bool:
+        """Whether the token that is drawn next will be fed, unless it is one that stops."""
+        return False
+
     @abstractmethod
     def record(self, token: int, logits: Logits, first: int, count: int) -> FinishReason | None:
         """Take in a step: its draw, and its `count` results from row `first` of `logits`."""

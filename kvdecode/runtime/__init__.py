@@ -11,6 +11,7 @@ from kvdecode.runtime.options import Options
 from kvdecode.runtime.runner import Identity, Limits, Row, Runner
 from kvdecode.runtime.sampler import Sampler
 from kvdecode.runtime.session import Session
+from kvdecode.runtime.warm_up import warmed_up
 
 __all__ = [
     "NO_TOKEN",
@@ -33,4 +34,5 @@ __all__ = [
     "open_device",
     "rehearse",
     "usable_memory",
+    "warmed_up",
 ]

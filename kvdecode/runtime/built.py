@@ -1,5 +1,6 @@
 """The runner for a model that kvdecode built."""
 
+from functools import partial
 from pathlib import Path
 
 from kvdecode.graphs.manifest import WEIGHTS_FILE, Manifest, graph_file
@@ -10,6 +11,7 @@ from kvdecode.runtime.options import Options
 from kvdecode.runtime.paged import PagedRunner
 from kvdecode.runtime.runner import Identity, Runner
 from kvdecode.runtime.session import Session
+from kvdecode.runtime.warm_up import warmed_up
 
 
 def open_built(
@@ -35,8 +37,9 @@ def open_built(
     )
     session = Session.built(graph_file(folder, kv_dtype), options, device, manifest.capturable)
     if signature.layout != "paged":
-        return DenseRunner(signature, [session], options, identity)
-    runner = PagedRunner(signature, session, options, identity, manifest.work, owner)
+        return warmed_up(partial(DenseRunner, signature, [session], identity=identity), options, device)
+    paged = partial(PagedRunner, signature, session, identity=identity, work=manifest.work, owner=owner)
+    runner = warmed_up(paged, options, device)
     if device.gpu is None:
         runner.mapped = MappedFiles([folder / WEIGHTS_FILE], manifest.digest)
     return runner

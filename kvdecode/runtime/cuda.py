@@ -15,6 +15,7 @@ from kvdecode.errors import DeviceError
 from kvdecode.runtime.library import find_library
 from kvdecode.runtime.machine import system_text
 
+DRIVER = "libcuda.so.1"
 _PROVIDER = "libonnxruntime_providers_cuda.so"
 _PCI_DEVICES = Path("/proc/bus/pci/devices")
 _TOOLKIT = "/usr/local/cuda"
@@ -89,13 +90,19 @@ def prepare(index: int) -> tuple[NvidiaGpu, Path | str]:
     return gpu, _preload(needed, major)
 
 
+def prepare_alone() -> tuple[NvidiaGpu, Path | str]:
+    """As `prepare(0)`, for work that does without ORT's provider."""
+    found = driver()
+    return _choose(found.gpus, 0), _preload([], min(found.cuda_version[0], max(_LEAST_DRIVER)))
+
+
 def driver() -> Driver:
     """Ask NVIDIA's driver what it has. This takes no memory on any GPU."""
     if sys.platform != "linux":
         raise DeviceError("kvdecode uses CUDA on Linux only. Use device='cpu'.")
     cure = "Install it, or in a container pass the GPU in (docker run --gpus all)."
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL(DRIVER)
     except OSError as error:
         raise DeviceError(f"NVIDIA's driver was not found ({error}). {cure}") from error
 

@@ -84,9 +84,9 @@ class DenseRunner(Runner):
     def token_bytes(self) -> int:
         return sum(map(_token_bytes, self.signature.caches))
 
-    def _step(self, rows: Sequence[Row]) -> list[int]:
+    def _step(self, rows: Sequence[Row], ahead: bool) -> list[int]:
         if self.hidden_size is None:
-            return super()._step(rows)
+            return super()._step(rows, ahead)
         hidden: list[NDArray[np.float32]] = []
         indexed: list[Row] = []
         for row in rows:

@@ -12,7 +12,7 @@ from typing import Literal
 from kvdecode import _core
 from kvdecode.errors import DeviceError, KVDecodeError
 from kvdecode.graphs.manifest import GpuTarget
-from kvdecode.runtime import cuda, library
+from kvdecode.runtime import cuda, cuda_kernels, library
 from kvdecode.runtime.machine import usable_memory
 
 _DEFAULT_CPU_BYTES = 2 << 30
@@ -71,8 +71,8 @@ class Device:
             return min(_DEFAULT_CPU_BYTES, memory // 4), memory // 2
         if (free := self.gpu.free_memory()) is None:
             return _DEFAULT_WEBGPU_BYTES, 4 * _DEFAULT_WEBGPU_BYTES
-        # Activations, logits and captured graphs come later, out of what is left.
-        room = max(free - max(1 << 30, free // 8), free // 4)
+        # Logits, captured graphs and attention's scratch for long rows come out of what is left.
+        room = max(free - max(768 << 20, free // 8), free // 4)
         return room, room
 
 
@@ -105,10 +105,14 @@ def _open_gpu(name: str) -> Device:
         if name == "webgpu":
             path, cure = _webgpu_library(), " WebGPU needs a Vulkan driver and libvulkan.so.1."
             provider, capture = "WebGpuExecutionProvider", "enableGraphCapture"
-            return Device(name, _core.plugin_gpu(_mover(), provider, path, capture))
+            gpu = _core.plugin_gpu(provider, path, capture)
+            gpu.start(_mover())
+            return Device(name, gpu)
         index = int(name.partition(":")[2] or 0)
         found, runtime = cuda.prepare(index)
-        gpu = _core.cuda_gpu(_mover(), index, runtime)
+        gpu = _core.cuda_gpu(index, runtime, cuda.DRIVER)
+        gpu.start(_mover())
+        cuda_kernels.load(gpu, found.compute_capability, runtime)
         return Device(f"cuda:{index}", gpu, found.compute_capability >= (8, 0))
     except KVDecodeError as error:
         cause = " ".join(str(error).split())

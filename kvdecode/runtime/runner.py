@@ -1,6 +1,8 @@
 """What the engine sees of any runner."""
 
 import math
+import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +13,6 @@ from numpy.typing import NDArray
 
 from kvdecode import _core
 from kvdecode.graphs.signature import FixedState, Signature
-from kvdecode.runtime.array_sampler import cupy_sampler
 from kvdecode.runtime.mapped import MappedFiles
 from kvdecode.runtime.options import Options
 from kvdecode.runtime.sampler import Sampler
@@ -96,9 +97,9 @@ class Runner(ABC):
         self.slot_bytes = slot_bytes(signature)
         device = session.device
         self.device = device.name
-        self._draw = None
-        if device.gpu is not None and device.is_cuda:
-            self._draw = cupy_sampler(int(device.name.partition(":")[2]), device.gpu.stream)
+        self._captures = session.captures
+        # A process must not end while the GPU is running ahead.
+        self._wait = device.gpu and weakref.finalize(self, device.gpu.wait)
 
     @property
     @abstractmethod
@@ -112,7 +113,8 @@ class Runner(ABC):
     def close(self) -> None:
         if hasattr(self, "native"):
             self.kv_bytes = 0
-            self._draw = None  # it borrows the device's stream
+            if self._wait:
+                self._wait()
             del self.native, self.logits, self.session, self.mapped
 
     def first_bad_cache(self, row: Row) -> str | None:
@@ -125,27 +127,29 @@ class Runner(ABC):
         """Each row's token, `NO_TOKEN` or `UNSOUND`. The results are left in `logits`,
         unless nobody reads them and the device can draw the tokens itself.
         """
+        return self._watched_step(rows, ahead=False)
+
+    def step_ahead(self, rows: Sequence[Row]) -> list[int]:
+        """The same, but a GPU may go straight on to feed each row its token, if the row has a page
+        for that. It then `is_ahead`, and a next step of only such rows has merely to draw.
+        """
+        return self._watched_step(rows, ahead=True)
+
+    def _watched_step(self, rows: Sequence[Row], ahead: bool) -> list[int]:
         with self.mapped:
-            return self._step(rows)
+            tokens = self._step(rows, ahead)
+        if self._captures and not self.session.captures:
+            self._captures, cause = False, " ".join(self.session.capture_fault.split())
+            message = f"{self.device} could not capture a step, so decoding is slower: {cause:.300}"
+            warnings.warn(message, stacklevel=2)
+        return tokens
 
-    def _step(self, rows: Sequence[Row]) -> list[int]:
-        if (draw := self._draw) is not None:
-            drawing = [i for i, row in enumerate(rows) if row.results]
-            samplers = [
-                row.sampler
-                for row in rows
-                if row.results == 1 and row.sampler is not None and not row.sampler.reads_logits
-            ]
-            if samplers and len(samplers) == len(drawing):
+    @property
+    def is_ahead(self) -> bool:
+        return self.native.is_ahead
 
-                def tokens(address: int) -> list[int]:
-                    drawn = dict(
-                        zip(drawing, draw(address, self.vocab_size, samplers), strict=True)
-                    )
-                    return [drawn.get(i, _core.NO_TOKEN) for i in range(len(rows))]
-
-                return self.native.step(rows, tokens)
-        return self.native.step(rows)
+    def _step(self, rows: Sequence[Row], ahead: bool) -> list[int]:
+        return self.native.step(rows, ahead)
 
     def copy_page(self, source: int, target: int, of_windows: bool) -> None:
         self.native.copy_page(source, target, of_windows)

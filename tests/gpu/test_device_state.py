@@ -1,12 +1,14 @@
 """KV that lives on the device: sharing, moving and saving it, and what crosses to the host."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from device_pairs import TOLERANCE, Recording, distance, ids, load
 
 from kvdecode import SamplingParams
+from kvdecode.runtime import Row, Sampler
 
 FORMS = ["paged", "shared"]
 
@@ -84,7 +86,7 @@ def test_only_logits_come_to_the_host_while_decoding(both):
         before = both.downloaded
         assert len(engine.step()) == rows
         row_bytes = (both.downloaded - before) / rows
-        if both.runner._draw is not None and row_bytes == 0:  # CuPy drew the tokens.
+        if both.runner.session.device.gpu.has_kernels and row_bytes == 8:  # It drew the tokens.
             continue
         assert row_bytes == both.runner.vocab_size * (2 if both.runner.name == "alternating" else 4)
 
@@ -112,38 +114,49 @@ def test_threads_share_a_model_and_a_device(pair, models, form):
         list(pool.map(work, range(4)))
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_a_device_sampler_gives_tokens_without_any_download(pair, models, form):
-    both = pair(models["llama"], form=form)
-    calls = []
+def test_running_ahead_changes_no_result_and_wastes_few_steps(pair, models):
+    """Rows cross pages, end early and arrive late, and one is fed another token than it drew."""
+    llm = pair(models["llama"], form="paged").llm
+    loop, page = llm._loop, llm._loop.runner.limits.page_tokens
 
-    def draw(address, vocab, samplers):
-        calls.append((address, vocab))
-        return [sampler.top_k for sampler in samplers]
+    def run(ahead):
+        loop._may_run_ahead, loop.pool._prefix_cache = ahead, False
+        runs, steps = loop.runner.session.captured_runs, llm.stats().steps
+        submit = partial(llm.engine.submit, temperature=0, logprobs=0, ignore_eos=True)
+        requests = [submit(ids(page - 3 - i, i), max_tokens=4 + 3 * i) for i in range(3)]
+        results, was_ahead = {}, []
+        while len(results) < 4:
+            results |= {d.request_id: d.completion for d in llm.engine.step() if d.completion}
+            was_ahead.append(loop.runner.is_ahead)
+            if len(was_ahead) == 5:
+                requests.append(submit(ids(9, 3), max_tokens=5))
+        # Two steps had prompts, and were not captured.
+        assert loop.runner.session.captured_runs - runs == llm.stats().steps - steps - 2
+        return [results[request] for request in requests], was_ahead
 
-    both.runner._draw = draw
-    params = [
-        SamplingParams(top_k=k, max_tokens=count, ignore_eos=True)
-        for k, count in ((11, 6), (12, 9))
-    ]
-    prompts = [ids(9, 0), ids(12, 0)]
-    both.llm.generate_batch(prompts, params)  # The shared runner learns each output's shape.
-    engine, tokens = both.llm.engine, {}
-    requests = [engine.submit(*request) for request in zip(prompts, params, strict=True)]
-    engine.step()
-    before = both.downloaded
-    for _ in range(8):
-        for delta in engine.step():
-            tokens.setdefault(delta.request_id, []).extend(delta.token_ids)
-    assert [tokens[request] for request in requests] == [[11] * 5, [12] * 8]
-    assert both.downloaded == before
-    assert [vocab for address, vocab in set(calls) if address] == [both.runner.vocab_size]
+    (plain, never), (overlapped, was_ahead) = run(False), run(True)
+    assert not any(never)
+    assert was_ahead == [False, *[True] * 4, False, False, *[True] * 3, False]
+    for got, expected in zip(overlapped, plain, strict=True):
+        assert got.token_ids == expected.token_ids
+        logprobs = ([each.logprob for each in it.logprobs] for it in (got, expected))
+        assert np.allclose(*logprobs, atol=0.02)
 
-    # Requests that need their logits on the host still get them.
-    calls.clear()
-    both.check_batch(Recording(ids(9, 1), 3))
-    assert both.llm.generate(ids(9, 1), max_tokens=3, logprobs=1).logprobs
-    assert calls == []
+
+@pytest.mark.parametrize("change", ["token", "page"])
+def test_a_step_that_ran_ahead_is_dropped_if_its_inputs_change(pair, models, change):
+    both = pair(models["llama"], form="paged")
+    runner, prompts = both.runner, [ids(9, 0), ids(9, 1)]
+    greedy = Sampler([], 0, 0, 1, 0, 1, 0, 0, {}, 0, [], 0)
+    runner.step([Row(prompt[:-1], 0, [page], 1) for page, prompt in enumerate(prompts)])
+    runner.step([Row(prompts[1][-1:], 8, [1], 1)])
+    [token] = runner.step_ahead([Row(prompts[0][-1:], 8, [0], 1, greedy)])
+    assert runner.is_ahead
+    if change == "page":
+        runner.copy_page(1, 0, False)
+    token += change == "token"
+    runner.step([Row([token], 9, [0], 1)])
+    both.compare(runner.logits[:1], both.cpu.logits([*prompts[change == "page"], token])[-1:])
 
 
 def test_the_default_sampler_draws_what_the_logits_say(both):

@@ -17,8 +17,8 @@ FALLING = np.array([3, 2, 1], np.float32)
 def assert_as(processor, rule, prompt, generated):
     expected = processor(torch.tensor([prompt + generated]), torch.zeros(1, 3))[0].numpy()
     ours, biases = sampler(generated, prompt=prompt, temperature=0, rules=[rule]), np.zeros(3)
-    if (edits := ours.edits(3, 0)) is not None:
-        biases[edits[:, 0].astype(int)] = edits[:, 1]
+    for biased, amount in ours.biases(3).items():
+        biases[biased] = amount
     assert biases.tolist() == expected.tolist()
     best = NO_TOKEN if expected.max() == -INF else np.argmax(FALLING + expected)
     assert ours.draw(FALLING) == best
@@ -47,7 +47,7 @@ def test_phrase_bias(biases, prompt, generated):
 def test_a_ban_holds_against_infinity_and_beyond_the_vocabulary():
     ours = sampler(temperature=0, rules=[BanAt(0, [0, 3, 99])])
     assert ours.draw(np.array([INF, 0, 1], np.float32)) == 2
-    assert ours.edits(3, 0)[:, 0].tolist() == [0]
+    assert ours.biases(3) == {0: -INF}
 
 
 def test_yielding_rules_give_way_only_if_they_leave_nothing():

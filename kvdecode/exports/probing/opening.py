@@ -3,6 +3,7 @@
 import re
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -40,7 +41,8 @@ def open_export(
     if signature.position_offset(options.max_length or signature.max_length):
         signature = replace(signature, batches=False)  # a run has one set of rotary tables
     identity = runtime.Identity(findings.precision, findings.fingerprint)
-    runner = runtime.DenseRunner(signature, sessions, options, identity)
+    make = partial(runtime.DenseRunner, signature, sessions, identity=identity)
+    runner = runtime.warmed_up(make, options, device)
     return runner, replace(findings, signature=signature)
 
 
