@@ -45,7 +45,9 @@ def milliseconds(gpu: _core.Gpu, rows: int, settings: dict[str, Any]) -> float:
         _core.Sampler(random.integers(VOCAB, size=200), seed=seed, **NEUTRAL | settings)
         for seed in range(rows)
     ]
-    return 1e3 * statistics.median(timeit.repeat(lambda: logits.draw(samplers), number=1, repeat=50))
+    return 1e3 * statistics.median(
+        timeit.repeat(lambda: logits.draw(samplers), number=1, repeat=50)
+    )
 
 
 def main() -> None:

@@ -37,8 +37,12 @@ def open_built(
     )
     session = Session.built(graph_file(folder, kv_dtype), options, device, manifest.capturable)
     if signature.layout != "paged":
-        return warmed_up(partial(DenseRunner, signature, [session], identity=identity), options, device)
-    paged = partial(PagedRunner, signature, session, identity=identity, work=manifest.work, owner=owner)
+        return warmed_up(
+            partial(DenseRunner, signature, [session], identity=identity), options, device
+        )
+    paged = partial(
+        PagedRunner, signature, session, identity=identity, work=manifest.work, owner=owner
+    )
     runner = warmed_up(paged, options, device)
     if device.gpu is None:
         runner.mapped = MappedFiles([folder / WEIGHTS_FILE], manifest.digest)

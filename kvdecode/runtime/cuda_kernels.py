@@ -58,7 +58,8 @@ def compiled(capability: tuple[int, int]) -> bytes:
     """Machine code for GPUs of this compute capability. It needs none to be there."""
     nvrtc = importlib.import_module("cupy.cuda").nvrtc
     files = sources()
-    program = nvrtc.createProgram(files.pop("cuda/kernels.cu"), "", [*files.values()], [*files])
+    headers, names = ([text.encode() for text in texts] for texts in (files.values(), files))
+    program = nvrtc.createProgram(files["cuda/kernels.cu"], "kvdecode.cu", headers, names)
     try:
         nvrtc.compileProgram(program, (*_OPTIONS, "--gpu-architecture=sm_{}{}".format(*capability)))
         return bytes(nvrtc.getCUBIN(program))

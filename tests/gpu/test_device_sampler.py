@@ -106,7 +106,9 @@ def emulated(tmp_path_factory):
     built = tmp_path_factory.mktemp("lazy") / "lazy_cuda.so"
     flags = ["-std=c++20", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
     sources = [HERE / "kernels_on_cpu.cpp", HERE / "lazy_cuda.cpp"]
-    subprocess.run(["c++", *flags, "-I", HERE.parents[1] / "csrc", *sources, "-o", built], check=True)
+    subprocess.run(
+        ["c++", *flags, "-I", HERE.parents[1] / "csrc", *sources, "-o", built], check=True
+    )
     library.start()
     return lambda: _core.cuda_gpu(0, built, built)
 

@@ -30,7 +30,7 @@ const char* cudaGetErrorString(void) { return "out of memory"; }
 int cudaMemGetInfo(size_t* unused, size_t* total) {
   *unused = kMemory - used;
   *total = kMemory;
-  return 0;
+  return trace("measure", 0, used);
 }
 
 /* A block starts with its size. */
@@ -58,8 +58,10 @@ int cudaStreamSynchronize(size_t stream) {
   return trace(capturing ? "illegal" : "wait", stream, 0);
 }
 
-int cudaMemsetAsync(void* to, int value, size_t size, size_t stream) {
+/* ONNX Runtime's kernels write nothing here, so new memory starts as something like logits. */
+int cudaMemsetAsync(float* to, int value, size_t size, size_t stream) {
   memset(to, value, size);
+  for (size_t i = 0; i < size / 4 && i < 1 << 16; ++i) to[i] = (float)(i * 37 % 101) / 16;
   return trace("memset", stream, size);
 }
 int cudaMemcpyAsync(void* to, const void* from, size_t size, int kind, size_t stream) {
@@ -77,7 +79,14 @@ int __cudaPushCallConfiguration(struct Extent grid, struct Extent block, size_t 
   return trace("kernel", stream, 0);
 }
 
+/* For kernels_on_cpu.cpp. */
+void enqueue(size_t stream, void (*run)(void*), void* work) {
+  run(work);
+  trace(capturing ? "illegal" : "ours", stream, 0);
+}
+
 int cudaStreamBeginCapture(size_t stream, int mode) {
+  if (getenv("REFUSE_CAPTURE")) return kOutOfMemory;
   return trace("capture", capturing = stream, mode);
 }
 int cudaStreamIsCapturing(size_t stream, int* status) {
