@@ -121,8 +121,8 @@ PagedRunner::PagedRunner(signature::Signature signature, Sizes sizes, Index page
 
 bool PagedRunner::has_room_after(const Row& row) const {
   const Index next = row.position + 1;
-  return next < std::ssize(row.pages) * page_tokens_ && next < signature_.max_length && sizes().slots == 0 &&
-         sizes().window_pages == 0;
+  return next < std::ssize(row.pages) * page_tokens_ && next < signature_.max_length &&
+         sizes().slots == 0 && sizes().window_pages == 0;
 }
 
 bool PagedRunner::forward(std::span<const Row> rows) {

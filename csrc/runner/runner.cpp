@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <exception>
 #include <limits>
-#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -40,6 +39,13 @@ void check_rows(std::span<const Row> rows, const Runner::Sizes& sizes) {
   }
   require(results <= most, Fault::request, "A step asks for ", results,
           " results, but there is room for ", most, ".");
+}
+
+// The later row may have gained a page for the step after it.
+bool is_same_feed(const Row& ran, const Row& row) {
+  return ran.tokens == row.tokens && ran.position == row.position && ran.results == row.results &&
+         ran.position_offset == row.position_offset &&
+         std::ranges::mismatch(ran.pages, row.pages).in1 == ran.pages.end();
 }
 
 bool needs_only_a_token(const Row& row) {
@@ -114,12 +120,9 @@ std::vector<int32_t> Runner::step_on_gpu(std::span<const Row> rows, bool ahead) 
 
 // Where each of these rows is among those that were run ahead, or nothing if one is not.
 std::vector<Index> Runner::places_ahead(std::span<const Row> rows) const {
-  const auto feed = [](const Row& row) {
-    return std::tie(row.tokens, row.position, row.pages, row.results, row.position_offset);
-  };
   std::vector<Index> places;
   for (auto next = ahead_.begin(); const Row& row : rows) {
-    next = std::find_if(next, ahead_.end(), [&](const Row& ran) { return feed(ran) == feed(row); });
+    next = std::find_if(next, ahead_.end(), [&](const Row& ran) { return is_same_feed(ran, row); });
     if (next == ahead_.end()) return {};
     places.push_back(next++ - ahead_.begin());
   }

@@ -168,15 +168,17 @@ class Loop:
         if 0 < len(started) < len(tasks):
             self._run([tasks[i] for i in started], [rows[i] for i in started])
             return
-        going_on = [task for task in tasks if task.goes_on]
         try:
-            for task in going_on:  # A row has its sequence's own list of pages.
-                if task.end % self.pool.page_tokens == 0:
+            for task in tasks:  # A row has its sequence's own list of pages.
+                if (
+                    task.end % self.pool.page_tokens == 0
+                    and task.end < self.runner.limits.max_length
+                ):
                     self.pool.reserve(task.sequence, task.end + 1)
         except BaseException:
             self._recover()
             raise
-        self._run(tasks, rows, ahead=bool(going_on))
+        self._run(tasks, rows, ahead=any(task.goes_on for task in tasks))
         if self.runner.is_ahead:
             self._ahead = {task for task in tasks if task.finish_reason is None}
 

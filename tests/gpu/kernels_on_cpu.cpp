@@ -42,7 +42,9 @@ extern "C" {
 // The stand-in for the runtime runs it, now or later.
 void enqueue(void* stream, void (*run)(void*), void* work);
 
-int cuModuleLoadData(const void** module, const void* image) { return (*module = image) == nullptr; }
+int cuModuleLoadData(const void** module, const void* image) {
+  return (*module = image) == nullptr;
+}
 int cuModuleUnload(void* /*module*/) { return 0; }
 
 int cuModuleGetFunction(Kernel* kernel, void* /*module*/, const char* name) {

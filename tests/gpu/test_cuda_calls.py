@@ -77,7 +77,7 @@ while len(done) < 5:
     llm._loop.runner.session.device.gpu.wait()
 print("close")
 llm.close()
-json.dump([[(it.token_id, it.logprob, *it.top) for it in each.logprobs] for each in done], sys.stderr)
+json.dump([(it.token_id, it.logprob, *it.top) for each in done for it in each.logprobs], sys.stderr)
 """
 LONG_PROMPT = """
 llm = LLM(sys.argv[2])
@@ -209,7 +209,7 @@ def test_a_sampled_step_is_two_launches_and_one_wait_and_then_starts_the_next(tr
 
     phases, on_host = trace(GENERATE, long_model, NO_CUPY="1")
     assert total(phases["step2"], "download") == 5 * 4 * VOCAB_SIZE
-    np.testing.assert_allclose(*(sum(json.loads(it), []) for it in (drawn, on_host)), atol=1e-5)
+    np.testing.assert_allclose(json.loads(drawn), json.loads(on_host), atol=1e-5)
 
 
 def test_the_cache_is_sized_after_the_largest_step(trace, long_model):
