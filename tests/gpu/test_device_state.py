@@ -1,7 +1,6 @@
 """KV that lives on the device: sharing, moving and saving it, and what crosses to the host."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
@@ -114,33 +113,29 @@ def test_threads_share_a_model_and_a_device(pair, models, form):
         list(pool.map(work, range(4)))
 
 
-def test_running_ahead_changes_no_result_and_wastes_few_steps(pair, models):
-    """Rows cross pages, end early and arrive late, and one is fed another token than it drew."""
-    llm = pair(models["llama"], form="paged").llm
-    loop, page = llm._loop, llm._loop.runner.limits.page_tokens
+def test_running_ahead_is_right_and_wastes_no_step(pair, models):
+    """Rows cross pages, end early and arrive late."""
+    both = pair(models["llama"], form="paged")
+    engine, runner, page = both.llm.engine, both.runner, both.runner.limits.page_tokens
+    captured, prompts, results, was_ahead = runner.session.captured_runs, {}, {}, []
 
-    def run(ahead):
-        loop._may_run_ahead, loop.pool._prefix_cache = ahead, False
-        runs, steps = loop.runner.session.captured_runs, llm.stats().steps
-        submit = partial(llm.engine.submit, temperature=0, logprobs=0, ignore_eos=True)
-        requests = [submit(ids(page - 3 - i, i), max_tokens=4 + 3 * i) for i in range(3)]
-        results, was_ahead = {}, []
-        while len(results) < 4:
-            results |= {d.request_id: d.completion for d in llm.engine.step() if d.completion}
-            was_ahead.append(loop.runner.is_ahead)
-            if len(was_ahead) == 5:
-                requests.append(submit(ids(9, 3), max_tokens=5))
-        # Two steps had prompts, and were not captured.
-        assert loop.runner.session.captured_runs - runs == llm.stats().steps - steps - 2
-        return [results[request] for request in requests], was_ahead
+    def submit(prompt, count):
+        settings = {"seed": count, "logprobs": runner.vocab_size, "ignore_eos": True}
+        prompts[engine.submit(prompt, max_tokens=count, temperature=1, **settings)] = prompt
 
-    (plain, never), (overlapped, was_ahead) = run(False), run(True)
-    assert not any(never)
+    for i in range(3):
+        submit(ids(page - 3 - i, i), 4 + 3 * i)
+    while len(results) < 4:
+        results |= {it.request_id: it.completion for it in engine.step() if it.completion}
+        was_ahead.append(runner.is_ahead)
+        if len(was_ahead) == 5:
+            submit(ids(9, 3), 5)
     assert was_ahead == [False, *[True] * 4, False, False, *[True] * 3, False]
-    for got, expected in zip(overlapped, plain, strict=True):
-        assert got.token_ids == expected.token_ids
-        logprobs = ([each.logprob for each in it.logprobs] for it in (got, expected))
-        assert np.allclose(*logprobs, atol=0.02)
+    assert runner.session.captured_runs - captured == len(was_ahead) - 2  # Two had prompts.
+    for request, prompt in prompts.items():
+        got = [[it.top[i] for i in range(runner.vocab_size)] for it in results[request].logprobs]
+        logits = both.cpu.logits(prompt + results[request].token_ids[:-1])[len(prompt) - 1 :]
+        both.compare(got, logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
 
 @pytest.mark.parametrize("change", ["token", "page"])
