@@ -10,7 +10,7 @@ A peer's copy of the model is deleted after its rows: those of SmolLM2-1.7B take
 import argparse
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -27,6 +27,7 @@ from kvdecode.files.atomic import atomic_file
 from kvdecode.runtime.bandwidth import memory_bandwidth
 from kvdecode.runtime.diagnostics import examine
 from kvdecode.runtime.machine import usable_cores
+from kvdecode.runtime.runner import SLOTS_EACH
 
 
 def take_turns(
@@ -66,6 +67,15 @@ def _with_bandwidth(
     return rates, {"token_bytes": token_bytes, "bandwidths": bandwidths}
 
 
+def room_for(works: Collection[Streams | Requests], sizes: ModelSizes) -> dict[str, int]:
+    """By default our cache takes most of a GPU, which would leave the peer too little."""
+    length = min(max(work.length for work in works) + 1, sizes.limits.max_length)
+    # A last page is part full, and a captured batch takes one more.
+    each = (length + 2 * sizes.limits.page_tokens) * sizes.token_bytes
+    each += SLOTS_EACH * sizes.state_bytes
+    return {"max_length": length, "kv_memory": max(work.batch for work in works) * each}
+
+
 def _measure(precision: str, names: list[str], args: argparse.Namespace, path: Path) -> None:
     """The rows of one precision, with each engine loaded once."""
     peers = [p for p in args.peers if precision in PEERS[p].precisions]
@@ -74,14 +84,20 @@ def _measure(precision: str, names: list[str], args: argparse.Namespace, path: P
     qualities = {engine: quality(engine, *setup) for engine in engines}
     options = ModelOptions(precision=precision, device=args.device)
     footprint = ModelSizes.of(args.model, options)
+    on_gpu = args.device != "cpu"
+    room = room_for([WARM_UP, *(WORK[name] for name in names)], footprint) if on_gpu else {}
 
     with ExitStack() as stack:
-        workers = {engine: stack.enter_context(start(engine, *setup)) for engine in engines}
+        workers = {"ours": stack.enter_context(start("ours", *setup, **room))}
+        workers |= {peer: stack.enter_context(start(peer, *setup)) for peer in engines[1:]}
         for worker in workers.values():
             WARM_UP.rate(worker, 0)
         for name in names:
             work = WORK[name]
             running = {e: w for e, w in workers.items() if e == "ours" or work.runs_on(e)}
+            if on_gpu:  # A new shape is captured or tuned in its first round.
+                for worker in running.values():
+                    work.rate(worker, -1)
             rates, row = _with_bandwidth(work, running, footprint, args)
             row["engines"] = {
                 engine: {"version": worker.version, "rates": rates[engine]} | qualities[engine]

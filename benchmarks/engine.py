@@ -24,6 +24,9 @@ class Stopwatch:
         self.native = native
         self.seconds = 0.0
 
+    def __getattr__(self, name):
+        return getattr(self.native, name)
+
     def step(self, *arguments):
         start = perf_counter()
         tokens = self.native.step(*arguments)

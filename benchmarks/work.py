@@ -22,6 +22,10 @@ class Streams:
     resumes: bool = False
     """Every round has the same prompt, and an engine reads it only once."""
 
+    @property
+    def length(self) -> int:
+        return self.prompt + self.tokens
+
     def rounds(self, wanted: int) -> int:
         return wanted
 
@@ -47,8 +51,14 @@ class Requests:
     title: str
     job: str
     precision: str = "int8"
-    count: int = 32
+    batch: int = 32
     system: int = 512
+    most: int = 40
+    """Tokens in a request's own prompt, and in its reply."""
+
+    @property
+    def length(self) -> int:
+        return self.system + 2 * self.most
 
     def rounds(self, wanted: int) -> int:
         """One takes as long as several of any other row."""
@@ -59,8 +69,9 @@ class Requests:
 
     def rate(self, worker: Worker, turn: int) -> float:
         lengths = random.Random(0)
-        prompts = [random_ids(lengths.randint(8, 40), (turn, row)) for row in range(self.count)]
-        tokens = [lengths.randint(8, 40) for _ in prompts]
+        sizes = [lengths.randint(8, self.most) for _ in range(self.batch)]
+        prompts = [random_ids(size, (turn, row)) for row, size in enumerate(sizes)]
+        tokens = [lengths.randint(8, self.most) for _ in prompts]
         system = random_ids(self.system, (self, turn))
         return sum(tokens) / worker.call(self.job, system=system, prompts=prompts, tokens=tokens)
 

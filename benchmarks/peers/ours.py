@@ -38,11 +38,15 @@ class Engine:
         return done.time_to_first_token, done.total_time
 
     def serve(self, system: list[int], prompts: list[list[int]], tokens: list[int]) -> float:
-        """The one job with the prefix cache on."""
+        """The one job with the prefix cache on.
+
+        A GPU captures each size of step on first use, so the job runs behind another prefix first.
+        """
+        params = list(map(_greedy, tokens))
         with LLM(**self.arguments) as llm:
-            llm.generate(prompts[0], _greedy(2))
+            llm.generate_batch([system[::-1] + p for p in prompts], params)
             start = perf_counter()
-            llm.generate_batch([system + p for p in prompts], list(map(_greedy, tokens)))
+            llm.generate_batch([system + p for p in prompts], params)
             return perf_counter() - start
 
     serve_batched = serve
