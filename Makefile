@@ -10,7 +10,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Packages are installed without bytecode, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo install test test-gpu lint
+.PHONY: bench bench-gpu demo install test test-gpu lint
 
 demo: install
 	$(BIN)/kvdecode generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" \
@@ -27,14 +27,16 @@ bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 # CUDA 13 needs driver 580 and compute capability 7.5. `make test-gpu CUDA=12` overrides the choice.
-CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader | \
-	awk -F, 'NR == 1 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? 13 : 12 }')
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>&1 | \
+	awk -F, 'NR == 1 && $$1 + 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? 13 : 12 }')
+WITH_CUDA := $(addprefix .venv/.cuda,$(CUDA))
 
-test-gpu: install .venv/.group-test
-	$(if $(CUDA),,$(error nvidia-smi lists no GPU. docs/gpu.md shows how to test without one))
-	$(EDITABLE) '.[cuda$(CUDA)]'
-	KVDECODE_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu $(ARGS)
-	$(BIN)/python -m benchmarks.compare --device cuda
+test-gpu: install .venv/.group-test $(WITH_CUDA)
+	$(BIN)/python tests/gpu/run.py $(ARGS)
+
+bench-gpu: install $(WITH_CUDA)
+	$(if $(CUDA),,$(error nvidia-smi lists no GPU))
+	$(MAKE) bench ARGS="--device cuda $(ARGS)"
 
 # The compile database lists simd/table.cpp once per instruction set, and clang-tidy runs each.
 lint: install .venv/.group-lint
@@ -54,6 +56,10 @@ lint: install .venv/.group-lint
 	@echo "Compiling and installing kvdecode"
 	$(EDITABLE) .
 	@touch $@
+
+# Without a network this may fail, and the tests then say what is missing.
+.venv/.cuda%: pyproject.toml | .venv/.package
+	-$(EDITABLE) '.[cuda$*]' && rm -f .venv/.cuda* && touch $@
 
 .venv/.group-%: pyproject.toml .venv/.pip
 	$(PIP) --no-compile --group $*

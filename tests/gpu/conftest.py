@@ -7,11 +7,18 @@ from pathlib import Path
 
 import onnx
 import pytest
-from checkpoints import GPU_GPT2, GPU_LLAMA, tiny_gpt2, tiny_llama
 from device_pairs import Pair, load
 
 from kvdecode import DeviceError
 from kvdecode.runtime import open_device
+
+
+def pytest_itemcollected(item):
+    """run.py chooses tests by these marks."""
+    if "device" in item.fixturenames:
+        item.add_marker("device")
+    if hasattr(item, "callspec") and "cupy" in item.callspec.id.split("-"):
+        item.add_marker("cupy")
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +34,8 @@ def device():
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """One shape for each family, because a software driver compiles each shader slowly."""
+    from checkpoints import GPU_GPT2, GPU_LLAMA, tiny_gpt2, tiny_llama  # It imports torch.
+
     folders = {name: tmp_path_factory.mktemp(name) for name in ("llama", "gpt2")}
     tiny_llama(folders["llama"], **GPU_LLAMA)
     tiny_gpt2(folders["gpt2"], **GPU_GPT2)
