@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from checkpoints import VOCAB_SIZE
-from scipy.special import log_softmax
 
 PRECISIONS = ["fp32", "fp16", "bf16", "int8", "int4"]
 
@@ -17,10 +16,18 @@ def logits_of(model, ids):
     return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
 
 
+def row_kls(reference, logits):
+    """KL(reference || logits) at each position, a few rows at a time to stay in the cache."""
+    assert np.shape(reference) == np.shape(logits)
+    parts, rows = [], max((1 << 17) // len(reference[0]), 1)
+    for start in range(0, len(reference), rows):
+        p, q = (
+            torch.from_numpy(x[start : start + rows].astype(float)).log_softmax(1)
+            for x in (reference, logits)
+        )
+        parts.append((p.exp() * (p - q)).sum(1))
+    return torch.cat(parts).numpy()
+
+
 def mean_kl(reference, logits):
-    """The mean over positions of KL(reference || logits), a few rows at a time to save memory."""
-    total = 0.0
-    for start in range(0, len(reference), 32):
-        p, q = (log_softmax(x[start : start + 32].astype(float), 1) for x in (reference, logits))
-        total += (np.exp(p) * (p - q)).sum()
-    return total / len(reference)
+    return row_kls(reference, logits).mean()

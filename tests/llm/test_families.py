@@ -1,12 +1,14 @@
 """Every family against transformers, on prompts that are longer than its window."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 from checkpoints import FAMILIES, VOCAB_SIZE, WINDOW, longrope, tiny
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from references import logits_of, mean_kl, tokens
+from references import logits_of, mean_kl, row_kls, tokens
 
 from kvdecode import LLM, SamplingParams
 from kvdecode.files import locate
@@ -98,14 +100,18 @@ def assert_matches(folder, model, ids=PROMPT, bound=2e-4):
     np.testing.assert_allclose(logits, logits_of(model, ids), atol=bound)
 
 
+@functools.lru_cache(maxsize=1)
+def expected_of(model):
+    return logits_of(model, PROMPT)
+
+
 def divergence(model, logits):
     """For two layers, where a recurrent one counts twice, because its errors last.
 
     With experts it is the median token's, because any rounding can turn a near tie.
     """
-    pairs = zip(logits_of(model, PROMPT)[:, None], logits[:, None], strict=True)
     routes = any("experts" in name for name, _ in model.named_modules())
-    each = [mean_kl(*pair) for pair in pairs]
+    each = row_kls(expected_of(model), logits)
     recurrent = sum(name.endswith("A_log") for name, _ in model.named_parameters())
     return (
         (np.median if routes else np.mean)(each) * 2 / (model.config.num_hidden_layers + recurrent)

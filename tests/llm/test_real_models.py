@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -25,34 +24,35 @@ TOKENS = 1024  # all of GPT-2's positions
 PROMPT_TOKENS = 80
 
 
-@dataclass
 class Reference:
-    name: str
-    ids: list[int]
-    logits: np.ndarray
-    greedy: list[int]
+    def __init__(self, name):
+        self.name = name
+        self.ids = transformers.AutoTokenizer.from_pretrained(name).encode(PROSE)[:TOKENS]
+        assert len(self.ids) == TOKENS
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.logits = logits_of(self.model, self.ids)
+
+    def check_greedy(self, llm, **settings):
+        """If each token is the likeliest after those before it, `generate` gives the same ones."""
+        prompt = self.ids[:PROMPT_TOKENS]
+        made = llm.generate(prompt, min_tokens=64, max_tokens=64, **settings).token_ids
+        logits = logits_of(self.model, prompt + made[:-1])[PROMPT_TOKENS - 1 :]
+        logits[:, self.model.generation_config.eos_token_id] = -np.inf
+        assert (len(made), made) == (64, logits.argmax(1).tolist())
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def reference(request):
-    name = request.param
-    ids = transformers.AutoTokenizer.from_pretrained(name).encode(PROSE)[:TOKENS]
-    assert len(ids) == TOKENS
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    prompt = torch.tensor([ids[:PROMPT_TOKENS]])
-    greedy = model.generate(prompt, do_sample=False, min_new_tokens=64, max_new_tokens=64)
-    return Reference(name, ids, logits_of(model, ids), greedy[0, PROMPT_TOKENS:].tolist())
+    return Reference(request.param)
 
 
 def test_fp32_matches_transformers(reference):
     with LLM(reference.name, precision="fp32") as llm:
         assert llm.tokenize(PROSE)[:TOKENS] == reference.ids
         error = abs(llm.logits(reference.ids) - reference.logits).max()
-        prompt = reference.ids[:PROMPT_TOKENS]
-        completion = llm.generate(prompt, temperature=0, min_tokens=64, max_tokens=64)
+        reference.check_greedy(llm, temperature=0)
     print(f"{reference.name} fp32: largest error {error:.1e}")
     assert error < 5e-3
-    assert completion.token_ids == reference.greedy
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("auto", 1e-5), ("int8", 0.004)])
@@ -78,8 +78,7 @@ def test_pythia(reference):
             assert llm.tokenize(PROSE)[:TOKENS] == reference.ids
             divergence = mean_kl(reference.logits, llm.logits(reference.ids))
             if precision == "fp32":
-                done = llm.generate(reference.ids[:PROMPT_TOKENS], min_tokens=64, max_tokens=64)
-                assert done.token_ids == reference.greedy
+                reference.check_greedy(llm)
         print(f"{reference.name} {precision}: mean KL {divergence:.2e}")
         assert divergence < bound
     with LLM(reference.name, kv_dtype="int8") as llm:
