@@ -7,13 +7,15 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvdecode import runtime
+from kvdecode.check import Candidate, MismatchError, Trial, open_checked
 from kvdecode.errors import DeviceError, ModelError, RequestError
 from kvdecode.exports import rewriting
 from kvdecode.exports.files.choice import exports_beside, find_export
 from kvdecode.exports.files.export import Export
-from kvdecode.exports.files.identity import stored_precision, weight_files
+from kvdecode.exports.files.identity import origin, stored_precision, weight_files
 from kvdecode.files import Source, Watch, digest, locate, refuse_adapter
 from kvdecode.graphs import prepare, stored_dtype
 from kvdecode.graphs.low_bit_copy import made_meanwhile
@@ -21,6 +23,9 @@ from kvdecode.graphs.signature import Signature
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
 from kvdecode.weights import Calibration, DeviceMemory, calibrated, check_fits
 from kvdecode.weights.formats import INT4, PRECISIONS
+
+if TYPE_CHECKING:
+    from kvdecode.weights.interface import Weights
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,20 @@ class Loaded:
     """If an export was joined to its embedding, this loads it alone, to take hidden states."""
 
 
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of `load`."""
+
+    source: Source
+    options: runtime.Options
+    precision: str
+    calibration: Calibration | None
+    rewrite: bool
+    tokenizer: str | os.PathLike[str] | None
+    drafts: bool
+    audit: list[Trial] | None
+
+
 def load(
     model: str | os.PathLike[str],
     options: runtime.Options,
@@ -52,8 +71,11 @@ def load(
     variant: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     drafts: bool = False,
+    audit: list[Trial] | None = None,
 ) -> Loaded:
-    """With `drafts`, the first build of a large model also makes its low-bit copy."""
+    """With `drafts`, the first build of a large model also makes its low-bit copy. With an `audit`,
+    any device is checked in full, and the list gets each trial.
+    """
     source = locate(model, revision)
     device = runtime.open_device(options.device)
     if calibration is not None and variant is not None:
@@ -62,47 +84,60 @@ def load(
             "Leave one of them out."
         )
     refuse_adapter(source)
-    export = None
-    if calibration is None:
-        export = find_export(source, precision, device.name, variant, converts=rewrite)
-    if export is None:
-        loaded = _load_checkpoint(
-            source, options, device, precision, calibration, tokenizer, drafts
-        )
-    else:
-        loaded = _load_joined(
-            export,
-            lambda it: _load_export(source, it, options, device, precision, rewrite, tokenizer),
-        )
+    request = _Request(source, options, precision, calibration, rewrite, tokenizer, drafts, audit)
+
+    def load_on(device: runtime.Device) -> Loaded:
+        export = None
+        if calibration is None:
+            export = find_export(source, precision, device.name, variant, converts=rewrite)
+        if export is None:
+            return _load_checkpoint(request, device)
+        return _load_joined(export, partial(_load_export, request, device))
+
+    try:
+        loaded = load_on(device)
+    except MismatchError as error:
+        if options.device != "auto" or (audit and audit[-1].device == "cpu"):
+            raise
+        loaded = load_on(runtime.cpu_instead(error))
     source.keep()
     return loaded
 
 
-def _load_checkpoint(
-    source: Source,
-    options: runtime.Options,
-    device: runtime.Device,
-    precision: str,
-    calibration: Calibration | None,
-    tokenizer: str | os.PathLike[str] | None,
-    drafts: bool,
-) -> Loaded:
+def _load_checkpoint(request: _Request, device: runtime.Device) -> Loaded:
+    options, precision = request.options, request.precision
     if options.device == "auto" and "fp32" in (precision, options.kv_dtype):
         device = runtime.Device()  # The GPU graphs are 16-bit.
-    words = options.kv_dtype != "fp32" and runtime.has_fast_words()
+    candidate = partial(_checkpoint_candidate, request)
     try:
-        folder = _prepare(source, precision, calibration, device, words, drafts)
+        first = candidate(device)
     except DeviceError as error:
         if options.device != "auto" or device.gpu is None:
             raise
-        device = runtime.cpu_instead(error)
-        folder = _prepare(source, precision, calibration, device, words, drafts)
-    runner = runtime.open_built(folder, options, device, fast_words=words)
-    with suppress(ModelError):
-        return Loaded(runner, *_text(source, runner, [folder], tokenizer), [folder], source=source)
-    # Those were the cache's copies. The error must name the files that the user can correct.
-    text = _text(source, runner, [source.text_folder()], tokenizer)
-    return Loaded(runner, *text, [folder], source=source)
+        first = candidate(runtime.cpu_instead(error))
+    may_retype = precision not in ("fp16", "bf16") and options.kv_dtype == "auto"
+    return open_checked(first, candidate, options, may_retype=may_retype, audit=request.audit)
+
+
+def _checkpoint_candidate(request: _Request, device: runtime.Device) -> Candidate[Loaded]:
+    source, options = request.source, request.options
+    words = options.kv_dtype != "fp32" and runtime.has_fast_words()
+    values, folder = _prepare(request, device, words)
+
+    def open_it() -> Loaded:
+        runner = runtime.open_built(folder, options, device, fast_words=words)
+        with suppress(ModelError):
+            return Loaded(runner, *_text(request, runner, [folder]), [folder], source=source)
+        # Those were the cache's copies. The error must name the files that the user can correct.
+        text = _text(request, runner, [source.text_folder()])
+        return Loaded(runner, *text, [folder], source=source)
+
+    def weights() -> "Weights":
+        from kvdecode.weights.readers import open_weights
+
+        return open_weights(values, request.precision, rotates=device.gpu is None)[0]
+
+    return Candidate(device, open_it, source.origin, folder, weights)
 
 
 def _load_joined(export: Export, load_export: Callable[[Export], Loaded]) -> Loaded:
@@ -118,43 +153,57 @@ def _load_joined(export: Export, load_export: Callable[[Export], Loaded]) -> Loa
     warnings.warn(
         f"{export.graph} runs without {export.embedding.name}, so it takes only hidden states, "
         f"from append_embeddings. {problem}",
-        stacklevel=4,
+        stacklevel=5,
     )
     return loaded
 
 
-def _load_export(
-    source: Source,
-    export: Export,
-    options: runtime.Options,
-    device: runtime.Device,
-    precision: str,
-    rewrite: bool,
-    tokenizer: str | os.PathLike[str] | None,
-) -> Loaded:
+def _load_export(request: _Request, device: runtime.Device, export: Export) -> Loaded:
     files = weight_files(export)
     _check_export_fits(export, files)
     watch, mapped = Watch(files), runtime.MappedFiles(files, digest(files))
+    candidate = partial(_export_candidate, request, export, mapped)
     with mapped:
-        rewritten, notes = _rewrite(export, precision, options, device) if rewrite else (None, [])
-        if rewritten:
-            is_converted = precision != "auto" and precision != stored_precision(export.graph)
-            words = is_converted and runtime.has_fast_words()
-            runner = runtime.open_built(rewritten.folder, options, device, fast_words=words)
-        else:
-            from kvdecode.exports.probing.opening import open_export  # It imports `onnx`.
-
-            runner, found = open_export(export, options, device)
-            runner.mapped = mapped
-    text = _text(source, runner, export.text_folders, tokenizer)
+        loaded = open_checked(
+            candidate(device), candidate, request.options, may_retype=False, audit=request.audit
+        )
     watch.check()
-    if rewritten:
-        graphs = [*export.files, rewritten.folder]
-        return Loaded(runner, *text, graphs, notes=notes, why_limited=rewritten.why_limited)
-    signature, notes = found.signature, notes + found.notes
-    return Loaded(
-        runner, *text, export.files, signature, found.repairs, notes, signature.why_limited
+    return loaded
+
+
+def _export_candidate(
+    request: _Request, export: Export, mapped: runtime.MappedFiles, device: runtime.Device
+) -> Candidate[Loaded]:
+    options, precision, made_from = request.options, request.precision, partial(origin, export)
+    rewritten, notes = (
+        _rewrite(export, precision, options, device) if request.rewrite else (None, [])
     )
+
+    def open_rewritten(built: rewriting.Rewritten) -> Loaded:
+        is_converted = precision != "auto" and precision != stored_precision(export.graph)
+        words = is_converted and runtime.has_fast_words()
+        runner = runtime.open_built(built.folder, options, device, fast_words=words)
+        text, graphs = _text(request, runner, export.text_folders), [*export.files, built.folder]
+        return Loaded(runner, *text, graphs, notes=notes, why_limited=built.why_limited)
+
+    if rewritten:
+        opening = partial(open_rewritten, rewritten)
+        return Candidate(device, opening, made_from, rewritten.folder, rewritten.weights)
+
+    from kvdecode.exports.probing.opening import open_export  # It imports `onnx`.
+
+    def open_as_it_is() -> Loaded:
+        runner, found = open_export(export, options, device)
+        runner.mapped, signature = mapped, found.signature
+        text, all_notes = _text(request, runner, export.text_folders), notes + found.notes
+        return Loaded(
+            runner, *text, export.files, signature, found.repairs, all_notes, signature.why_limited
+        )
+
+    def on_cpu(small: runtime.Options) -> runtime.Runner:
+        return open_export(export, small, runtime.Device())[0]
+
+    return Candidate(device, open_as_it_is, made_from, on_cpu=on_cpu)
 
 
 def _check_export_fits(export: Export, files: Sequence[Path]) -> None:
@@ -184,26 +233,23 @@ def _rewrite(
     return rewritten, [rewritten.note]
 
 
-def _prepare(
-    source: Source,
-    precision: str,
-    calibration: Calibration | None,
-    device: runtime.Device,
-    words: bool,
-    drafts: bool,
-) -> Path:
+def _prepare(request: _Request, device: runtime.Device, words: bool) -> tuple[Source, Path]:
+    """The source of the values, which calibration changes, and their build."""
+    source, precision, calibration = request.source, request.precision, request.calibration
     try:
         if size := device.memory():
             check_fits(source, precision, DeviceMemory(device.name, size))
         weights = calibrated(source, precision, calibration) if calibration else source
-        target = device.target(stored_dtype(weights, precision)) if device.gpu else None
+        target = None
+        if device.gpu is not None:
+            target = device.target(device.dtype or stored_dtype(weights, precision))
         copying = partial(made_meanwhile, weights, runtime.usable_memory())
-        return prepare(
+        return weights, prepare(
             weights,
             precision,
             target,
             fast_words=words,
-            meanwhile=copying if drafts else nullcontext,
+            meanwhile=copying if request.drafts else nullcontext,
         )
     except ModelError as error:
         if names := exports_beside(source):
@@ -215,11 +261,9 @@ def _prepare(
 
 
 def _text(
-    source: Source,
-    runner: runtime.Runner,
-    folders: Sequence[Path],
-    other: str | os.PathLike[str] | None,
+    request: _Request, runner: runtime.Runner, folders: Sequence[Path]
 ) -> tuple[Tokenizer | None, GenerationConfig]:
+    source, other = request.source, request.tokenizer
     places = folders if other is None else [locate(other).text_folder()]
     tokenizer = Tokenizer.load(places, model=folders)
     if tokenizer is None and other is not None:

@@ -1,26 +1,46 @@
 """`kvdecode doctor`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit
+from typer import Exit, Option
 
+from kvdecode.cli.options import ModelOptions
 from kvdecode.cli.printing import AsJson, show_json, show_lines, size
+from kvdecode.errors import RequestError
 
 if TYPE_CHECKING:
     from kvdecode.runtime.diagnostics import DeviceReport, Report
 
 
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    *,
+    check: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Also run this model, and compare it with a reference."),
+    ] = None,
+    as_json: AsJson = False,
+    options: ModelOptions,
+) -> None:
     """Check ONNX Runtime, the CPU and the devices."""
     from kvdecode.runtime.diagnostics import examine
 
+    if check is None and options != ModelOptions():
+        raise RequestError("The options for a model need one. Add --check MODEL.")
     report = examine()
+    facts, lines, passed = asdict(report), _lines(report), not report.problems
+    if check is not None:
+        from kvdecode.cli import model_check
+
+        facts["check"] = found = model_check.run(check, options)
+        lines |= model_check.lines(found)
+        facts, lines = (model_check.without_private(each, check) for each in (facts, lines))
+        passed &= found["passed"]
     if as_json:
-        show_json(asdict(report))
+        show_json(facts)
     else:
-        show_lines(_lines(report))
-    if report.problems:
+        show_lines(lines)
+    if not passed:
         raise Exit(1)
 
 

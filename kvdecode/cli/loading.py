@@ -4,10 +4,13 @@ from dataclasses import asdict, fields
 
 from kvdecode import loading, runtime
 from kvdecode.calibration_samples import calibration_for
+from kvdecode.check import Trial
 from kvdecode.cli.options import ModelOptions
 
 
-def load_runner(model: str, options: ModelOptions) -> loading.Loaded:
+def load_runner(
+    model: str, options: ModelOptions, audit: list[Trial] | None = None
+) -> loading.Loaded:
     shaping = {field.name for field in fields(runtime.Options)}
     return loading.load(
         model,
@@ -20,4 +23,5 @@ def load_runner(model: str, options: ModelOptions) -> loading.Loaded:
         revision=options.revision,
         variant=options.variant,
         tokenizer=options.tokenizer,
+        audit=audit,
     )

@@ -3,7 +3,7 @@
 from kvdecode._core import NO_TOKEN, UNSOUND, logprobs
 from kvdecode.runtime.built import open_built
 from kvdecode.runtime.dense import DenseRunner, Embedding, rehearse
-from kvdecode.runtime.device import Device, cpu_instead, open_device
+from kvdecode.runtime.device import Device, Settings, cpu_instead, open_device
 from kvdecode.runtime.library import has_fast_words
 from kvdecode.runtime.machine import usable_memory
 from kvdecode.runtime.mapped import MappedFiles
@@ -27,6 +27,7 @@ __all__ = [
     "Runner",
     "Sampler",
     "Session",
+    "Settings",
     "cpu_instead",
     "has_fast_words",
     "logprobs",

@@ -1,5 +1,6 @@
 """A device's limits: the speed of its memory bounds decoding, and its arithmetic prompts."""
 
+import ctypes
 import importlib
 from time import perf_counter
 
@@ -8,6 +9,7 @@ from kvdecode.runtime import library
 from kvdecode.runtime.machine import usable_memory
 
 _BUFFER_BYTES = 1 << 30
+_MEMORY_KILOHERTZ, _BUS_BITS = 36, 37  # CUdevice_attribute
 
 
 def memory_bandwidth(device: str, threads: int) -> float | None:
@@ -20,6 +22,18 @@ def memory_bandwidth(device: str, threads: int) -> float | None:
         return _copy_bandwidth(int(device.partition(":")[2] or 0))
     except (ImportError, MemoryError, OSError, RuntimeError):
         return None
+
+
+def rated_bandwidth(device: str) -> float | None:
+    """Bytes a second, if the driver of an open device gives its memory's clock and width."""
+    if not device.startswith("cuda"):
+        return None
+    driver = ctypes.CDLL("libcuda.so.1")
+    handle, clock, bits = (ctypes.c_int() for _ in range(3))
+    driver.cuDeviceGet(ctypes.byref(handle), int(device.partition(":")[2] or 0))
+    for answer, attribute in ((clock, _MEMORY_KILOHERTZ), (bits, _BUS_BITS)):
+        driver.cuDeviceGetAttribute(ctypes.byref(answer), attribute, handle)
+    return 2 * 1000 * clock.value * bits.value / 8 or None  # It transfers on both edges.
 
 
 def arithmetic_of(precision: str, words: bool) -> str:

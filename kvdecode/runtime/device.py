@@ -5,9 +5,9 @@ import importlib.util
 import os
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from kvdecode import _core
 from kvdecode.errors import DeviceError, KVDecodeError
@@ -20,14 +20,31 @@ _DEFAULT_WEBGPU_BYTES = 256 << 20
 _PAGED_CAPTURE_SINCE = (1, 29)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The ways to run a model on a GPU. The defaults are the fastest."""
+
+    capture: bool = True
+    fused: bool = True
+    """False keeps CUDA to its plainer kernels, in both the graph and the session."""
+    form: Literal["paged", "shared"] | None = None
+    """By default, the best that the device has."""
+    dtype: Literal["fp16", "bf16"] | None = None
+    """To compute a checkpoint in, in place of the type that is nearest to its values."""
+
+
 @dataclass(frozen=True)
-class Device:
+class Device(Settings):
     name: str = "cpu"
     gpu: _core.Gpu | None = None
     is_ampere: bool = False
     """A CUDA device of compute capability 8 or more: it has bf16 and flash attention."""
-    fused: bool = True
-    """False keeps CUDA to its plainer kernels, in both the graph and the session."""
+    checks: bool = True
+    """Whether a GPU is compared with the CPU when it first meets a model."""
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
 
     @property
     def is_cuda(self) -> bool:
@@ -39,13 +56,11 @@ class Device:
         has_bounds = (major, minor) >= _PAGED_CAPTURE_SINCE
         has_flash = self.is_ampere or not self.is_cuda
         paged = has_bounds and has_flash
-        form = os.environ.get("KVDECODE_GPU_RUNNER") or ("paged" if paged else "shared")
-        if form not in ("paged", "shared"):
-            raise DeviceError(f"KVDECODE_GPU_RUNNER is {form!r}. Use 'paged' or 'shared'.")
+        form = self.form or ("paged" if paged else "shared")
         return GpuTarget(
             provider="cuda" if self.is_cuda else "webgpu",
             dtype=dtype if self.is_ampere else "fp16",
-            form="paged" if form == "paged" else "shared",
+            form=form,
             bounds=form == "paged" and has_bounds,
             runtime=(major, minor),
             has_flash=has_flash,
@@ -82,9 +97,9 @@ def open_device(name: str) -> Device:
     if name == "cpu" or (name == "auto" and not cuda.has_gpu()):
         return Device()
     if name != "auto":
-        return _open_gpu(name)
+        return _as_asked(_open_gpu(name))
     try:
-        return _open_gpu("cuda")
+        return _as_asked(_open_gpu("cuda"))
     except DeviceError as error:
         return cpu_instead(error)
 
@@ -97,6 +112,19 @@ def cpu_instead(cause: DeviceError) -> Device:
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=2)
+
+
+def _as_asked(device: Device) -> Device:
+    """With the settings that the environment has."""
+    form = os.environ.get("KVDECODE_GPU_RUNNER") or None
+    if form not in (None, "paged", "shared"):
+        raise DeviceError(f"KVDECODE_GPU_RUNNER is {form!r}. Use 'paged' or 'shared'.")
+    return replace(
+        device,
+        form=cast('Literal["paged", "shared"] | None', form),
+        capture=os.environ.get("KVDECODE_CAPTURE") != "0",
+        checks=os.environ.get("KVDECODE_CHECK") != "0",
+    )
 
 
 def _open_gpu(name: str) -> Device:

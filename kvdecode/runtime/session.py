@@ -1,6 +1,5 @@
 """An ONNX Runtime session on a device."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,7 +51,7 @@ class Session(_core.NativeSession):
     def built(cls, graph: Path, options: Options, device: Device, capturable: bool) -> "Session":
         """A graph that kvdecode built, with capture where the provider can do that."""
         threads = options.thread_count()
-        if capturable and os.environ.get("KVDECODE_CAPTURE") != "0":
+        if capturable and device.capture:
             try:
                 return cls(
                     graph, threads, device=device, optimize=False, capture=True, is_built=True
@@ -74,12 +73,16 @@ class Session(_core.NativeSession):
         return {kind for kind, provider in self.placements() if provider == "CPUExecutionProvider"}
 
 
+def lacks_memory(error: KVDecodeError) -> bool:
+    return _OUT_OF_MEMORY.search(str(error)) is not None
+
+
 @contextmanager
 def explaining_memory(device: Device) -> Iterator[None]:
     try:
         yield
     except KVDecodeError as error:
-        if device.gpu is None or not _OUT_OF_MEMORY.search(str(error)):
+        if device.gpu is None or not lacks_memory(error):
             raise
         raise DeviceError(
             f"{device.name} is out of memory. Lower kv_memory, max_length or max_batch, or load "

@@ -20,7 +20,7 @@ def doctor(*arguments, **environment):
     environment = os.environ | {name: str(value) for name, value in environment.items()}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
     assert done.stderr == ""
-    return done.returncode, json.loads(done.stdout) if arguments else done.stdout
+    return done.returncode, json.loads(done.stdout) if "--json" in arguments else done.stdout
 
 
 def install(site, *names):
@@ -69,3 +69,22 @@ def test_unknown_kernels():
     status, text = doctor(KVDECODE_ISA="mmx")
     assert status == 1
     assert "unset KVDECODE_ISA" in text
+
+
+def test_a_model_is_checked_in_a_report_without_private_paths(talker):
+    private = {"HOME": sys.prefix, "HF_TOKEN": "hf_secret", "KVDECODE_API_KEY": "secret"}
+    status, report = doctor("--check", talker, "--device", "cpu", "--json", **private)
+    check = report["check"]
+    assert (status, check["passed"], check["model"]) == (0, True, f".../{talker.name}")
+    ((trial,), rows) = check["trials"], check["speed"]["rows"]
+    assert [each["error"] < 1e-3 for each in trial["phases"]] == [True] * 5
+    assert [(row["batch"], row["bandwidth_share"] > 0) for row in rows] == [(1, True), (8, True)]
+    assert check["memory"]["flat"]
+    assert report["onnxruntime"]["library"].startswith("~/")
+    assert not any(text in json.dumps(report) for text in (sys.prefix, "secret", str(talker)))
+
+
+def test_a_check_on_a_device_that_cannot_be_used_is_reported(talker):
+    status, text = doctor("--check", talker, "--device", "cuda", CUDA_VISIBLE_DEVICES="")
+    assert (status, text.split()[-2:]) == (1, ["Result", "FAILED"])
+    assert "'cuda' cannot be used" in text

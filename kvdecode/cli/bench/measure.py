@@ -15,6 +15,7 @@ from kvdecode.cli.options import ModelOptions
 from kvdecode.exports.files.onnx_file import data_files
 from kvdecode.graphs.manifest import Manifest
 from kvdecode.llm import LLM
+from kvdecode.loading import Loaded
 from kvdecode.params import SamplingParams
 from kvdecode.runtime.runner import slot_bytes
 
@@ -42,7 +43,10 @@ class ModelSizes:
     @classmethod
     def of(cls, model: str, options: ModelOptions) -> "ModelSizes":
         """This loads the model, with any download or build, and frees it again."""
-        loaded = load_runner(model, options)
+        return cls.closing(load_runner(model, options))
+
+    @classmethod
+    def closing(cls, loaded: Loaded) -> "ModelSizes":
         with closing(loaded.runner) as runner:
             prompt_work = decode_work = None
             words = False

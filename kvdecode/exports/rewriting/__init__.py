@@ -21,6 +21,7 @@ from kvdecode.graphs.manifest import GpuTarget
 
 if TYPE_CHECKING:
     from kvdecode.exports.rewriting.building import Rewriter
+    from kvdecode.weights.interface import Weights
 
 __all__ = ["RefusalError", "Rewritten", "rewrite"]
 
@@ -33,6 +34,8 @@ class Rewritten:
     folder: Path
     note: str
     why_limited: str
+    weights: Callable[[], "Weights"]
+    """Reads the values that the folder was built from."""
 
 
 def rewrite(
@@ -62,12 +65,16 @@ def rewrite(
         verdict.why_limited.removesuffix(".")
         or f"it states no limit, and was checked only up to {verdict.longest} tokens",
     )
-    if precision != stored or target is not None:
+    if is_converted := precision != stored or target is not None:
         key |= {"precision": precision, "target": target and asdict(target)}
         kind = f"rewrite to {precision}" + " for a GPU" * bool(target)
         folder = _cached(source, key, kind, lambda to: rewriter().write_as(to, precision, target))
     note = f"Rewritten. In {stored}, a probe showed {verdict.note}. {verdict.why_limited}"
-    return Rewritten(folder, note.rstrip(), verdict.why_limited)
+
+    def weights() -> "Weights":
+        return rewriter().weights(precision if is_converted else "auto", rotates=target is None)
+
+    return Rewritten(folder, note.rstrip(), verdict.why_limited, weights)
 
 
 def _cached(

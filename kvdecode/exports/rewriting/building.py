@@ -44,14 +44,15 @@ class Rewriter:
 
     def write_as(self, folder: Path, precision: str, target: GpuTarget | None) -> None:
         """Write the model in another precision or for a GPU, once the verdict has accepted it."""
-        weights = ExportWeights(
-            self._recovered[1], self._findings, precision, rotates=target is None
-        )
+        weights = self.weights(precision, rotates=target is None)
         with _refusing("it cannot be built"):
             if target is None:
                 cpu.write(weights, folder)
             else:
                 gpu.write(weights, target, folder)
+
+    def weights(self, precision: str, *, rotates: bool) -> ExportWeights:
+        return ExportWeights(self._recovered[1], self._findings, precision, rotates=rotates)
 
     @cached_property
     def _recovered(self) -> tuple[Program, Decoder]:

@@ -1,4 +1,4 @@
-"""The back end for calibration: a model's operations in numpy, on whole sequences.
+"""The back end for calibration and for references: operations in numpy, on whole sequences.
 
 It asks for each matrix only when the samples reach it. So a matrix can be fitted to the inputs that
 it will really get: those that the rounded ones before it give.
@@ -235,7 +235,7 @@ class NumpyOps:
         result = np.empty((len(ids), table.shape[1]), np.float32)
         for start, stop in slabs(*table.shape):
             inside = (start <= ids) & (ids < stop)
-            result[inside] = self._weights.rows(table.weight, start, stop).values[
-                ids[inside] - start
-            ]
+            if inside.any():
+                rows = self._weights.rows(table.weight, start, stop)
+                result[inside] = rows.floats()[ids[inside] - start]
         return result
