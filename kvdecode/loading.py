@@ -125,7 +125,7 @@ def _checkpoint_candidate(request: _Request, device: runtime.Device) -> Candidat
     values, folder = _prepare(request, device, words)
 
     def open_it() -> Loaded:
-        runner = runtime.open_built(folder, options, device, fast_words=words)
+        runner = _open_built(folder, options, device, words)
         with suppress(ModelError):
             return Loaded(runner, *_text(request, runner, [folder]), [folder], source=source)
         # Those were the cache's copies. The error must name the files that the user can correct.
@@ -138,6 +138,17 @@ def _checkpoint_candidate(request: _Request, device: runtime.Device) -> Candidat
         return open_weights(values, request.precision, rotates=device.gpu is None)[0]
 
     return Candidate(device, open_it, source.origin, folder, weights)
+
+
+def _open_built(
+    folder: Path, options: runtime.Options, device: runtime.Device, words: bool
+) -> runtime.Runner:
+    try:
+        return runtime.open_built(folder, options, device, fast_words=words)
+    except ModelError as error:
+        if device.gpu is None:
+            raise
+        raise DeviceError(f"{device.name} cannot run {folder}: {error}") from None
 
 
 def _load_joined(export: Export, load_export: Callable[[Export], Loaded]) -> Loaded:
@@ -182,7 +193,7 @@ def _export_candidate(
     def open_rewritten(built: rewriting.Rewritten) -> Loaded:
         is_converted = precision != "auto" and precision != stored_precision(export.graph)
         words = is_converted and runtime.has_fast_words()
-        runner = runtime.open_built(built.folder, options, device, fast_words=words)
+        runner = _open_built(built.folder, options, device, words)
         text, graphs = _text(request, runner, export.text_folders), [*export.files, built.folder]
         return Loaded(runner, *text, graphs, notes=notes, why_limited=built.why_limited)
 

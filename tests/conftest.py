@@ -12,6 +12,7 @@ from kvdecode.runtime import library
 # Set on import, because libraries read these as soon as a test module loads them.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["KVDECODE_CHECK"] = "0"  # It would hide a GPU's faults behind safer settings.
 # On a busy machine, spinning makes the references in torch many times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch takes a page fault every 4 KB

@@ -61,7 +61,7 @@ class Candidate(Generic[T]):
         return self.folder.name if self.folder else self.origin().version
 
     def manifest(self) -> Manifest | None:
-        return self.folder and Manifest.read(self.folder)
+        return Manifest.read(self.folder) if self.folder else None
 
     def reference(
         self, plan: Plan, runner: runtime.Runner, options: runtime.Options, *, fresh: bool

@@ -72,7 +72,8 @@ class _TwinOps(NumpyOps):
             parts[span.start] = inputs @ self._weights.rows(name, span.start, span.stop).floats().T
 
         self._run(multiply, spans)
-        return np.hstack([parts[span.start] for span in spans]) + self._bias(module)
+        product: Array = np.hstack([parts[span.start] for span in spans]) + self._bias(module)
+        return product
 
     def _expert(self, inputs: Array, modules: Sequence[Linear], expert: int) -> list[Array]:
         """One that no token chose is not read."""

@@ -13,7 +13,7 @@ from kvdecode.cli.bench.measure import Figures, ModelSizes, measure
 from kvdecode.cli.loading import load_runner
 from kvdecode.cli.options import ModelOptions
 from kvdecode.cli.printing import size
-from kvdecode.errors import DeviceError, NumericsError
+from kvdecode.errors import DeviceError, ModelError, NumericsError
 from kvdecode.runtime.bandwidth import memory_bandwidth, rated_bandwidth
 from kvdecode.runtime.versions import versions
 
@@ -37,7 +37,7 @@ def run(model: str, options: ModelOptions) -> dict[str, Any]:
             device = trials[-1].device  # With "auto", the GPU may have failed.
             timed = replace(options, device=device, prefix_cache=False, speculate="none")
             facts |= _measured(model, timed, sizes)
-        except (DeviceError, NumericsError) as error:
+        except (DeviceError, ModelError, NumericsError) as error:
             facts["error"] = str(error)
     return facts | {
         "trials": [asdict(trial) | {"passed": not trial.fault} for trial in trials],
@@ -62,7 +62,7 @@ def _measured(model: str, options: ModelOptions, sizes: ModelSizes) -> dict[str,
         for _ in range(1 + _ROUNDS):  # The first may allocate, compile and capture.
             for batch, figures in runs.items():
                 figures.append(measure(llm, sizes, batch, _CONTEXT, _TOKENS))
-            free = gauge and gauge.free_memory()
+            free = gauge.free_memory() if gauge else None
             used = None if free is None else -free
             levels.append((figures[-1].peak_memory_bytes, used, llm.stats().kv_allocations))
     peak = rated_bandwidth(stats.device) or memory_bandwidth(stats.device, stats.threads)

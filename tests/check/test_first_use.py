@@ -175,7 +175,7 @@ def test_a_fault_leads_to_the_setting_that_cures_it(gpu, fault, cure, said):
 def test_a_graph_that_does_not_load_is_a_fault_but_lack_of_memory_is_not(gpu, monkeypatch):
     def refuse(folder, options, device, **_):
         if device.fused:
-            raise DeviceError(cause)
+            raise (DeviceError if "memory" in cause else ModelError)(cause)
         return gpu._open(folder, options, device)
 
     monkeypatch.setattr(runtime, "open_built", refuse)
