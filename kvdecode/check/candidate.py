@@ -116,7 +116,7 @@ def _coarseness(runner: runtime.Runner) -> float:
     if runner.device == "cpu":  # Beside quantised weights, it rounds inputs to 8 bits.
         return 3 if runner.precision.startswith("int") or runner.kv_dtype == "int8" else 1
     # fp16 is eight times finer, but WebGPU and the quantised kernels also add up in it.
-    return 0.5 if runner.device != "webgpu" and runner.precision == "fp16" else 1
+    return 0.25 if runner.device != "webgpu" and runner.precision == "fp16" else 1
 
 
 def _export_tolerance(runner: runtime.Runner) -> float:
