@@ -6,12 +6,12 @@ ORT itself reports most of these faults with one vague message, so they are look
 import ctypes
 import os
 import re
-import struct
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvdecode.errors import DeviceError
+from kvdecode.runtime.cuda_provider import Code, Provider
 from kvdecode.runtime.library import find_library
 from kvdecode.runtime.machine import system_text
 
@@ -78,16 +78,12 @@ def prepare(index: int) -> tuple[NvidiaGpu, Path | str]:
             f"This ONNX Runtime needs CUDA {major}, but NVIDIA's driver runs only up to CUDA "
             f"{older}.{found.cuda_version[1]}. Update the driver{series}{other_way}"
         )
-    if major >= 13 and gpu.compute_capability < (7, 5):
-        raise DeviceError(
-            f"This ONNX Runtime needs CUDA {major}, which no longer supports the {gpu.name}. "
-            f"Run: {_install(12)}"
-        )
     try:
-        needed = _needed(provider)
-    except (OSError, ValueError, IndexError, struct.error) as error:
+        facts = Provider.read(provider)
+    except (OSError, ValueError) as error:
         raise DeviceError(f"{provider} is damaged. {_reinstall(found)}") from error
-    return gpu, _preload(needed, major)
+    _check_code(facts.codes, gpu, major)
+    return gpu, _preload(facts.libraries, major)
 
 
 def prepare_alone() -> tuple[NvidiaGpu, Path | str]:
@@ -152,24 +148,19 @@ def _choose(gpus: list[NvidiaGpu], index: int) -> NvidiaGpu:
     raise DeviceError(message if gpus else f"{message} See what nvidia-smi says.")
 
 
-def _needed(path: Path) -> list[str]:
-    """The DT_NEEDED entries of a 64-bit ELF file. Each ORT release links to a different set."""
-    with path.open("rb") as file:
-
-        def read(offset: int, size: int) -> bytes:
-            if offset + size > path.stat().st_size:
-                raise ValueError("the file is cut short")
-            file.seek(offset)
-            return file.read(size)
-
-        magic, start, count = struct.unpack("<5s35xQ12xH2x", read(0, 64))
-        if magic != b"\x7fELF\x02":
-            raise ValueError("not a 64-bit ELF file")
-        sections = list(struct.iter_unpack("<4xI16xQQI20x", read(start, 64 * count)))
-        [(_, offset, size, link)] = (section for section in sections if section[0] == 6)  # dynamic
-        strings = read(*sections[link][1:3])
-        entries = struct.iter_unpack("<qQ", read(offset, size))
-    return [strings[at : strings.index(0, at)].decode() for tag, at in entries if tag == 1]
+def _check_code(codes: set[Code], gpu: NvidiaGpu, major: int) -> None:
+    """Or a session would start, and its first kernel fail. With no code found, nothing is known."""
+    if not codes or any(code.runs_on(gpu.compute_capability) for code in codes):
+        return
+    wanted = "{}.{}".format(*gpu.compute_capability)
+    known = dict.fromkeys("{}.{}".format(*code.capability) for code in sorted(codes))
+    # CUDA 12's last release has code from 6.0 on, and PTX for all that comes after 9.0.
+    other_serves = major != 12 and gpu.compute_capability >= (6, 0)
+    cure = f"Run: {_install(12)}" if other_serves else "Use device='cpu'."
+    raise DeviceError(
+        f"This ONNX Runtime has no code for the {gpu.name}, of compute capability {wanted}, but "
+        f"only for {', '.join(known)}. {cure}"
+    )
 
 
 def _preload(needed: list[str], major: int) -> Path | str:

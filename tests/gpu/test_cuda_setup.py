@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from kvdecode.runtime import cuda, library
+from kvdecode.runtime.cuda_provider import Code, Provider
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is used on Linux only")
 
@@ -27,7 +29,8 @@ int cuDeviceGetCount(int* count) { *count = 2; return cuInit(0); }
 int cuDeviceGet(int* device, int index) { *device = 10 + index; return 0; }
 int cuDeviceGetName(char* name, int size, int d) { return !snprintf(name, size, "Card %d", d); }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
-  *value = attribute == 75 ? (device == 10 ? 8 : 6) : (device == 10 ? 9 : 1);
+  const int first = setting("FAKE_CAPABILITY");
+  *value = attribute == 75 ? (device == 10 ? first / 10 : 6) : (device == 10 ? first % 10 : 1);
   return attribute != 75 && attribute != 76;
 }
 }
@@ -78,8 +81,23 @@ LINKED = {
         "libcudnn.so.9": "cudnn",
     },
 }
+TARGETS = {12: "60 70 75 80 86 90a ptx90", 13: "75 80 86 89 90a 120a"}  # as in 1.26 and 1.32
 PROVIDER = "libonnxruntime_providers_cuda.so"
 NVIDIA_ON_PCI = "0000\t80861237\t0\n0100\t10de2684\t10\n"
+
+
+def with_fat_binary(targets):
+    """C++ that adds one, whose entries hold no code."""
+    entries = b"".join(
+        struct.pack(
+            "<H2xIQ12xI8xQ16x",
+            *(1 if "ptx" in target else 2, 64, 0, int(target.strip("aptx"))),
+            target.endswith("a") << 20,
+        )
+        for target in targets.split()
+    )
+    data = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
+    return f'[[gnu::section(".nv_fatbin")]] unsigned char code[] = {{{str([*data])[1:-1]}}};'
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +108,8 @@ def compiled(tmp_path_factory):
         command = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", f"-Wl,-soname,{name}"]
         command += ["-o", path, "-Wl,--no-as-needed", *map(build, needs), "-x", "c++", "-"]
         source = DRIVER if name == "libcuda.so.1" else ""
+        if name == PROVIDER:
+            source = with_fat_binary(TARGETS[13 if "libcudart.so.13" in needs else 12])
         subprocess.run(command, input=source, text=True, check=True)
         return path
 
@@ -124,7 +144,7 @@ class Machine:
     def ask(self, index=0, loaded=(), **settings):
         environment = {k: v for k, v in os.environ.items() if not k.startswith("CUDA_")}
         environment |= {"LD_LIBRARY_PATH": str(self.root / "system"), "FAKE_STATUS": "0"}
-        environment |= {"FAKE_VERSION": "13010", **settings}
+        environment |= {"FAKE_VERSION": "13010", "FAKE_CAPABILITY": "89", **settings}
         command = [sys.executable, "-c", ASK, self.root, str(index), *loaded]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -180,7 +200,7 @@ def test_the_doctor_judges_each_gpu(machine):
     new, old = machine.ort(13).libraries(13).ask()["doctor"]
     assert [*new.values()] == ["cuda:0", "Card 10", "for CUDA 13.1", True, []]
     assert (old["device"], old["usable"]) == ("cuda:1", False)
-    assert "no longer supports" in old["reasons"][0]
+    assert "no code for the Card 11" in old["reasons"][0]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +214,15 @@ def test_the_doctor_judges_each_gpu(machine):
         (0, {"FAKE_STATUS": "803"}, True, r"803 \(a mismatch\).*reboot"),
         (0, {"FAKE_VERSION": "12040"}, True, r"CUDA 13.*CUDA 12\.4.*580.*kvdecode\[cuda12\]"),
         (0, {"FAKE_VERSION": "11080"}, True, r"CUDA 11\.8.*580 or newer\.$"),
-        (1, {}, True, r"no longer supports the Card 11.*kvdecode\[cuda12\]"),
+        (1, {}, True, r"no code for the Card 11.* 6\.1, .*kvdecode\[cuda12\]"),
+        (
+            0,
+            {"FAKE_CAPABILITY": "100"},
+            True,
+            r"10\.0, but only for 7\.5, .* 9\.0, 12\.0\. .*cuda12",
+        ),
+        (0, {"FAKE_CAPABILITY": "121"}, True, r"no code for the Card 10.* 12\.1, "),
+        (0, {"FAKE_CAPABILITY": "52"}, True, r"no code.* 5\.2, .*Use device='cpu'\.$"),
     ],
 )
 def test_a_driver_that_cannot_serve(machine, index, settings, has_gpu, message):
@@ -202,6 +230,11 @@ def test_a_driver_that_cannot_serve(machine, index, settings, has_gpu, message):
     answer = machine.ort(13).libraries(13).ask(index, **settings)
     assert re.search(message, answer["error"])
     assert answer["has_gpu"] == has_gpu
+
+
+@pytest.mark.parametrize(("major", "capability"), [(13, "87"), (13, "120"), (12, "100")])
+def test_code_for_an_earlier_gpu_may_serve(machine, major, capability):
+    assert "error" not in machine.ort(major).libraries(major).ask(FAKE_CAPABILITY=capability)
 
 
 @pytest.mark.parametrize(
@@ -261,5 +294,7 @@ def test_the_real_provider_is_read_as_readelf_reads_it():
         pytest.skip("needs onnxruntime-gpu and readelf")
     listing = subprocess.check_output(["readelf", "--dynamic", provider], text=True)
     needed = re.findall(r"\(NEEDED\).*\[(.+)\]", listing)
-    assert cuda._needed(provider) == needed
+    facts = Provider.read(provider)
+    assert facts.libraries == needed
+    assert {Code((8, 0), False, False), Code((9, 0), False, True)} <= facts.codes
     assert f"libcudart.so.{cuda.wheel_major(provider.parent)}" in needed
