@@ -26,6 +26,23 @@ static int answer(int* result, int value) {
 int cudaGetDeviceCount(int* count) { return answer(count, 1); }
 int cudaGetDevice(int* device) { return answer(device, 0); }
 
+int cudaStreamIsCapturing(void* stream, int* status) { return answer(status, 0); }
+
+int cudaEventElapsedTime(float* milliseconds) {
+  *milliseconds = 1;
+  return 0;
+}
+
+/* Each library has its own count. A call of cuBLAS counts as one launch. */
+static int launches;
+int hollowLaunches(void) { return launches; }
+static int launch(void) { return answer(&launches, launches + 1); }
+int cudaLaunchKernel(void) { return launch(); }
+int __cudaLaunchKernel(void) { return launch(); }
+int cudaLaunchKernelExC(void) { return launch(); }
+int cublasGemmEx(void) { return launch(); }
+int cublasLtMatmul(void) { return launch(); }
+
 int cudaMemGetInfo(size_t* unused, size_t* total) {
   *unused = *total = (size_t)1 << 34;
   return 0;

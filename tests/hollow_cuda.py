@@ -5,7 +5,9 @@ capture and each kernel's checks of shapes and attributes are ONNX Runtime's own
 computed. As a script, this reports on graphs, and needs the folder from `build` in LD_LIBRARY_PATH.
 """
 
+import ctypes
 import json
+import os
 import re
 import subprocess
 import sys
@@ -32,12 +34,18 @@ def build(provider: Path, folder: Path) -> None:
         subprocess.run([*link, "hollow_cuda.o", "rest.o"], cwd=folder, check=True)
 
 
-def inspect(graph: str) -> dict[str, list[str]]:
-    """Load a graph with capture on, run a prompt and a decode, and list each provider's ops."""
+def inspect(graph: str) -> dict[str, list[str] | int]:
+    """Load a built graph with capture on, and run a prompt and a decode. Lists each provider's ops,
+    and counts the decode's launches.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for setting in json.loads(Path(graph).with_name("manifest.json").read_text())[
+        "settings"
+    ].items():
+        options.add_session_config_entry(*setting)
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = f"{folder}/placed.onnx"  # it has the copies as nodes
         providers = [("CUDAExecutionProvider", {"enable_cuda_graph": "1"})]
@@ -46,9 +54,15 @@ def inspect(graph: str) -> dict[str, list[str]]:
     ops = {"copies": [n.name for n in placed.graph.node if n.op_type.startswith("Memcpy")]}
     for part in session.get_provider_graph_assignment_info():
         ops.setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
-    for past, new in ((0, 40), (40, 1)):
-        _step(session, placed, past, new)
-    return ops
+    _step(session, placed, 0, 40)
+    before = _launches()
+    _step(session, placed, 40, 1)
+    return ops | {"launches": _launches() - before}
+
+
+def _launches():
+    libraries = Path(os.environ["LD_LIBRARY_PATH"]).glob("libcu*")
+    return sum(ctypes.CDLL(path).hollowLaunches() for path in libraries)
 
 
 def _step(session, model, past, new):
@@ -60,7 +74,7 @@ def _step(session, model, past, new):
         "past_lengths": [past],
         "page_table": [1],
         "logit_rows": [new - 1],
-        "attention_metadata": [new, 256],
+        "attention_metadata": [new, 256, past + new],
         "last_positions": [past + new - 1],
         "capacity": [64],
         "first_result": [new - 1],
@@ -72,7 +86,7 @@ def _step(session, model, past, new):
         tensor = each.type.tensor_type
         if each.name in values:
             array = np.array(values[each.name], np.int32, ndmin=len(tensor.shape.dim))
-            binding.bind_cpu_input(each.name, array)
+            binding.bind_cpu_input(each.name, array[: tensor.shape.dim[0].dim_value or None])
         else:
             shape = [size.dim_value or sizes[size.dim_param] for size in tensor.shape.dim]
             array = np.zeros(shape, np.uint32)

@@ -3,6 +3,7 @@
 The residual stream is added up inside the norms. Real models carry values there that fp16 cannot
 hold, so an fp16 graph keeps it in float32, and in units of 16: the projections that feed it then
 have room as well. A norm gives the same result in any unit, once its epsilon is in that unit.
+A bf16 graph keeps it in float32 only where CUDA's norms would add up their squares in bf16.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from kvdecode.graphs.gpu_attention import GpuAttention
 from kvdecode.graphs.gpu_experts import GpuExperts
 from kvdecode.graphs.gpu_nodes import GpuNodes
 from kvdecode.graphs.gpu_recurrent import GpuRecurrence
-from kvdecode.graphs.gpu_support import fitted
+from kvdecode.graphs.gpu_support import fitted, session_settings
 from kvdecode.graphs.gpu_weights import add_table, stacked
 from kvdecode.graphs.manifest import GpuTarget
 from kvdecode.graphs.writer import new_graph
@@ -29,6 +30,7 @@ from kvdecode.weights.interface import Weights
 from kvdecode.weights.rows import Array
 
 _NORMS = {"rms": "SimplifiedLayerNormalization", "layer": "LayerNormalization"}
+_WIDE_SUMS_SINCE = (1, 27)
 
 
 def write(weights: Weights, target: GpuTarget, folder: Path) -> None:
@@ -39,6 +41,7 @@ def write(weights: Weights, target: GpuTarget, folder: Path) -> None:
         nodes = GpuNodes(graph, target)
         attention, recurrence = GpuAttention(nodes), GpuRecurrence(nodes)
         weights.spec.forward(GpuOps(nodes, attention, recurrence))
+    graph.settings = session_settings(target, graph.nodes)
     signature = graph.signature(target.form, attention.inputs, attention.caches, recurrence.states)
     graph.save(folder, {target.dtype: signature}, precision, nodes.capturable)
 
@@ -80,9 +83,9 @@ class GpuOps:
     def __init__(self, nodes: GpuNodes, attention: GpuAttention, recurrence: GpuRecurrence) -> None:
         self._nodes, self._attention, self._recurrence = nodes, attention, recurrence
         self._op, self._dtype = nodes.op, nodes.dtype
-        self._stream_dtype, self._shrink = (
-            (FP32, 1 / 16) if self._dtype == FP16 else (self._dtype, 1.0)
-        )
+        is_wide = self._dtype == FP16 or nodes.target.runtime < _WIDE_SUMS_SINCE
+        self._stream_dtype = FP32 if is_wide else self._dtype
+        self._shrink = 1 / 16 if self._dtype == FP16 else 1.0
         self._casts: dict[tuple[str, Format], str] = {}
 
     def embed(self, tokens: Module, scale: float, positions: Module | None) -> _Value:
@@ -123,7 +126,7 @@ class GpuOps:
 
     def gate(self, x: _Value, by: _Value, activation: Activation | None) -> _Value:
         x = self._tensor(x)
-        opened = self._nodes.activated(self._as(by, x.dtype), activation)
+        opened = self._nodes.activated(self._as(by, x.dtype), activation, x.dtype)
         return replace(x, name=self._op("Mul", x.name, opened))
 
     def scale(self, x: _Value, factor: float | Module) -> _Value:
@@ -217,10 +220,10 @@ class GpuOps:
         product = nodes.scaled(self._product(given, x.modules), 1 / given.factor, dtype)
         product = nodes.biased(product, x.modules, dtype)
         if x.activation is None or len(x.modules) == 1:
-            return _Tensor(nodes.activated(product, x.activation), dtype)
-        gate, up = nodes.split(product, [module.shape[0] for module in x.modules])
-        halves = nodes.activated(gate, x.activation), nodes.scaled(up, gated_factor, dtype)
-        return _Tensor(self._op("Mul", *halves), dtype, gated_factor)
+            return _Tensor(nodes.activated(product, x.activation, dtype), dtype)
+        widths = [module.shape[0] for module in x.modules]
+        gated = nodes.gated(product, widths, x.activation, dtype, gated_factor)
+        return _Tensor(gated, dtype, gated_factor)
 
     def _branch(self, product: _PendingProduct, scale: float) -> tuple[str, Array | None]:
         """What a product adds to the stream, and a bias that is still to be added."""

@@ -14,7 +14,8 @@ from kvdecode.models.parts import Attention
 from kvdecode.models.rotary import Rotary
 from kvdecode.weights.rows import Array
 
-_BOUNDS = Input(name="attention_metadata", role="bounds", dtype="int32", axes=(2,))
+_BOUNDS = "attention_metadata"
+_NORMS_INSIDE_SINCE = (1, 29)
 _SHARED_INPUTS = (
     Input(name="input_ids", role="ids", dtype="int32", axes=("batch", "new")),
     Input(name="position_ids", role="positions", dtype="int32", axes=("batch", "new")),
@@ -35,7 +36,8 @@ class GpuAttention:
         self._nodes, self._paged = nodes, nodes.target.form == "paged"
         self._tables: dict[Rotary, list[str]] = {}
         self._keys_and_values: dict[int, list[str]] = {}
-        bounds = (_BOUNDS,) * nodes.target.bounds
+        bound = Input(name=_BOUNDS, role="bounds", dtype="int32", axes=(2,))
+        bounds = (bound,) * nodes.target.bounds
         self.inputs = PAGED_INPUTS + bounds if self._paged else _SHARED_INPUTS
         self.caches: list[Cache] = []
         mixers = [block.mixer for block in nodes.weights.spec.blocks]
@@ -59,7 +61,8 @@ class GpuAttention:
 
     def _prepared(self, qkv: str, attention: Attention, at: Place) -> list[str]:
         """Do what the attention kernel cannot. Returns its inputs, which may still be one."""
-        nodes, size, norms = self._nodes, attention.head_size, attention.norms(at)
+        nodes, size = self._nodes, attention.head_size
+        norms = [] if self._normalises_inside(attention, at) else attention.norms(at)
         heads = [attention.heads, attention.kv_heads, attention.kv_heads]
         projections = 1 if attention.borrows is not None else 3 - attention.key_is_value
         rotary = None if _rotates_inside(attention) else attention.rotary
@@ -81,6 +84,17 @@ class GpuAttention:
         self._keys_and_values[at.index] = parts[1:]
         owner = at.index if attention.borrows is None else attention.borrows
         return [parts[0], *self._keys_and_values[owner]]
+
+    def _normalises_inside(self, attention: Attention, at: Place) -> bool:
+        """The kernel can, if nothing outside it comes after the norms or reads the keys.
+
+        GroupQueryAttention could too, but would then give up its fast way of decoding.
+        """
+        has_kernel = self._paged and self._nodes.target.fuses_from(_NORMS_INSIDE_SINCE)
+        turns_outside = attention.rotary is not None and not _rotates_inside(attention)
+        is_filled = _head_size(attention) > attention.head_size
+        has_more = turns_outside or is_filled or attention.growth or at.index in self._lenders
+        return has_kernel and len(attention.norms(at)) == 2 and not has_more
 
     def _normalised(self, x: str, norm: Norm) -> str:
         weight = self._nodes.weight(norm, self._nodes.dtype)
@@ -148,8 +162,13 @@ class GpuAttention:
             inputs += self._waves(attention.rotary)
         if sinks := attention.sinks(at):
             inputs += [""] * (11 - len(inputs)) + [nodes.weight(sinks, nodes.dtype)]
-        if _BOUNDS in self.inputs:
-            inputs += [""] * (16 - len(inputs)) + [_BOUNDS.name]
+        fields = {}
+        if self._normalises_inside(attention, at):
+            norms = attention.norms(at)
+            inputs += [""] * (12 - len(inputs)) + [nodes.weight(n, nodes.dtype) for n in norms]
+            fields["qk_norm_epsilon"] = float(norms[0].epsilon)
+        if paged and nodes.target.bounds:
+            inputs += [""] * (16 - len(inputs)) + [_BOUNDS]
         return nodes.graph.node(
             "com.microsoft",
             op,
@@ -161,6 +180,7 @@ class GpuAttention:
             do_rotary=int(_rotates_inside(attention)),
             local_window_size=window or -1,
             softcap=float(attention.score_cap or 0),
+            **fields,
         )
 
     def _waves(self, rotary: Rotary) -> list[str]:

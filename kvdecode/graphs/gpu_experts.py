@@ -141,7 +141,7 @@ class GpuExperts:
         if part.clamp:
             gate, up = self._clamped(gate, up, *part.clamp)
         else:
-            gate = nodes.activated(gate, part.activation)
+            gate = nodes.activated(gate, part.activation, dtype)
         # The zeros come first, so that an expert that was not chosen cannot overflow.
         shares = nodes.cast(shares, dtype)
         hidden = op("Mul", gate, op("Mul", up, nodes.reshaped(shares, part.count, 1)))

@@ -12,7 +12,7 @@ from kvdecode.graphs.manifest import GpuTarget
 from kvdecode.graphs.writer import GraphWriter
 from kvdecode.models.modules import Linear, Module
 from kvdecode.models.ops import Activation
-from kvdecode.weights.formats import BLOCK, FP32, PRECISIONS, Format
+from kvdecode.weights.formats import BF16, BLOCK, FP32, PRECISIONS, Format
 from kvdecode.weights.rows import Array
 
 _ACTIVATIONS: dict[Activation, tuple[str, dict[str, Any]]] = {
@@ -22,6 +22,10 @@ _ACTIVATIONS: dict[Activation, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),
     "sigmoid": ("Sigmoid", {}),
 }
+_CANCELLING = ("silu", "gelu_tanh", "sigmoid")
+"""For a negative input, CUDA takes nearly 1 from 1 in the input's type. In bf16, that leaves SiLU
+5% off at -3, and 50% at -5."""
+_SWIGLU_SINCE = (1, 32)
 
 
 class GpuNodes:
@@ -56,11 +60,24 @@ class GpuNodes:
             return x
         return self.op("Mul", x, narrowed(np.array([factor], np.float32), dtype, "multiplier"))
 
-    def activated(self, x: str, activation: Activation | None) -> str:
+    def activated(self, x: str, activation: Activation | None, dtype: Format) -> str:
         if activation is None:
             return x
+        if dtype == BF16 and activation in _CANCELLING:
+            return self.cast(self.activated(self.cast(x, FP32), activation, FP32), dtype)
         kind, fields = _ACTIVATIONS[activation]
         return self.op(kind, x, **fields)
+
+    def gated(
+        self, x: str, widths: Sequence[int], activation: Activation, dtype: Format, factor: float
+    ) -> str:
+        """The first half, activated, times the second and the factor."""
+        if activation == "silu" and factor == 1 and self.target.fuses_from(_SWIGLU_SINCE):
+            return self.op("com.microsoft.SwiGLU", x, activation_alpha=1.0)
+        gate, up = self.split(x, widths)
+        return self.op(
+            "Mul", self.activated(gate, activation, dtype), self.scaled(up, factor, dtype)
+        )
 
     def reshaped(self, x: str, *sizes: int) -> str:
         """Give each token's values this shape."""

@@ -33,7 +33,7 @@ class GpuRecurrence:
             ndim=1,
         )
         mixed = nodes.op("Transpose", mixed, perm=[0, 2, 1])
-        return mixed if activation == "silu" else nodes.activated(mixed, activation)
+        return mixed if activation == "silu" else nodes.activated(mixed, activation, FP32)
 
     def scan(
         self,

@@ -1,6 +1,9 @@
-"""Which models a GPU's kernels can run, and in which form."""
+"""Which models a GPU's kernels can run, in which form, and with which settings."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+
+from onnx import NodeProto, helper
 
 from kvdecode.errors import DeviceError
 from kvdecode.graphs.manifest import GpuTarget
@@ -12,6 +15,9 @@ _FLASH_HEAD_SIZE = 256
 _WEBGPU_KEY_SIZE = 256
 _RECURRENT_SINCE = (1, 25)
 _LARGE_HEADS_SINCE = (1, 27)
+_INTEGER_GEMM_SINCE = (1, 30)
+_INTEGER_GEMM_INPUTS = 64
+_SANITIZER_OPTIONAL_SINCE = (1, 32)
 
 
 def fitted(target: GpuTarget, spec: Spec) -> GpuTarget:
@@ -28,6 +34,28 @@ def fitted(target: GpuTarget, spec: Spec) -> GpuTarget:
         elif isinstance(mixer, Recurrence):
             _check_scan(mixer, target)
     return replace(target, form="shared", bounds=False) if needs_shared else target
+
+
+def session_settings(target: GpuTarget, nodes: Sequence[NodeProto]) -> dict[str, str]:
+    settings = {}
+    if target.form == "paged" and target.fuses_from(_SANITIZER_OPTIONAL_SINCE):
+        # The runner has checked each row's pages and lengths, which every layer would do again.
+        settings["session.paged_attention.skip_input_sanitizer"] = "1"
+    if target.has_flash and target.fuses_from(_INTEGER_GEMM_SINCE) and _fit_integer_gemm(nodes):
+        # Without it, a step of more than a few tokens first expands each matrix to 16 bits.
+        settings["ep.cuda.fpa_intb_gemm"] = "1"
+        # It times its kernels for these rows at load, and for more when it first meets them. Its
+        # own list goes up to 2048, which the largest matrix, the head, hardly ever gets.
+        settings["ep.cuda.fpa_intb_profile_m"] = ",".join(str(1 << i) for i in range(9))
+    return settings
+
+
+def _fit_integer_gemm(nodes: Sequence[NodeProto]) -> bool:
+    """It passes over a matrix whose outputs do not suit it. But it takes one whose inputs do not,
+    and then fails from 16 tokens on.
+    """
+    widths = [helper.get_node_attr_value(n, "K") for n in nodes if n.op_type == "MatMulNBits"]
+    return bool(widths) and all(width % _INTEGER_GEMM_INPUTS == 0 for width in widths)
 
 
 def window_of(attention: Attention, spec: Spec) -> int | None:

@@ -1,6 +1,6 @@
 """What a built model's cache entry holds, and which graph a GPU wants."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
@@ -38,6 +38,8 @@ class Manifest:
     """The bytes of weights that one decoding step reads."""
     capturable: bool = False
     """Whether the graphs stay right in a session that captures steps."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """The config entries that ONNX Runtime's session should have for these graphs."""
     words: bool = False
     """Whether 16-bit floats were packed as 16-bit integers."""
 
@@ -70,4 +72,8 @@ class GpuTarget:
     has_flash: bool = True
     """False for a CUDA device that is too old for flash attention."""
     fused: bool = True
-    """Whether CUDA gets the newer operators that do the work of several."""
+    """Whether CUDA gets its faster operators and settings, or only the plain ones."""
+
+    def fuses_from(self, release: tuple[int, int]) -> bool:
+        """Whether to use something faster that CUDA has had since that release."""
+        return self.fused and self.provider == "cuda" and self.runtime >= release

@@ -36,6 +36,8 @@ class GraphWriter:
         self.step_bytes = 0
         self.unused = 0
         """The parameters of the experts that a token does not choose."""
+        self.settings: dict[str, str] = {}
+        """As in `Manifest`."""
         self._file = file
 
     def node(
@@ -129,6 +131,7 @@ class GraphWriter:
             head_work=sizes[HEAD],
             weight_bytes=self.step_bytes,
             capturable=capturable,
+            settings=self.settings,
             words=words,
         ).write(folder)
 

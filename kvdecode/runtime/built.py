@@ -35,7 +35,7 @@ def open_built(
         manifest.graphs[kv_dtype],
         Identity(manifest.precision, manifest.fingerprint),
     )
-    session = Session.built(graph_file(folder, kv_dtype), options, device, manifest.capturable)
+    session = Session.built(graph_file(folder, kv_dtype), options, device, manifest)
     if signature.layout != "paged":
         return warmed_up(
             partial(DenseRunner, signature, [session], identity=identity), options, device

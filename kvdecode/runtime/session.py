@@ -1,12 +1,14 @@
 """An ONNX Runtime session on a device."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from kvdecode import _core
 from kvdecode.errors import DeviceError, KVDecodeError, ModelError
+from kvdecode.graphs.manifest import Manifest
 from kvdecode.runtime import library
 from kvdecode.runtime.device import Device
 from kvdecode.runtime.options import Options
@@ -26,6 +28,7 @@ class Session(_core.NativeSession):
         capture: bool = False,
         spins: bool = True,
         is_built: bool = False,
+        settings: Mapping[str, str] | None = None,
     ) -> None:
         """`data_folder` is where the external data of a graph given as bytes lies.
 
@@ -34,7 +37,7 @@ class Session(_core.NativeSession):
         """
         library.start()
         self.device = device or Device()
-        config: dict[str, str | bytes] = {}
+        config: dict[str, str | bytes] = {**(settings or {})}
         if not spins:
             config["session.force_spinning_stop"] = "1"
         if data_folder is not None:
@@ -48,18 +51,19 @@ class Session(_core.NativeSession):
             super().__init__(graph, ours, optimize, config, self.device.gpu, capture, theirs)
 
     @classmethod
-    def built(cls, graph: Path, options: Options, device: Device, capturable: bool) -> "Session":
+    def built(cls, graph: Path, options: Options, device: Device, manifest: Manifest) -> "Session":
         """A graph that kvdecode built, with capture where the provider can do that."""
-        threads = options.thread_count()
-        if capturable and device.capture:
+        threads, settings = options.thread_count(), manifest.settings
+        start = partial(
+            cls, graph, threads, device=device, optimize=False, is_built=True, settings=settings
+        )
+        if manifest.capturable and device.capture:
             try:
-                return cls(
-                    graph, threads, device=device, optimize=False, capture=True, is_built=True
-                )
+                return start(capture=True)
             except ModelError:
                 pass
         try:
-            return cls(graph, threads, device=device, optimize=False, is_built=True)
+            return start()
         except ModelError as error:
             if device.gpu is not None:
                 raise DeviceError(f"{device.name} cannot load {graph}: {error}") from None

@@ -8,24 +8,33 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 import gpu_families
 import hollow_cuda
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from checkpoints import GPU_GPT2, GPU_LLAMA, tiny_gpt2, tiny_llama
+from checkpoints import GPU_GPT2, GPU_LLAMA, tiny, tiny_gpt2, tiny_llama
 
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
-from kvdecode.graphs.manifest import GpuTarget, graph_file
+from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi/libonnxruntime_providers_cuda.so"
-HAS_BOUNDS = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 29)
-FORMS = [("shared", False), ("paged", False), *([("paged", True)] if HAS_BOUNDS else [])]
+RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+SHARED, PAGED = {"form": "shared"}, {"form": "paged", "bounds": RELEASE >= (1, 29)}
+FP16, BF16, PLAIN = {"dtype": "fp16"}, {"dtype": "bf16"}, {"fused": False}
+# The forms differ in attention and in their values' rank. So any other node is met in both forms,
+# both types and both settings of `fused` by two targets, and only attention needs each pairing.
+TWO = [FP16 | SHARED | PLAIN, BF16 | PAGED]
+OTHER_TWO = [BF16 | SHARED | PLAIN, FP16 | PAGED]
+OLD = [BF16 | SHARED | {"runtime": (1, 26)}, FP16 | {"form": "paged", "runtime": (1, 26)}]
+ATTENTIONS = ["gemma2", "gpt_oss", "even gemma3", "wide gemma4"]
 # Between them: each norm and activation, biases or none, and heads and blocks filled or not.
 MODELS = {
     "llama": partial(tiny_llama, **GPU_LLAMA),
@@ -53,41 +62,78 @@ def inspect(tmp_path_factory):
     return run
 
 
-def graph_for(folder, precision, dtype, form, bounds):
-    target = GpuTarget(provider="cuda", dtype=dtype, form=form, bounds=bounds)
-    entry = prepare(locate(folder), precision, target)
-    return graph_file(entry, dtype)
+def graph_for(folder, precision, target):
+    target = GpuTarget(provider="cuda", **{"runtime": RELEASE} | target)
+    return graph_file(prepare(locate(folder), precision, target), target.dtype)
 
 
 @pytest.mark.parametrize(
-    ("models", "precisions"),
+    "choices",
     [
-        (MODELS, ["auto", "int8", "int4"]),
-        (gpu_families.MODELS | gpu_families.EXTREMES, ["auto"]),
-        (gpu_families.EVEN_EXPERTS, ["auto", "int4"]),
+        [
+            (MODELS, ["auto"], TWO + OTHER_TWO + OLD),
+            (MODELS, ["int8", "int4"], [*TWO, FP16 | PAGED]),
+        ],
+        [
+            (gpu_families.MODELS | gpu_families.EXTREMES, ["auto"], TWO),
+            (ATTENTIONS, ["auto"], OTHER_TWO),
+        ],
+        [(gpu_families.EVEN_EXPERTS, ["auto", "int4"], TWO)],
     ],
     ids=["precisions", "families", "experts"],
 )
-def test_every_node_has_a_cuda_kernel_that_accepts_its_inputs(
-    tmp_path, inspect, models, precisions
-):
-    for name, make in models.items():
-        make(tmp_path / name)
-    cases = {
-        graph_for(tmp_path / name, precision, dtype, *form): (name, precision, dtype, *form)
-        for name, precision, dtype, form in product(models, precisions, ["fp16", "bf16"], FORMS)
-    }
-    for graph, report in inspect(list(cases)).items():
-        assert report.keys() == {"copies", "CUDAExecutionProvider"}, (cases[graph], report)
-        assert report["copies"] == [], cases[graph]
+def test_every_node_has_a_cuda_kernel_that_accepts_its_inputs(tmp_path, inspect, choices):
+    cases = [case for choice in choices for case in product(*choice)]
+    for name in dict.fromkeys(name for name, _, _ in cases):
+        (gpu_families.ALL | MODELS)[name](tmp_path / name)
+    graphs = {graph_for(tmp_path / name, *rest): (name, *rest) for name, *rest in cases}
+    for graph, report in inspect(list(graphs)).items():
+        case = graphs[graph], report
+        assert report.keys() == {"copies", "launches", "CUDAExecutionProvider"}, case
+        assert report["copies"] == [], case
         written = onnx.load(graph, load_external_data=False).graph.node
         # A missing kernel can also be hidden by a cast to another type, or by an op's expansion.
         assert sorted(report["CUDAExecutionProvider"]) == sorted(n.op_type for n in written)
 
 
+@pytest.mark.skipif(RELEASE != (1, 32), reason="each release launches its own kernels")
+def test_launches_in_a_layer(tmp_path, inspect):
+    expected = {  # plain, fused
+        ("llama", "auto", "bf16"): (18, 12),
+        ("llama", "auto", "fp16"): (20, 16),
+        ("llama", "int4", "fp16"): (22, 18),
+        ("qwen3", "auto", "bf16"): (21, 12),
+    }
+    for name, layers in product(["llama", "qwen3"], [2, 3]):
+        sizes = GPU_LLAMA | {"head_dim": 16, "intermediate_size": 128, "num_hidden_layers": layers}
+        tiny(name, tmp_path / f"{name}{layers}", **sizes)
+    graphs = [
+        graph_for(tmp_path / f"{name}{layers}", precision, PAGED | {"dtype": dtype, "fused": fused})
+        for (name, precision, dtype), fused, layers in product(expected, [False, True], [2, 3])
+    ]
+    launches = [report["launches"] for report in inspect(graphs).values()]
+    in_a_layer = np.diff(np.reshape(launches, (-1, 2, 2)))[..., 0].tolist()
+    assert dict(zip(expected, map(tuple, in_a_layer), strict=True)) == expected
+
+
+@pytest.mark.skipif(RELEASE < (1, 30), reason="needs the integer GEMM")
+def test_the_integer_gemm_is_left_off_only_where_it_would_fail(tmp_path, inspect):
+    graphs = []
+    for width in (128, 96):
+        tiny_llama(tmp_path / str(width), **GPU_LLAMA | {"intermediate_size": width})
+        graphs.append(graph_for(tmp_path / str(width), "int4", FP16 | PAGED))
+    fitting, unfit = (Manifest.read(graph.parent) for graph in graphs)
+    assert fitting.settings["ep.cuda.fpa_intb_gemm"] == "1"
+    forced = shutil.copytree(graphs[1].parent, tmp_path / "forced")
+    replace(unfit, settings=fitting.settings).write(forced)
+    *ours, theirs = inspect([*graphs, forced / graphs[1].name]).values()
+    assert [report.get("error") for report in ours] == [None, None]
+    assert "No valid fpA_intB" in theirs["error"]
+
+
 def test_the_check_notices_a_node_that_cuda_cannot_run(tmp_path, inspect):
     MODELS["llama"](tmp_path / "model")
-    graph = graph_for(tmp_path / "model", "auto", "fp16", "paged", False)
+    graph = graph_for(tmp_path / "model", "auto", FP16 | PAGED)
     broken = Path(shutil.copytree(graph.parent, tmp_path / "broken"), graph.name)
 
     def changed(name, change):

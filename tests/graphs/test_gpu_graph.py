@@ -15,7 +15,7 @@ import onnxruntime
 import pytest
 import torch
 from checkpoints import GPU_LLAMA, MAX_LENGTH, VOCAB_SIZE, gains_of, tiny, tiny_gpt2, tiny_llama
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from kvdecode.errors import DeviceError, ModelError
 from kvdecode.files import locate
@@ -63,6 +63,27 @@ def widened(model):
     return model
 
 
+def for_the_cpu(model):
+    """Only CUDA has com.microsoft's SwiGLU. It is spelled out here as its schema defines it."""
+    nodes = []
+    for node in model.graph.node:
+        if node.op_type != "SwiGLU":
+            nodes.append(node)
+            continue
+        (both,), (y,) = node.input, node.output
+        assert [(field.name, field.f) for field in node.attribute] == [("activation_alpha", 1)]
+        nodes += [
+            helper.make_node("Split", [both], [f"{y}.gate", f"{y}.up"], axis=-1, num_outputs=2),
+            helper.make_node("Sigmoid", [f"{y}.gate"], [f"{y}.share"]),
+            helper.make_node("Mul", [f"{y}.gate", f"{y}.share"], [f"{y}.opened"]),
+            helper.make_node("Mul", [f"{y}.opened", f"{y}.up"], [y]),
+        ]
+    model = copy.deepcopy(model)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
+
+
 def without_rounding(monkeypatch):
     external = GraphWriter.external
 
@@ -78,7 +99,7 @@ def run(model, chunks, shift=0):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
+        for_the_cpu(model).SerializeToString(), options, ["CPUExecutionProvider"]
     )
     caches = {}
     for each in session.get_inputs():
@@ -123,14 +144,31 @@ def test_logits_match_transformers(tmp_path, name, provider, dtype, stored, tole
 
 
 @pytest.mark.parametrize("name", [name for name in gpu_families.ALL if name != "mxfp4"])
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-def test_each_family_matches_transformers(tmp_path, monkeypatch, name, dtype):
+def test_each_family_matches_transformers(tmp_path, monkeypatch, name):
     without_rounding(monkeypatch)
     reference = gpu_families.ALL[name](tmp_path)
-    model = widened(load(tmp_path, dtype=dtype))
-    check_logits(model, reference, 2e-4, gpu_families.SHORT_LENGTH)
-    if "longrope" in name:
-        check_logits(model, reference, 2e-4, 60, shift=gpu_families.SHORT_LENGTH)
+    old = (1, 27) if name == "wide gemma4" else (1, 26)
+    for changes in ({}, {"dtype": "bf16"}, {"dtype": "bf16", "runtime": old}):
+        model = widened(load(tmp_path, **changes))
+        check_logits(model, reference, 2e-4, gpu_families.SHORT_LENGTH)
+        if "longrope" in name:
+            check_logits(model, reference, 2e-4, 60, shift=gpu_families.SHORT_LENGTH)
+
+
+@pytest.mark.parametrize("name", ["llama", "odd gpt2", "gemma3_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("runtime", [(1, 26), (1, 27)])
+def test_what_cuda_computes_badly_in_bf16_gets_float32(tmp_path, name, runtime):
+    (gpu_families.MODELS | MODELS)[name](tmp_path)
+    model = load(tmp_path, dtype="bf16", runtime=runtime)
+    types, seen = {tensor.name: tensor.data_type for tensor in model.graph.initializer}, set()
+    for node in model.graph.node:
+        given = node.attribute[0].i if node.op_type == "Cast" else types.get(node.input[0])
+        types |= dict.fromkeys(node.output, given)
+        seen.add((node.op_type, given))
+    activations = {given for op, given in seen if op in ("QuickGelu", "FastGelu", "Sigmoid")}
+    assert activations == {TensorProto.FLOAT}
+    norms = {given for op, given in seen if op.startswith("Skip")}
+    assert norms == {TensorProto.FLOAT if runtime == (1, 26) else TensorProto.BFLOAT16}
 
 
 @pytest.mark.parametrize(("name", "strips"), [("gemma4_text", [10] * 4), ("gpt2", [9] * 6)])
@@ -235,7 +273,8 @@ def check_nothing_overflows(model, reference):
 @pytest.mark.parametrize("name", [*MODELS, *gpu_families.PAGED])
 def test_the_forms_differ_only_in_attention_and_in_choosing_rows(tmp_path, name):
     (MODELS | gpu_families.MODELS)[name](tmp_path)
-    shared, paged = load(tmp_path).graph, load(tmp_path, form="paged", bounds=True).graph
+    shared = load(tmp_path, fused=False).graph
+    paged = load(tmp_path, form="paged", bounds=True, fused=False).graph
     differences = set()
     for ours, theirs in zip(paged.node, shared.node, strict=True):
         if ours != theirs:
@@ -247,6 +286,68 @@ def test_the_forms_differ_only_in_attention_and_in_choosing_rows(tmp_path, name)
             assert waves_and_sinks == [*filter(None, theirs.input[7:])]
     differences.discard(("Transpose", "Transpose"))  # The router's has one axis fewer.
     assert differences == {("PagedAttention", "GroupQueryAttention"), ("Gather", "Slice")}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "inside"),
+    [
+        ("qwen3", {"head_dim": 16}, [0, 1]),
+        ("qwen3", {"head_dim": 24}, []),  # It is rotated after its norms, outside.
+        ("gemma3_text", {"head_dim": 16}, [0, 1]),
+        ("gemma4_text", {"head_dim": 16, "global_head_dim": 32}, []),  # Its keys are lent.
+        ("gemma4_unified_text", {"head_dim": 16, "num_kv_shared_layers": 0}, [0, 2]),
+    ],
+)
+def test_attention_takes_over_the_norms_that_come_just_before_it(tmp_path, name, changes, inside):
+    def attentions(graph):
+        """The sources of each one's query, key and value, and the norms of the first two."""
+        makers = {output: node for node in graph.node for output in node.output}
+        for node in (node for node in graph.node if node.op_type == "PagedAttention"):
+            fields = {field.name: field.f for field in node.attribute}
+            norms = [(weight, fields["qk_norm_epsilon"]) for weight in node.input[12:14] if weight]
+            steps = []
+            for value in filter(None, node.input[:2]):
+                while (maker := makers[value]).op_type != "FusedMatMul":
+                    if maker.op_type == "SimplifiedLayerNormalization":
+                        norms.append((maker.input[1], helper.get_node_attr_value(maker, "epsilon")))
+                    elif maker.op_type not in ("Reshape", "Split"):
+                        steps.append(maker.op_type)
+                    value = maker.input[0]
+            yield bool(node.input[12]), (norms, steps)
+
+    tiny(name, tmp_path, **GPU_LLAMA | changes)
+    plain, fused = (
+        [*attentions(load(tmp_path, form="paged", bounds=True, fused=fused).graph)]
+        for fused in (False, True)
+    )
+    assert [layer for layer, (has_norms, _) in enumerate(fused) if has_norms] == inside
+    assert [work for _, work in fused] == [work for _, work in plain]
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"runtime": (1, 29)}, {"norms"}),
+        ({"runtime": (1, 30)}, {"norms", "integer GEMM"}),
+        ({"runtime": (1, 31)}, {"norms", "integer GEMM"}),
+        ({}, {"norms", "integer GEMM", "SwiGLU", "no sanitizer"}),
+        ({"form": "shared", "bounds": False, "has_flash": False}, {"SwiGLU"}),
+        ({"fused": False}, set()),
+        ({"provider": "webgpu"}, set()),
+    ],
+)
+def test_a_target_gets_only_what_its_release_has(tmp_path, changes, expected):
+    tiny("qwen3", tmp_path, **GPU_LLAMA, head_dim=16)
+    entry = prepare(locate(tmp_path), "int8", target(**{"form": "paged", "bounds": True} | changes))
+    manifest = Manifest.read(entry)
+    operators = {node.op_type for node in onnx.load(graph_file(entry, "fp16")).graph.node}
+    found = {
+        "norms": "SimplifiedLayerNormalization" not in operators,
+        "integer GEMM": "ep.cuda.fpa_intb_gemm" in manifest.settings,
+        "SwiGLU": "SwiGLU" in operators,
+        "no sanitizer": "session.paged_attention.skip_input_sanitizer" in manifest.settings,
+    }
+    assert {name for name, is_used in found.items() if is_used} == expected
 
 
 def test_the_manifest_describes_what_runs(llama):
