@@ -16,6 +16,7 @@ from kvdecode.weights.rows import Array
 
 _BOUNDS = "attention_metadata"
 _NORMS_INSIDE_SINCE = (1, 29)
+_LOWER_BOUND_SINCE = (1, 30)  # Only with this third bound does it split a long context.
 _SHARED_INPUTS = (
     Input(name="input_ids", role="ids", dtype="int32", axes=("batch", "new")),
     Input(name="position_ids", role="positions", dtype="int32", axes=("batch", "new")),
@@ -36,7 +37,8 @@ class GpuAttention:
         self._nodes, self._paged = nodes, nodes.target.form == "paged"
         self._tables: dict[Rotary, list[str]] = {}
         self._keys_and_values: dict[int, list[str]] = {}
-        bound = Input(name=_BOUNDS, role="bounds", dtype="int32", axes=(2,))
+        count = 3 if nodes.target.fuses_from(_LOWER_BOUND_SINCE) else 2
+        bound = Input(name=_BOUNDS, role="bounds", dtype="int32", axes=(count,))
         bounds = (bound,) * nodes.target.bounds
         self.inputs = PAGED_INPUTS + bounds if self._paged else _SHARED_INPUTS
         self.caches: list[Cache] = []

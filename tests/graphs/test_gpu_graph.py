@@ -328,9 +328,9 @@ def test_attention_takes_over_the_norms_that_come_just_before_it(tmp_path, name,
     ("changes", "expected"),
     [
         ({"runtime": (1, 29)}, {"norms"}),
-        ({"runtime": (1, 30)}, {"norms", "integer GEMM"}),
-        ({"runtime": (1, 31)}, {"norms", "integer GEMM"}),
-        ({}, {"norms", "integer GEMM", "SwiGLU", "no sanitizer"}),
+        ({"runtime": (1, 30)}, {"norms", "third bound", "integer GEMM"}),
+        ({"runtime": (1, 31)}, {"norms", "third bound", "integer GEMM"}),
+        ({}, {"norms", "third bound", "integer GEMM", "SwiGLU", "no sanitizer"}),
         ({"form": "shared", "bounds": False, "has_flash": False}, {"SwiGLU"}),
         ({"fused": False}, set()),
         ({"provider": "webgpu"}, set()),
@@ -343,6 +343,7 @@ def test_a_target_gets_only_what_its_release_has(tmp_path, changes, expected):
     operators = {node.op_type for node in onnx.load(graph_file(entry, "fp16")).graph.node}
     found = {
         "norms": "SimplifiedLayerNormalization" not in operators,
+        "third bound": any(given.axes == (3,) for given in manifest.graphs["fp16"].call.inputs),
         "integer GEMM": "ep.cuda.fpa_intb_gemm" in manifest.settings,
         "SwiGLU": "SwiGLU" in operators,
         "no sanitizer": "session.paged_attention.skip_input_sanitizer" in manifest.settings,
