@@ -57,8 +57,10 @@ lint: install .venv/.group-lint
 	$(EDITABLE) .
 	@touch $@
 
-# Without a network this may fail, and the tests then say what is missing.
-.venv/.cuda%: pyproject.toml | .venv/.package
+# The test group has CUDA 13's CuPy, whose files are also those of CUDA 12's. Without a network
+# the install may fail, and the tests then say what is missing.
+.venv/.cuda%: .venv/.group-test | .venv/.package
+	$(if $(filter 12,$*),$(BIN)/python -m pip uninstall --quiet --yes cupy-cuda12x cupy-cuda13x)
 	-$(EDITABLE) '.[cuda$*]' && rm -f .venv/.cuda* && touch $@
 
 .venv/.group-%: pyproject.toml .venv/.pip
