@@ -25,7 +25,7 @@ VERSION = 1
 """Raise it when the plan, the reference or the tolerance changes, so that all is checked again."""
 
 _MARGIN = 4
-_LEAST, _MOST = 0.04, 0.3
+_LEAST, _MOST = 0.02, 0.3
 """Bounds on a built model's tolerance. Another token's logits are further off than the second."""
 
 
@@ -125,4 +125,7 @@ def _export_tolerance(runner: runtime.Runner) -> float:
     """
     if runner.signature.shares_scales:
         return 0.7
-    return 0.15 if runner.precision in ("fp32", "fp16") else _MOST
+    if runner.precision not in ("fp32", "fp16"):
+        return _MOST
+    is_single = runner.precision == "fp32" and runner.kv_dtype in ("fp32", "none")
+    return _LEAST if is_single and not runner.device.startswith("cuda") else 0.1
