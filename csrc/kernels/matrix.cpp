@@ -12,7 +12,8 @@ T element(const std::byte* data, Index index) {
   return reinterpret_cast<const T*>(data)[index];
 }
 
-float weight(const Format& format, const std::byte* block, Index lane, Index input) {
+float weight(const Format& format, const std::byte* factors, const std::byte* block, Index lane,
+             Index input) {
   if (format.bits == 32) return element<float>(block, input * kTile + lane);
   if (format.grid == Grid::floating) return widen(element<Half>(block, input * kTile + lane));
   if (format.bits == 16) {
@@ -23,16 +24,25 @@ float weight(const Format& format, const std::byte* block, Index lane, Index inp
   const auto byte = [&](Index i) {
     return element<uint8_t>(block + format.values_start(), (i / 4 * kTile + lane) * 4 + i % 4);
   };
-  int32_t value = format.has_nibbles() ? byte(input % 16) >> (input / 16 * 4) & 15 : byte(input);
+  const auto field = [&](Index first, Index bits) -> int32_t {
+    if (bits == 0) return 0;
+    return byte(4 * first + input % (4 * bits)) >> (input / (4 * bits) * bits) & ((1 << bits) - 1);
+  };
+  const int low = format.bits == 8 ? 8 : format.low_bits();
+  int32_t value = field(0, low) | field(low, format.bits - low) << low;
+  value = (format.has_table() ? table_of(format.grid)[value] : value) - format.offset();
   if (format.grid == Grid::fp4) {
-    return std::ldexp(static_cast<float>(kFp4Bytes[value] - 128), element<int8_t>(block, lane));
+    return std::ldexp(static_cast<float>(value), element<int8_t>(block, lane));
   }
-  value -= format.offset();
   const std::byte* header = block + input * format.parts() / kBlock * format.header_bytes();
   if (format.zero_point) value -= element<int8_t>(header + format.scale_bytes(), lane);
-  const float scale =
-      format.scale_bits == 32 ? element<float>(header, lane) : widen(element<Half>(header, lane));
-  return scale * static_cast<float>(value);
+  const auto number = [&](Index place) {
+    if (format.scale_bits == 32) return element<float>(header, place);
+    if (!format.runs) return widen(element<Half>(header, place));
+    return widen(element<Half>(factors, place)) * element<int8_t>(header, place);
+  };
+  const float scaled = number(lane) * static_cast<float>(value);
+  return format.minimum ? scaled + number(kTile + lane) : scaled;
 }
 
 std::array<float, kRotatedBlock> unrotated(const Format& format, const std::byte* block,
@@ -64,13 +74,18 @@ std::array<float, kRotatedBlock> unrotated(const Format& format, const std::byte
 void Matrix::unpack(Index column, float* values) const {
   const Index lane = column % kTile;
   const float scale = format->takes_words() ? scales(column / kTile)[lane] : 1;
-  const std::byte* block = tile(column / kTile);
-  for (Index start = 0; start < inputs; start += format->block(), block += format->block_bytes()) {
+  for (Index index = 0; index < blocks(); ++index) {
+    const std::byte* factors = tile(column / kTile) + format->factors_at(index);
+    const std::byte* block = tile(column / kTile) + format->block_at(index);
+    const Index start = index * format->block();
     const Index count = std::min(format->block(), inputs - start);
     if (format->rotated) {
       std::copy_n(unrotated(*format, block, lane).begin(), count, values + start);
     } else {
-      for (Index i = 0; i < count; ++i) values[start + i] = scale * weight(*format, block, lane, i);
+      for (Index i = 0; i < count; ++i) {
+        values[order != nullptr ? order[start + i] : start + i] =
+            scale * weight(*format, factors, block, lane, i);
+      }
     }
   }
 }

@@ -11,8 +11,13 @@
 //   int4         16 fp16 scales, then [4 groups][16 columns][4 bytes]. A byte holds value + 8 of
 //                input i in its low nibble, and of input i + 16 in its high one
 //
-// Other integer formats differ only in the header that comes before a block's values: 16 scales of
-// their own width, then any zero points, as 16 signed bytes. With groups of 16 there are two.
+// Other integer formats differ in the header that comes before a block's values: 16 scales of their
+// own width, then any zero points as 16 signed bytes, or any minimums. With groups of 16 there are
+// two. With runs, each 8 blocks follow 16 fp16 factors for their scales, and 16 for any minimums.
+//
+// Values of 2 to 6 bits have a plane of their low 4 bits, or 2 if they have fewer, and then one of
+// any others. A plane of n bits is [n groups][16 columns][4 bytes]. A byte's lowest n bits are of
+// input i, the next of input i + 4n, and so on.
 // fp4 is laid out as int4 is. Its scales are signed bytes: exponents for twice its values.
 //
 // A rotated block has 64 inputs, in four chains. Chain c has inputs 16i + 4c to 16i + 4c + 3 as its
@@ -36,10 +41,12 @@ struct Matrix {
   const std::byte* data;
   // Up to 8 bits. A second pass multiplies what the inputs lost when they were rounded to bytes.
   Index passes = 1;
+  // The input that each weight of an output meets, or null if they are in order.
+  const int32_t* order = nullptr;
 
   [[nodiscard]] Index blocks() const { return ceil_div(inputs, format->block()); }
   [[nodiscard]] Index tile_bytes() const {
-    return blocks() * format->block_bytes() + format->trailer_bytes();
+    return format->bytes_of(blocks()) + format->trailer_bytes();
   }
   [[nodiscard]] Index bytes() const { return tiles * tile_bytes(); }
   [[nodiscard]] const std::byte* tile(Index index) const { return data + index * tile_bytes(); }

@@ -1,6 +1,6 @@
 // A row of inputs, as it is rounded for integer weights.
 //
-// AVX2 sums products of bytes in 16 bits. For it, inputs that meet 8-bit weights are held to two
+// AVX2 sums products of bytes in 16 bits. For it, inputs that meet large weights are held to two
 // more limits, which cost a third of a bit:
 //   - each two neighbours sum to at most 128, so that their products with unsigned weights fit;
 //   - in a rotated block, the 8 inputs whose products share a sum are at most 165 long as a vector.
@@ -19,7 +19,9 @@ inline constexpr float kLongestOctet = 163.5F;  // before rounding
 struct QuantizedBlock {
   std::array<int8_t, kBlock> values;
   float scale;
-  int32_t correction;  // takes the offset of the stored weights back out of a block's sum
+  // Takes the offset of the stored weights back out of a block's sum. If they have a minimum
+  // instead, these are the bits of a float: the sum of the inputs, as they were rounded.
+  int32_t correction;
 };
 
 struct RotatedBlock {

@@ -25,13 +25,15 @@ Activation activation_of(const Attributes& given) {
 }
 
 PackedMatrix::PackedMatrix(Attributes& given, Index outputs_per_tile, Index copies)
-    : data_(given.operand("weights")), copies_(copies) {
-  const Format format{given.choice<Grid>("grid", {"float", "bfloat", "integer", "fp4"}),
+    : data_(given.operand("weights")), order_(given.optional_operand("order")), copies_(copies) {
+  const Format format{given.choice<Grid>("grid", {"float", "bfloat", "integer", "fp4", "nl4"}),
                       given.size("bits"),
                       given.integer("group", 0, kRotatedBlock),
                       given.integer("scale_bits", 0, 32),
                       given.integer("zero_point", 0, 1) != 0,
-                      given.integer("rotated", 0, 1) != 0};
+                      given.integer("rotated", 0, 1) != 0,
+                      given.integer("minimum", 0, 1) != 0,
+                      given.integer("runs", 0, 1) != 0};
   const auto* known = std::ranges::find(kFormats, format);
   require(known != kFormats.end(), Fault::model, "there is no kernel for its format");
   matrix_ = {known, given.size("inputs"), ceil_div(given.size("outputs"), outputs_per_tile),
@@ -42,6 +44,12 @@ Matrix PackedMatrix::in(const Step& step) const {
   Matrix matrix = matrix_;
   matrix.data = static_cast<const std::byte*>(
       step.input(data_, ort::Type::uint8, {copies_ * matrix.bytes()}).data);
+  matrix.order =
+      static_cast<const int32_t*>(step.input(order_, ort::Type::int32, {matrix.inputs}).data);
+  if (matrix.order != nullptr) {
+    const auto [least, most] = std::ranges::minmax(std::span(matrix.order, matrix.inputs));
+    require(0 <= least && most < matrix.inputs, Fault::model, "its order names no input");
+  }
   return matrix;
 }
 

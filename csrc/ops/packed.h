@@ -15,7 +15,7 @@ class PackedMatrix {
   [[nodiscard]] Matrix in(const Step& step) const;
 
  private:
-  Operand data_;
+  Operand data_, order_;
   Index copies_;
   Matrix matrix_{};
 };

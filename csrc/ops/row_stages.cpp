@@ -67,8 +67,34 @@ class PickStage : public Stage {
   Operand input_, rows_;
 };
 
+// Two results side by side.
+class JoinStage : public Stage {
+ public:
+  explicit JoinStage(Attributes& given)
+      : left_(given.operand("left")), right_(given.operand("right")) {}
+
+  void run(const Step& step) const override {
+    const ort::Tensor left = step.input(left_, ort::Type::float32, {kAnySize, kAnySize});
+    const Index rows = left.shape[0];
+    const ort::Tensor right = step.input(right_, ort::Type::float32, {rows, kAnySize});
+    const Index width = left.shape[1] + right.shape[1];
+    float* output = step.result({rows, width});
+    step.workers.share(rows, [&](Index row, Index) {
+      float* next = output + row * width;
+      for (const ort::Tensor& part : {left, right}) {
+        next = std::copy_n(static_cast<const float*>(part.data) + row * part.shape[1],
+                           part.shape[1], next);
+      }
+    });
+  }
+
+ private:
+  Operand left_, right_;
+};
+
 }  // namespace
 
+std::unique_ptr<Stage> join_stage(Attributes& given) { return std::make_unique<JoinStage>(given); }
 std::unique_ptr<Stage> mix_stage(Attributes& given) { return std::make_unique<MixStage>(given); }
 std::unique_ptr<Stage> pick_stage(Attributes& given) { return std::make_unique<PickStage>(given); }
 

@@ -118,6 +118,7 @@ class Stage {
 std::unique_ptr<Stage> embed_stage(Attributes& given);
 std::unique_ptr<Stage> project_stage(Attributes& given);
 std::unique_ptr<Stage> pick_stage(Attributes& given);
+std::unique_ptr<Stage> join_stage(Attributes& given);
 std::unique_ptr<Stage> rotary_stage(Attributes& given);
 std::unique_ptr<Stage> attend_stage(Attributes& given);
 std::unique_ptr<Stage> mix_stage(Attributes& given);

@@ -6,10 +6,12 @@ namespace kvd::ops {
 namespace {
 
 std::unique_ptr<Stage> make_stage(Attributes& given) {
-  constexpr std::array makers{embed_stage, project_stage,  pick_stage, rotary_stage, attend_stage,
-                              mix_stage,   convolve_stage, scan_stage, route_stage,  experts_stage};
-  const auto kind = given.choice<size_t>("kind", {"embed", "project", "pick", "rotary", "attend",
-                                                  "mix", "convolve", "scan", "route", "experts"});
+  constexpr std::array makers{embed_stage,  project_stage, pick_stage,     rotary_stage,
+                              attend_stage, mix_stage,     convolve_stage, scan_stage,
+                              route_stage,  experts_stage, join_stage};
+  const auto kind =
+      given.choice<size_t>("kind", {"embed", "project", "pick", "rotary", "attend", "mix",
+                                    "convolve", "scan", "route", "experts", "join"});
   return makers.at(kind)(given);
 }
 

@@ -9,6 +9,7 @@ namespace kvd {
 namespace {
 
 static_assert(cuda::kColumns == kColumns);
+constexpr size_t kUsualBytes = 8 << 20;  // of edits and masks; to grow would wait for the GPU
 
 template <class T, class Values>
 cuda::Span append(std::vector<T>& to, const Values& values) {
@@ -52,6 +53,7 @@ void GpuSampler::add(Sampler& sampler, Index row) {
 
 std::vector<int32_t> GpuSampler::draw(const Buffer& logits) {
   if (draws_.empty()) return {};
+  if (inbox_.empty()) inbox_.push_back(gpu_->allocate(kUsualBytes));
   gpu_->make_room(outbox_, bytes_of(results_).size());
   const std::array parts{bytes_of(draws_), bytes_of(edits_), bytes_of(masks_)};
   const std::vector<Buffer> sent = gpu_->send(parts, inbox_);

@@ -14,7 +14,7 @@ from kvdecode.files import Source, cached, recall, remember
 from kvdecode.graphs import manifest
 from kvdecode.graphs.manifest import GpuTarget
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord, check_precision_name
-from kvdecode.weights.formats import PRECISIONS
+from kvdecode.weights.formats import HELD_BITS
 
 if TYPE_CHECKING:
     from kvdecode.weights.interface import Weights
@@ -88,7 +88,7 @@ def _local_record(source: Source, precision: str) -> BuiltRecord | None:
 def _stored_precision(source: Source) -> str:
     origin = source.origin()
     known = recall({"precision of": origin.model}).get(origin.version)
-    if known in [*PRECISIONS]:
+    if known in [*HELD_BITS]:
         return str(known)
     from kvdecode.weights import readers
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kvdecode.graphs.cpu_packing import TILE, fuse, fused_format, packed_slabs
+from kvdecode.graphs.cpu_packing import TILE, fusable, fuse, fused_format, packed_slabs
 from kvdecode.graphs.key_gains import key_gains
 from kvdecode.graphs.manifest import KvDtype
 from kvdecode.graphs.signature import PAGED_INPUTS, Cache, FixedState, Input, Role
@@ -36,7 +36,7 @@ def write(weights: Weights, folder: Path, *, words: bool = False) -> None:
 
     With `words`, a model of 16-bit floats is packed as 16-bit integers.
     """
-    words = words and weights.precision in ("fp16", "bf16")
+    words = words and weights.precision in ("fp16", "bf16", "fp8")
     with new_graph(weights, weights.precision, folder) as graph:
         weights.spec.forward(ops := CpuOps(graph, words))
     first: KvDtype = "fp32" if weights.precision == "fp32" else "fp16"
@@ -105,7 +105,16 @@ class CpuOps:
     def linear(
         self, x: _Value, modules: Sequence[Linear], activation: Activation | None = None
     ) -> _Value:
-        return _Product(x, modules, activation)
+        spans = fusable(self._weights, self._graph.matrices(modules))
+        if len(spans) == 1:
+            return _Product(x, modules, activation)
+        x = replace(x, x=self._computed(x.x)) if isinstance(x, _Normed) else self._computed(x)
+        joined, *others = (self._project(_Product(x, modules[span], None)) for span in spans)
+        if activation is not None:
+            return self.gate(others[0], joined, activation)
+        for other in others:
+            joined = self._stage("join", joined.width + other.width, left=joined, right=other)
+        return joined
 
     def split(self, x: _Value, widths: Sequence[int]) -> list[_Value]:
         whole = self._computed(x)
@@ -320,8 +329,10 @@ class CpuOps:
                 end = graph.put(end, packed)
                 graph.advance(values)
             graph.external(parts[0], np.dtype(np.uint8), [end - start], start)
+        order = self._weights.rows(parts[0], 0, 1).order if format.ordered else None
         return {
             "weights": self._input(parts[0]),
+            "order": None if order is None else self._constant(f"{parts[0]}.order", order),
             "inputs": shapes[0][1],
             "outputs": (shapes[0][0] if gated else sum(rows for rows, _ in shapes)) // experts,
             **asdict(format),

@@ -11,25 +11,32 @@ Outputs are zero-padded to tiles of 16 columns, and inputs to blocks of 32:
 In a block, [g][c][j] is input 4g + j of column c. An int8 byte holds that value plus 128. An int4
 byte holds it plus 8 in its low nibble, and input 16 + 4g + j in its high one.
 
-A block's header is its scales, and then its zero points if the format has them. With groups of 16
-it has two headers. Weights that were quantised elsewhere keep their values in such formats.
-MXFP4 is laid out as int4 is, with an exponent of one byte for a scale.
-
-A rotated block has 64 inputs and one header. csrc/kernels/matrix.h gives their order.
+Weights that were quantised elsewhere have other headers and planes of bits, and MXFP4 has an
+exponent of one byte for a scale.
+A rotated block has 64 inputs and one header. csrc/kernels/matrix.h gives all of those.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, groupby, pairwise, product
 from typing import TypeAlias
 
 import numpy as np
 
 from kvdecode.errors import ModelError
-from kvdecode.weights.formats import BLOCK, FP16, FP32, Format
+from kvdecode.weights.formats import BLOCK, FP16, FP32, RUN, Format
 from kvdecode.weights.interface import Weights
 from kvdecode.weights.quantise import convert
-from kvdecode.weights.rows import Array, Rows, combined, four_in_three, padded, slabs, unsigned
+from kvdecode.weights.rows import (
+    Array,
+    Rows,
+    bit_planes,
+    combined,
+    four_in_three,
+    padded,
+    slabs,
+    unsigned,
+)
 
 TILE = 16
 
@@ -51,21 +58,30 @@ def pack(rows: Rows) -> Array:
     if format.rotated:
         quads = np.ascontiguousarray(values).view(np.uint32).reshape(-1, 4, 4)
         values = quads.swapaxes(1, 2).copy().view(np.int8).reshape(len(values), -1)
-    if format.bits == 4:
-        halves = unsigned(replace(rows, values=values)).reshape(len(values), -1, 2, BLOCK // 2)
-        values = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(values), -1)
-    elif format.bits == 6:
+    if format.bits == 8:
+        values = values.view(np.uint8) ^ 0x80
+    elif format.rotated:
         values = four_in_three(values.reshape(-1, 4, 4), 1).reshape(len(values), -1)
     else:
-        values = values.view(np.uint8) ^ 0x80
-    fields = [field for field in (rows.scales, rows.zeros) if field is not None]
+        values = bit_planes(unsigned(replace(rows, values=values)), format.bits)
+    fields = [field for field in (rows.scales, rows.zeros, rows.minimums) if field is not None]
     if format.grid == "fp4":  # For twice the value, as a signed byte that a float32 can follow.
         fields = [(fields[0].clip(2) ^ 0x80).view(np.int8)]
     parts = max(BLOCK // format.group, 1)
-    headers = np.concatenate([_by_column(padded(f, TILE, parts), tiles) for f in fields], axis=2)
+    headers = _headers(fields, tiles, parts)
     headers = headers.reshape(tiles, headers.shape[1] // parts, -1)
     lanes = _by_column(np.ascontiguousarray(values).view(np.uint32), tiles)
-    return np.concatenate([headers, lanes.reshape(*headers.shape[:2], -1)], axis=2).reshape(-1)
+    blocks = np.concatenate([headers, lanes.reshape(*headers.shape[:2], -1)], axis=2)
+    if not format.runs:
+        return blocks.reshape(-1)
+    factors = _headers([f for f in (rows.run_scales, rows.run_minimums) if f is not None], tiles, 1)
+    runs = padded(blocks, 1, RUN // BLOCK).reshape(*factors.shape[:2], -1)
+    size = factors[0].size + blocks[0].size
+    return np.concatenate([factors, runs], axis=2).reshape(tiles, -1)[:, :size].reshape(-1)
+
+
+def _headers(fields: Sequence[Array], tiles: int, multiple: int) -> Array:
+    return np.concatenate([_by_column(padded(f, TILE, multiple), tiles) for f in fields], axis=2)
 
 
 def _by_column(lanes: Array, tiles: int) -> Array:
@@ -82,13 +98,25 @@ def fuse(parts: Sequence[Array], gated: bool) -> Array:
     return np.concatenate(halves, axis=1).reshape(-1, *rest)
 
 
+def fusable(weights: Weights, names: Sequence[str]) -> list[slice]:
+    """Cut a list of matrices wherever one cannot be stacked on the last."""
+
+    def kind(name: str) -> object:
+        format = weights.format(name)
+        order = weights.rows(name, 0, 1).order if format.ordered else None
+        return format.is_float or (format, None if order is None else order.tobytes())
+
+    counts = (len([*alike]) for _, alike in groupby(names, kind))
+    return [slice(*span) for span in pairwise(accumulate(counts, initial=0))]
+
+
 def fused_format(weights: Weights, names: Sequence[str]) -> Format:
+    """What a device holds them in. It is 16-bit floats for those that are not `fusable`."""
     formats = {weights.format(name) for name in names}
-    if len(formats) == 1:
-        return formats.pop()
-    if not any(format.is_integer for format in formats):
-        return FP32
-    raise ModelError(f"{', '.join(names)} are not quantised alike. Build the model again.")
+    if all(format.is_float for format in formats):
+        return FP32 if len(formats) > 1 else formats.pop()
+    format = formats.pop()
+    return format if format.is_integer and len(fusable(weights, names)) == 1 else FP16
 
 
 def packed_slabs(
@@ -105,9 +133,16 @@ def packed_slabs(
             weights.rows(names[i], expert * sizes[i] + start, expert * sizes[i] + stop)
             for i, start, stop in piece
         ]
-        alike = [p if p.format == format else convert(p.values, format) for p in parts]
+        alike = [p if p.format == format else _converted(p, format) for p in parts]
         rows = combined(alike, lambda arrays: fuse(arrays, gated))
         yield pack(rows), sum(part.values.size for part in parts)
+
+
+def _converted(rows: Rows, format: Format) -> Rows:
+    try:
+        return convert(rows.values if rows.format.is_float else rows.floats(), format)
+    except OverflowError:
+        raise ModelError(f"A weight is too large for {format}. Use precision bf16.") from None
 
 
 def _gated_slabs(outputs: int, inputs: int) -> Iterator[_Piece]:

@@ -14,7 +14,7 @@ from kvdecode.files import Source, cached, notes, recall, remember
 from kvdecode.graphs import entry_key, manifest
 from kvdecode.progress import reported_to
 from kvdecode.weights.built_record import RECORD_FILE
-from kvdecode.weights.formats import INT4, PRECISIONS
+from kvdecode.weights.formats import HELD_BITS, INT4
 
 if TYPE_CHECKING:
     from kvdecode.weights.interface import Weights
@@ -28,7 +28,7 @@ _SPARE_DISK = 2 << 30
 class LowBitCopy:
     def __init__(self, source: Source, precision: str, parameters: int, is_dense: bool) -> None:
         self._source, self._is_dense = source, is_dense
-        self._bits = PRECISIONS[precision].stored_bits
+        self._bits = HELD_BITS[precision]
         self._original_size = parameters * self._bits / 8
         self._size = parameters * (INT4.stored_bits + 0.5) / 8  # with a wider embedding
 

@@ -11,11 +11,12 @@ from kvdecode.files.atomic import atomic_folder
 from kvdecode.models.modules import Shape
 from kvdecode.models.spec import HEAD, Spec
 from kvdecode.progress import progress
+from kvdecode.weights import foreign_tensors
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
 from kvdecode.weights.conversion import format_at, unrotated
 from kvdecode.weights.formats import FP32, INT4, INT6, INT8, ROTATED_INT8, Format
 from kvdecode.weights.interface import Weights, finite
-from kvdecode.weights.quantise import LONGEST_OCTET, RANGES, convert, octet_lengths
+from kvdecode.weights.quantise import LONGEST_OCTET, convert, octet_lengths
 from kvdecode.weights.rows import (
     Array,
     Rows,
@@ -50,7 +51,8 @@ class BuiltFolder:
         self.shapes: Mapping[str, Shape] = shapes
         for name, shape in shapes.items():
             format = self._stored_format(name) if shape[1:] else FP32
-            for stored, (dtype, its_shape) in _entries(name, shape, format).items():
+            entries = foreign_tensors.entries if self._is_foreign(name) else _entries
+            for stored, (dtype, its_shape) in entries(name, shape, format).items():
                 self._tensor(stored).check(its_shape, dtype)
 
     def fingerprint(self) -> str:
@@ -69,7 +71,14 @@ class BuiltFolder:
                 f"{self._tensor(name)} is too large for a GPU. Use device cpu."
             ) from None
 
+    def _is_foreign(self, name: str) -> bool:
+        return name in self._record.formats and len(self.shapes[name]) == 2
+
     def _stored_format(self, name: str) -> Format:
+        if self._is_foreign(name):
+            if not foreign_tensors.is_known(format := self._record.formats[name]):
+                raise ModelError(f"{self._tensor(name)} has an unknown format. Build a new folder.")
+            return format
         if (usual := format_at(self.precision, self.spec, name, FP32, False)).grid == "fp4":
             return usual
         is_rotated = (
@@ -81,6 +90,8 @@ class BuiltFolder:
 
     def _stored_rows(self, name: str, start: int, stop: int) -> Rows:
         tensor, format = self._tensor(name), self._stored_format(name)
+        if self._is_foreign(name):
+            return foreign_tensors.read(self._stored, name, self.shapes[name], format, start, stop)
         values = tensor.read(start, stop)
         if not format.is_integer:
             return Rows(format, finite(values, tensor))
@@ -91,8 +102,6 @@ class BuiltFolder:
             values = nibbles_of(values)[:, : self.shapes[name][1]] - 8
         elif format == INT6:
             values = sixes_of(values)
-        elif values.min() < RANGES[format][0]:
-            raise ModelError(f"{tensor} holds -128, which is out of range. Build a new folder.")
         elif (
             format.rotated
             and octet_lengths(values.reshape(-1, format.group).T.copy()).max() > LONGEST_OCTET
@@ -116,8 +125,15 @@ def write(weights: Weights, folder: Path, doing: str = "Writing") -> None:
     """Add the weights and the record to a folder that holds the text files."""
     fingerprint = weights.fingerprint()
     entries: dict[str, tuple[str, Shape]] = {}
+    foreign: dict[str, Format] = {}
     for name, shape in weights.shapes.items():
-        entries |= _entries(name, shape, weights.format(name) if shape[1:] else FP32)
+        format = weights.format(name) if shape[1:] else FP32
+        if format in _CODES or format == format_at(
+            weights.precision, weights.spec, name, FP32, False
+        ):
+            entries |= _entries(name, shape, format)
+        else:
+            entries |= foreign_tensors.entries(name, shape, foreign.setdefault(name, format))
     total = sum(math.prod(shape) for shape in weights.shapes.values() if len(shape) == 2)
     with (
         (folder / WEIGHTS_FILE).open("wb") as file,
@@ -130,12 +146,16 @@ def write(weights: Weights, folder: Path, doing: str = "Writing") -> None:
                 continue
             for start, stop in slabs(*shape):
                 rows = weights.rows(name, start, stop)
-                writer.append(name, _stored_values(rows))
-                if rows.scales is not None:
-                    writer.append(_scales_name(name, rows.format), rows.scales)
+                arrays = (
+                    foreign_tensors.arrays(name, rows, start == 0)
+                    if name in foreign
+                    else _arrays(name, rows)
+                )
+                for stored, array in arrays.items():
+                    writer.append(stored, array)
                 advance(rows.values.size)
     files = sorted([WEIGHTS_FILE, *text_files_in(folder)])
-    BuiltRecord(weights.precision, fingerprint, files).write(folder)
+    BuiltRecord(weights.precision, fingerprint, files, foreign).write(folder)
 
 
 @contextmanager
@@ -174,6 +194,11 @@ def _check_replaceable(output: Path) -> None:
                 f"{output} holds {name}, which no build wrote and this one would delete. "
                 "Choose a new or empty folder for the output."
             )
+
+
+def _arrays(name: str, rows: Rows) -> dict[str, Array]:
+    scales = {} if rows.scales is None else {_scales_name(name, rows.format): rows.scales}
+    return {name: _stored_values(rows)} | scales
 
 
 def _stored_values(rows: Rows) -> Array:

@@ -1,7 +1,7 @@
 """`kvdecode.json`, which marks a built folder and says what it holds."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +9,10 @@ from msgspec import Meta
 
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.files import checked, read_json
-from kvdecode.weights.formats import PRECISIONS
+from kvdecode.weights.formats import HELD_BITS, PRECISIONS, Format
 
 RECORD_FILE = "kvdecode.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Every later release must still read the folders of every earlier version."""
 
 _CURE = "Build a new folder."
@@ -31,6 +31,8 @@ class BuiltRecord:
     fingerprint: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
     files: list[str]
     """The other files that the build wrote. Any more in the folder are the user's."""
+    formats: dict[str, Format] = field(default_factory=dict)
+    """Of the matrices that were quantised elsewhere, unless kvdecode has the same format."""
 
     def write(self, folder: Path) -> None:
         fields = {"version": FORMAT_VERSION, **asdict(self)}
@@ -47,7 +49,7 @@ class BuiltRecord:
                 f"{FORMAT_VERSION}. Upgrade kvdecode, or build a new folder from the checkpoint."
             )
         record = checked(fields, cls, path, _CURE)
-        if record.precision not in PRECISIONS:
+        if record.precision not in HELD_BITS:
             raise ModelError(f"{path} has no valid precision. {_CURE}")
         return record
 

@@ -1,7 +1,5 @@
 """A transformers checkpoint, converted to a precision as it is read."""
 
-import math
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -37,19 +35,19 @@ class Checkpoint(Conversion):
         self._config = config
         self._stored = open_checkpoint(folder)
         self._tensors = find_tensors(self._stored, architecture, str(folder))
-        self._requested, self._rotates = precision, rotates
+        self._rotates = rotates
 
         self._tied = self.spec.tied and self._head_is_embedding()
-        self.precision = self._commonest_format() if precision == "auto" else precision
+        self._choose(precision)
         self.shapes: Mapping[str, Shape] = self._held_shapes()
 
     def fingerprint(self) -> str:
         return fingerprint(self._config, self._stored)
 
-    def rows(self, name: str, start: int, stop: int) -> Rows:
-        format, found = self.format(name), self._tensors[name]
-        if format.grid != "fp4":
-            return super().rows(name, start, stop)
+    def _stored_rows(self, name: str, start: int, stop: int) -> Rows:
+        format, found = self._stored_format(name), self._tensors[name]
+        if format.is_float:
+            return Rows(format, self._read(name, start, stop))
         exponents = self._tensors[f"{name}_scales"].read(start, stop)
         if exponents.max() == 255:
             raise ModelError(f"{found} holds NaN. Use a checkpoint that is not damaged.")
@@ -76,10 +74,3 @@ class Checkpoint(Conversion):
             np.array_equal(self._read(HEAD, *rows), self._read(EMBEDDING, *rows))
             for rows in slabs(self.spec.vocab_size, self.spec.width)
         )
-
-    def _commonest_format(self) -> str:
-        values: Counter[str] = Counter()
-        for name, shape in self.spec.shapes().items():
-            if not (format := self.format(name)).is_integer:
-                values[str(format)] += math.prod(shape)
-        return values.most_common(1)[0][0]

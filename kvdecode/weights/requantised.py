@@ -24,17 +24,11 @@ class Requantised(Conversion):
     def fingerprint(self) -> str:
         return self._floats.fingerprint()
 
-    def rows(self, name: str, start: int, stop: int) -> Rows:
-        if self.format(name).grid == "fp4":
-            held = self._floats.rows(name, start, stop)
-            return Rows(self.format(name), held.values, held.scales)
-        return super().rows(name, start, stop)
-
     def vector(self, name: str) -> Array:
         return self._floats.vector(name)
 
-    def _read(self, name: str, start: int, stop: int) -> Array:
-        return self._floats.rows(self._origin(name), start, stop).values
+    def _stored_rows(self, name: str, start: int, stop: int) -> Rows:
+        return self._floats.rows(self._origin(name), start, stop)
 
     def _stored_format(self, name: str) -> Format:
         return self._floats.format(self._origin(name))

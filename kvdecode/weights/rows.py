@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvdecode.weights.formats import FLOATS, FP4_VALUES, Format
+from kvdecode.weights.formats import BLOCK, FLOATS, RUN, TABLES, Format
 from kvdecode.weights.rotation import unrotate
 
 Array = NDArray[Any]
@@ -23,36 +24,59 @@ class Rows:
     values: Array
     """[rows, inputs]."""
     scales: Array | None = None
-    """[rows, groups], like the zero points."""
+    """[rows, groups], like the zero points and the minimums."""
     zeros: Array | None = None
+    minimums: Array | None = None
+    run_scales: Array | None = None
+    """[rows, runs], like the next."""
+    run_minimums: Array | None = None
+    order: Array | None = None
+    """For each column, the input that it stands for, as an int32. All of a matrix has one order."""
 
     def floats(self) -> Array:
         """The float32 values that they stand for."""
-        if self.format.grid == "fp4" and self.scales is not None:
-            exponents = self.scales.astype(np.int32).repeat(self.format.group, axis=1) - 127
-            widened: Array = np.ldexp(FP4_VALUES[self.values], exponents)
-            return widened
-        values = self.values.astype(np.float32)
-        for field, apply in ((self.zeros, np.subtract), (self.scales, np.multiply)):
+        format, width = self.format, self.values.shape[1]
+        table = TABLES.get(format.grid)
+        values = self.values.astype(np.float32) if table is None else table[self.values]
+        scales, minimums = self.group_floats()
+        for field, apply in ((self.zeros, np.subtract), (scales, np.multiply), (minimums, np.add)):
             if field is not None:
-                spread = field.astype(np.float32).repeat(self.format.group or 1, axis=1)
-                apply(values, spread[:, : values.shape[1]], out=values)
-        return unrotate(values) if self.format.rotated else values
+                spread = field.astype(np.float32).repeat(format.group or 1, axis=1)
+                apply(values, spread[:, :width], out=values)
+        if self.order is not None:
+            values = values[:, np.argsort(self.order)]
+        return unrotate(values) if format.rotated else values
+
+    def group_floats(self) -> tuple[Array | None, Array | None]:
+        """Each group's scale and minimum, as the floats that they stand for."""
+        if self.format.grid == "fp4" and self.scales is not None:
+            return np.ldexp(np.float32(1), self.scales.astype(np.int32) - 127), None
+
+        def times(field: Array | None, factors: Array | None) -> Array | None:
+            if field is None or factors is None:
+                return field
+            spread = factors.astype(np.float32).repeat(RUN // self.format.group, axis=1)
+            product: Array = field * spread[:, : field.shape[1]]
+            return product
+
+        return times(self.scales, self.run_scales), times(self.minimums, self.run_minimums)
+
+    def fields(self) -> dict[str, Array]:
+        """Those that it has beside its values, with a row for each of theirs."""
+        return {name: field for name in FIELDS if (field := getattr(self, name)) is not None}
 
     def part(self, start: int, stop: int) -> "Rows":
         return combined([self], lambda arrays: arrays[0][start:stop])
 
 
+FIELDS = "scales", "zeros", "minimums", "run_scales", "run_minimums"
+
+
 def combined(parts: Sequence[Rows], combine: Callable[[list[Array]], Array]) -> Rows:
-    """Do the same to the values, the scales and the zeros of parts in one format."""
-    scales = [part.scales for part in parts if part.scales is not None]
-    zeros = [part.zeros for part in parts if part.zeros is not None]
-    return Rows(
-        parts[0].format,
-        combine([part.values for part in parts]),
-        combine(scales) if scales else None,
-        combine(zeros) if zeros else None,
-    )
+    """Do the same to the values and to each other field of parts in one format and order."""
+    first = parts[0]
+    fields = {name: combine([getattr(part, name) for part in parts]) for name in first.fields()}
+    return Rows(first.format, combine([part.values for part in parts]), **fields, order=first.order)
 
 
 def slabs(rows: int, inputs: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
@@ -73,9 +97,39 @@ def padded(array: Array, *multiples: int) -> Array:
 
 
 def unsigned(rows: Rows) -> Array:
-    """The values of 4-bit rows as nibbles. An integer's is its value plus 8."""
-    offset = 8 if rows.format.grid == "integer" else 0
-    return np.asarray(rows.values + offset).view(np.uint8)
+    """The values of rows with fewer than 8 bits, as they are stored."""
+    return np.asarray(rows.values + rows.format.offset).view(np.uint8)
+
+
+def _plane_widths(bits: int) -> list[int]:
+    return [width for width in (min(bits, 4) & ~1, bits - (min(bits, 4) & ~1)) if width]
+
+
+def bit_planes(levels: Array, bits: int) -> Array:
+    """Pack [rows, whole blocks] of unsigned values with 2 to 6 bits, as [rows, bytes].
+
+    A block has a plane of its values' low 4 bits, or 2 if they have fewer, and then one of any
+    others. In a plane of n bits, byte i has those of value i lowest, then of i + 4n, and so on.
+    """
+    planes, blocks = [], levels.reshape(len(levels), -1, BLOCK)
+    for width in _plane_widths(bits):
+        fields = (blocks & (1 << width) - 1).reshape(*blocks.shape[:2], 8 // width, -1)
+        planes.append(
+            reduce(np.bitwise_or, (fields[:, :, i] << i * width for i in range(8 // width)))
+        )
+        blocks = blocks >> width
+    return np.concatenate(planes, axis=2).reshape(len(levels), -1)
+
+
+def from_bit_planes(packed: Array, bits: int) -> Array:
+    blocks, low = packed.reshape(len(packed), -1, 4 * bits), 0
+    levels = np.zeros((*blocks.shape[:2], BLOCK), np.uint8)
+    for width in _plane_widths(bits):
+        plane = blocks[:, :, 4 * low : 4 * (low + width)]
+        fields = [plane >> shift & (1 << width) - 1 for shift in range(0, 8, width)]
+        levels |= np.concatenate(fields, axis=2) << low
+        low += width
+    return levels.reshape(len(packed), -1)
 
 
 def two_per_byte(rows: Rows, multiple: int = 2) -> Array:

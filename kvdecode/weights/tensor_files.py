@@ -23,7 +23,7 @@ from kvdecode.weights.rows import Array
 
 FLOAT_CODES = {"F32": FP32, "F16": FP16, "BF16": BF16}
 DTYPES = {code: format.dtype for code, format in FLOAT_CODES.items()}
-DTYPES |= {"I8": np.dtype(np.int8), "U8": np.dtype(np.uint8)}
+DTYPES |= {"I8": np.dtype(np.int8), "U8": np.dtype(np.uint8), "I32": np.dtype(np.int32)}
 _HEADER_SIZE = struct.Struct("<Q")
 _CHUNK = 1 << 20
 

@@ -22,12 +22,13 @@ constexpr std::array<Shape, 7> kShapes{
 std::vector<std::byte> random_weights(const Matrix& matrix, Random& random) {
   std::vector<std::byte> bytes(matrix.bytes());
   const float reach = 1 / std::sqrt(static_cast<float>(matrix.inputs));
-  const Index offset = matrix.format->offset();
+  const Index offset = matrix.format->minimum ? 1 << matrix.format->bits : matrix.format->offset();
   for (Index at = 0; at < matrix.bytes();) {
     const auto put = [&](auto value) {
       std::memcpy(&bytes[at], &value, sizeof value);
       at += sizeof value;
     };
+    const Index in_run = at % matrix.tile_bytes() % matrix.format->bytes_of(kBlocksInRun);
     if (matrix.format->bits == 32) {
       put(random.real(reach));
     } else if (matrix.format->grid == Grid::floating) {
@@ -43,10 +44,16 @@ std::vector<std::byte> random_weights(const Matrix& matrix, Random& random) {
                at % matrix.format->block_bytes() >= matrix.format->values_start()) {
       put(static_cast<uint8_t>(at % 64 < 4 ? 198
                                            : 58 + random.below(141)));  // 8 x 70 x 70 < 198 x 198
-    } else if (const Index place = at % matrix.format->block_bytes();
+    } else if (in_run < matrix.format->factor_bytes()) {
+      put(narrow(random.real(reach / static_cast<float>(64 * offset))));
+    } else if (const Index place =
+                   (in_run - matrix.format->factor_bytes()) % matrix.format->block_bytes();
                place >= matrix.format->values_start()) {
       put(static_cast<uint8_t>(at % 64 < 4 ? 255 : random.below(256)));
-    } else if (place % matrix.format->header_bytes() >= matrix.format->scale_bytes()) {
+    } else if (matrix.format->runs) {
+      put(static_cast<int8_t>(random.below(256) - 128));
+    } else if (matrix.format->zero_point &&
+               place % matrix.format->header_bytes() >= matrix.format->scale_bytes()) {
       put(static_cast<int8_t>(random.below(2 * offset) - offset));
     } else if (matrix.format->grid == Grid::fp4) {
       put(static_cast<int8_t>(-6 - random.below(3)));
@@ -93,6 +100,9 @@ class Layer {
     if (format.takes_bytes()) linear_.weights.passes += random.below(2);
     weights_ = random_weights(linear_.weights, random);
     linear_.weights.data = weights_.data();
+    for (Index i = shape.inputs; i > 0; --i)
+      order_.push_back(static_cast<int32_t>(i % shape.inputs));
+    if (random.below(3) == 0) linear_.weights.order = order_.data();
     linear_.outputs = shape.outputs;
     linear_.norm = norm;
     linear_.epsilon = 1e-5F;
@@ -162,6 +172,7 @@ class Layer {
   Shape shape_;
   Linear linear_{};
   std::vector<std::byte> weights_;
+  std::vector<int32_t> order_;
   Values input_, norm_weight_, norm_bias_, bias_, residual_;
   Reservation scratch_;
 };

@@ -6,22 +6,32 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from quantised_rows import random_rows
 from scipy.linalg import hadamard
 from scipy.special import expit, ndtr
 from small_graphs import STEP, load, lookup, matrix, run
 
 from kvdecode import _core
 from kvdecode.graphs.cpu_packing import fuse
-from kvdecode.weights.formats import FP32, INT4, INT6, INT8, INT16, PRECISIONS, ROTATED_INT8, Format
+from kvdecode.weights.formats import (
+    ASYMMETRIC_INT4,
+    FOREIGN,
+    FP8,
+    FP32,
+    INT4,
+    INT6,
+    INT8,
+    INT16,
+    MXFP4,
+    PRECISIONS,
+    ROTATED_INT8,
+)
 from kvdecode.weights.quantise import LONGEST_OCTET, convert
 from kvdecode.weights.rows import Rows, combined, padded
 
 OWN = [*PRECISIONS.values(), INT8, INT16]
-FORMATS = [format for format in OWN if not format.rotated and format != INT16] + [
-    Format("integer", bits, group, 32, zero_point)
-    for bits in (8, 4)
-    for group, zero_point in [(32, False), (32, True), (16, True)]
-]
+FORMATS = [format for format in OWN if format.is_float] + sorted(FOREIGN - {FP8, MXFP4}, key=repr)
+FORMATS += [replace(format, ordered=True) for format in (INT4, ASYMMETRIC_INT4)]
 ACTIVATIONS = {
     "none": lambda x: x,
     "silu": lambda x: x * expit(x),
@@ -37,31 +47,20 @@ def stored(values, format):
     """Rows of about these values' size. Foreign formats take every integer and zero point."""
     if format in OWN:
         return convert(values, format)
-    rng, half = np.random.default_rng(values.view("u4")[0]), 2**format.bits // 2
-    blocks = len(values), -(-values.shape[1] // format.group)
-    return Rows(
-        format,
-        rng.integers(-half, half, values.shape, np.int8),
-        normal(rng, *blocks) * abs(values).mean() / half,
-        rng.integers(-half, half, blocks, np.int8) if format.zero_point else None,
-    )
+    return random_rows(format, values.shape, abs(values).mean(), values.view("u4")[0])
 
 
 def widened(rows):
-    values = rows.values.astype(np.float64)
-    if rows.scales is None:
-        return values
-    block = np.arange(values.shape[1]) // (rows.format.group or values.shape[1])
-    values = (values - (0 if rows.zeros is None else rows.zeros[:, block])) * rows.scales[:, block]
-    return (
-        (values.reshape(-1, 64) @ ROTATION).reshape(values.shape) if rows.format.rotated else values
-    )
+    if not rows.format.rotated:
+        return rows.floats().astype(np.float64)
+    values = rows.values * rows.scales.astype(np.float64).repeat(64, axis=1)
+    return (values.reshape(-1, 64) @ ROTATION).reshape(values.shape)
 
 
 def as_int8_blocks(x, format):
     """What quantised kernels see of their input. csrc/kernels/prepared.h gives the rule."""
     blocks = padded(x, 1, format.group).reshape(len(x), -1, format.group)
-    is_limited = format.bits == 8 and _core.instruction_set() == "avx2"
+    is_limited = (format.bits > 4 or format.grid == "nl4") and _core.instruction_set() == "avx2"
     pairs = [blocks[..., 0::2] + blocks[..., 1::2]] if is_limited else []
     sizes = abs(np.concatenate([blocks, *pairs], axis=2))
     peaks = np.maximum(sizes.max(axis=2, keepdims=True), np.float32(1e-30))
@@ -102,7 +101,8 @@ def test_linear_matches_numpy_and_rows_ignore_their_neighbours(
     biases = [normal(rng, outputs) * biased for _ in parts]
     residual = normal(rng, count, outputs) if adds else None
 
-    seen = as_int8_blocks(x, format) if format.is_integer else x
+    order = parts[0].order if format.ordered else np.arange(inputs)
+    seen = as_int8_blocks(x[:, order], format)[:, np.argsort(order)] if format.is_integer else x
     sums = [seen @ widened(part).T + b for part, b in zip(parts, biases, strict=True)]
     expected = ACTIVATIONS[activation](sums[0]) * (sums[1] if gated else 1)
     expected += residual if adds else 0

@@ -212,20 +212,16 @@ class NibbleDot {
  public:
   using Weights = Bytes;
 
-  static Weights low(const std::byte* from) { return {mask(read(from)), mask(read(from + 32))}; }
-  static Weights high(const std::byte* from) {
-    return {mask(_mm256_srli_epi16(read(from), 4)), mask(_mm256_srli_epi16(read(from + 32), 4))};
-  }
-  static Weights six(const std::byte* from) {
-    return {mask(read(from), 63), mask(read(from + 32), 63)};
-  }
-  static Weights tops(const std::byte* from) {
-    const auto half = [](const std::byte* at) {
-      return mask(_mm256_srli_epi16(read(at), 6), 3) |
-             mask(_mm256_srli_epi16(read(at + 64), 4), 12) |
-             mask(_mm256_srli_epi16(read(at + 128), 2), 48);
+  static Weights field(const std::byte* from, int shift, int mask) {
+    const auto half = [&](__m256i x) {
+      if (shift != 0) x = shift > 0 ? _mm256_srli_epi16(x, shift) : _mm256_slli_epi16(x, -shift);
+      return x & _mm256_set1_epi8(static_cast<char>(mask));
     };
-    return {half(from), half(from + 32)};
+    return {half(read(from)), half(read(from + 32))};
+  }
+  static Weights either(Weights a, Weights b) { return {a.low | b.low, a.high | b.high}; }
+  static Weights tops(const std::byte* from) {
+    return either(either(field(from, 6, 3), field(from + 64, 4, 12)), field(from + 128, 2, 48));
   }
 
   explicit NibbleDot(int32_t start = 0) : start_(start) {}
@@ -242,8 +238,6 @@ class NibbleDot {
   }
 
  private:
-  static __m256i mask(__m256i bytes, char bits = 15) { return bytes & _mm256_set1_epi8(bits); }
-
   __m256i low_{}, high_{};
   int32_t start_;
 };

@@ -170,19 +170,14 @@ class ByteDot {
 class NibbleDot : public ByteDot {
  public:
   using ByteDot::ByteDot;
-  static Weights low(const std::byte* from) { return mask(read(from)); }
-  static Weights high(const std::byte* from) { return mask(_mm512_srli_epi32(read(from), 4)); }
-  static Weights six(const std::byte* from) { return mask(read(from), 63); }
-  static Weights tops(const std::byte* from) {
-    const __m512i first = mask(_mm512_srli_epi32(read(from), 6), 3).all;
-    const __m512i second = mask(_mm512_srli_epi32(read(from + 64), 4), 12).all;
-    const __m512i third = mask(_mm512_srli_epi32(read(from + 128), 2), 48).all;
-    return {_mm512_or_si512(_mm512_or_si512(first, second), third)};
+  static Weights field(const std::byte* from, int shift, int mask) {
+    __m512i x = read(from);
+    if (shift != 0) x = shift > 0 ? _mm512_srli_epi32(x, shift) : _mm512_slli_epi32(x, -shift);
+    return {_mm512_and_si512(x, _mm512_set1_epi8(static_cast<char>(mask)))};
   }
-
- private:
-  static Weights mask(__m512i bytes, char bits = 15) {
-    return {_mm512_and_si512(bytes, _mm512_set1_epi8(bits))};
+  static Weights either(Weights a, Weights b) { return {_mm512_or_si512(a.all, b.all)}; }
+  static Weights tops(const std::byte* from) {
+    return either(either(field(from, 6, 3), field(from + 64, 4, 12)), field(from + 128, 2, 48));
   }
 };
 

@@ -57,9 +57,10 @@ class ByteDot {
 
 struct NibbleDot : ByteDot {
   using ByteDot::ByteDot;
-  static Weights low(const std::byte* from) { return avx2::NibbleDot::low(from); }
-  static Weights high(const std::byte* from) { return avx2::NibbleDot::high(from); }
-  static Weights six(const std::byte* from) { return avx2::NibbleDot::six(from); }
+  static Weights field(const std::byte* from, int shift, int mask) {
+    return avx2::NibbleDot::field(from, shift, mask);
+  }
+  static Weights either(Weights a, Weights b) { return avx2::NibbleDot::either(a, b); }
   static Weights tops(const std::byte* from) { return avx2::NibbleDot::tops(from); }
 };
 

@@ -1,6 +1,7 @@
 // Prepared rows times packed weights: the order of the register tiles, and what follows the sums.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "kernels/simd/activation.h"
@@ -54,7 +55,9 @@ class Product {
     if (tiles.count == 0) return;
     const Product product(linear, prepared);
     if (rows.size() > kFewRows || tiles.count > kStreams) return product.revisit(rows, tiles);
-    if (rows.size() == 1 && tiles.count == 3) return product.stream<1, 3>(rows.begin, tiles);
+    if constexpr (kIsCommon) {
+      if (rows.size() == 1 && tiles.count == 3) return product.stream<1, 3>(rows.begin, tiles);
+    }
     if (rows.size() > kRowsAtOnce || tiles.count < kStreams)
       return product.stream_in_turns(rows, tiles);
     with_constant<kRowsAtOnce>(rows.size(), [&](auto height) {
@@ -64,9 +67,12 @@ class Product {
 
  private:
   static constexpr int kMostRows = F.takes_bytes() ? kQuantizedRows : kFloatRows;
+  static constexpr bool kIsCommon =
+      std::ranges::find(kFormats, F) - kFormats.begin() < Index{kCommonFormats};
   // A float sum is needed at every input, so none may spill. The others wait for a block's end.
   static constexpr int kRowsAtOnce =
-      std::max((F.takes_bytes() ? kQuantizedSums : kAccumulators - 1) / kStreams, 1);
+      !kIsCommon ? 1
+                 : std::max((F.takes_bytes() ? kQuantizedSums : kAccumulators - 1) / kStreams, 1);
   static constexpr Index kFewRows = few_rows(F);
   static constexpr Index kRunBlocks = kRun / F.block();
 
@@ -74,7 +80,7 @@ class Product {
   template <int Rows, int Width>
   void stream(Index row, Tiles tiles) const {
     const Prefetch prefetch{weights(tiles.first, 0) + kPrefetchBytes, 0,
-                            ceil_div(F.block_bytes(), Fetcher<F, Width>::kRounds)};
+                            ceil_div(F.mean_block_bytes(), Fetcher<F, Width>::kRounds)};
     alignas(64) std::array<float, kTile * Rows * Width> sums;
     for (Index pass = 0; pass < linear_.weights.passes; ++pass) {
       compute<Rows, Width>(row, tiles, {pass, {0, blocks_}, prefetch}, sums.data(), kTile * Rows);
@@ -87,7 +93,7 @@ class Product {
     alignas(64) std::array<float, kStreams * kFewRows * kTile> sums;
     const Index calls = ceil_div(tiles.count, kAbreast) * ceil_div(rows.size(), kMostRows);
     Prefetch prefetch{nullptr, kAbreast * tiles.step * tile_bytes(),
-                      ceil_div(F.block_bytes(), calls * Fetcher<F, kAbreast>::kRounds)};
+                      ceil_div(F.mean_block_bytes(), calls * Fetcher<F, kAbreast>::kRounds)};
     for_each_slab(kRunBlocks, [&](Index pass, Range blocks) {
       prefetch.start = weights(tiles.first, blocks.begin + kRunBlocks);
       for (Index i = 0; i < tiles.count; i += kAbreast) {
@@ -113,7 +119,7 @@ class Product {
           const Index block = goes_on ? blocks.begin : blocks.end % blocks_;
           const Index tile = tiles.from(goes_on ? i + kAbreast : block > 0 ? first : end).first;
           const Index gap =
-              std::min(depth, blocks_ - block) * F.block_bytes() * kAbreast / kStreams;
+              std::min(depth, blocks_ - block) * F.mean_block_bytes() * kAbreast / kStreams;
           const Prefetch next{weights(tile, block), gap, ceil_div(gap, rounds * blocks.size())};
           pass_rows(rows, tiles.from(i), {pass, blocks, next},
                     &sums[(i - first) * rows.size() * kTile]);
@@ -146,9 +152,9 @@ class Product {
     return slab.prefetch.start;
   }
 
-  [[nodiscard]] Index tile_bytes() const { return blocks_ * F.block_bytes() + F.trailer_bytes(); }
+  [[nodiscard]] Index tile_bytes() const { return F.bytes_of(blocks_) + F.trailer_bytes(); }
   [[nodiscard]] const std::byte* weights(Index tile, Index block) const {
-    return linear_.weights.data + tile * tile_bytes() + block * F.block_bytes();
+    return linear_.weights.data + tile * tile_bytes() + F.bytes_of(block);
   }
 
   // The first `Width` of the tiles, for `Rows` rows. After the last slab, it writes their output.

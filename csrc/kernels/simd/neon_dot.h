@@ -226,14 +226,16 @@ struct ByteDot : Dot {
 // A nibble is a signed byte as it stands, so it keeps its offset and needs the correction.
 struct NibbleDot : Dot {
   using Dot::Dot;
-  static Weights low(const std::byte* from) {
-    return each([](int8x16_t x) { return vandq_s8(x, vdupq_n_s8(15)); }, read(from));
+  static Weights field(const std::byte* from, int shift, int mask) {
+    const auto part = [=](int8x16_t x) {
+      const auto bytes = (uint8x16_t)x;
+      const uint8x16_t moved = shift >= 0 ? bytes >> shift : bytes << -shift;
+      return (int8x16_t)(shift > 0 && mask == 255 >> shift ? moved : moved & (uint8_t)mask);
+    };
+    return each(part, read(from));
   }
-  static Weights high(const std::byte* from) {
-    return each([](int8x16_t x) { return (int8x16_t)((uint8x16_t)x >> 4); }, read(from));
-  }
-  static Weights six(const std::byte* from) {
-    return each([](int8x16_t x) { return vandq_s8(x, vdupq_n_s8(63)); }, read(from));
+  static Weights either(Weights a, Weights b) {
+    return each([](int8x16_t x, int8x16_t y) { return x | y; }, a, b);
   }
   static Weights tops(const std::byte* from) {
     const auto gather = [](int8x16_t first, int8x16_t second, int8x16_t third) {

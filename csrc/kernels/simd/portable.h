@@ -157,12 +157,12 @@ class Dot {
   }
   [[nodiscard]] Floats total() const { return total_; }
 
- protected:
-  // One field of each of a lane's four bytes.
-  static Weights fields(const std::byte* from, int shift, int32_t mask) {
+  // Each of a lane's four bytes, moved right by `shift`, or left if that is negative, and masked.
+  static Weights field(const std::byte* from, int shift, int32_t mask) {
     Weights weights;
     for (int i = 0; i < 4; ++i) {
-      weights[i] = __builtin_convertvector(read<Ints>(from) >> (8 * i + shift) & mask, Floats);
+      weights[i] = __builtin_convertvector(
+          (read<Ints>(from) >> 8 * i & 255) << 8 >> (8 + shift) & mask, Floats);
     }
     return weights;
   }
@@ -173,7 +173,7 @@ class Dot {
 
 struct ByteDot : Dot {
   using Dot::Dot;
-  static Weights load(const std::byte* from) { return fields(from, 0, 255); }
+  static Weights load(const std::byte* from) { return field(from, 0, 255); }
   // Each nibble's byte in a table of 16.
   static Weights look_up(Weights nibbles, const uint8_t* table) {
     for (Floats& x : nibbles) {
@@ -185,15 +185,14 @@ struct ByteDot : Dot {
 
 struct NibbleDot : Dot {
   using Dot::Dot;
-  static Weights low(const std::byte* from) { return fields(from, 0, 15); }
-  static Weights high(const std::byte* from) { return fields(from, 4, 15); }
-  // The low six bits of each byte, and the value that the top bits of three lines make.
-  static Weights six(const std::byte* from) { return fields(from, 0, 63); }
+  // Of two that have no bit in common.
+  static Weights either(Weights a, const Weights& b) {
+    for (int i = 0; i < 4; ++i) a[i] += b[i];
+    return a;
+  }
+  // The value that the top two bits of three lines make.
   static Weights tops(const std::byte* from) {
-    Weights sum = fields(from, 6, 3);
-    for (int i = 0; i < 4; ++i)
-      sum[i] += fields(from + 64, 6, 3)[i] * 4 + fields(from + 128, 6, 3)[i] * 16;
-    return sum;
+    return either(either(field(from, 6, 3), field(from + 64, 4, 12)), field(from + 128, 2, 48));
   }
 };
 

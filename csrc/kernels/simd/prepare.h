@@ -1,7 +1,9 @@
 // A linear layer's input: normalised, padded to whole blocks, and quantised if the weights are.
 #pragma once
 
+#include <bit>
 #include <cmath>
+#include <vector>
 
 #include "kernels/simd/rounding.h"
 #include "kernels/table.h"
@@ -17,6 +19,16 @@ class NormalizedRow {
     const float variance =
         average([&](Floats x) { return (x - splat(mean_)) * (x - splat(mean_)); });
     factor_ = 1 / std::sqrt(variance + linear.epsilon);
+  }
+
+  // From now on, it gives its values in the order of the weights. They last until the next call.
+  [[gnu::noinline]] void reorder() {
+    thread_local std::vector<float> room;
+    room.resize(2 * width_ + kLanes);
+    for (Index i = 0; i < width_; i += kLanes) store(&room[width_ + i], at(i));
+    for (Index i = 0; i < width_; ++i) room[i] = room[width_ + linear_.weights.order[i]];
+    input_ = room.data();
+    linear_.norm = Norm::none;
   }
 
   // 16 values from `start`, with zeros past the row's end.
@@ -57,7 +69,7 @@ class NormalizedRow {
 
 // Whether inputs must keep to the limits of prepared.h.
 inline bool is_limited(const Format& format) {
-  return format.offset() == 128 && kernels().has_short_sums;
+  return format.has_large_products() && kernels().has_short_sums;
 }
 
 // Lanes 2i and 2i + 1 get the sum of those two lanes in all of the vectors.
@@ -88,6 +100,7 @@ void quantize(std::array<Floats, Count> x, const Format& format, bool limited, B
   const float sum = sum_of(sums) / 2;
   block.scale = std::isnan(sum) ? sum : largest * (1.0F / 127);
   block.correction = std::isnan(sum) ? 0 : -format.offset() * static_cast<int32_t>(sum);
+  if (!is_rotated && format.minimum) block.correction = std::bit_cast<int32_t>(sum * block.scale);
   if constexpr (is_rotated && kHasShortSums) {
     std::array<int16_t, kLanes> words;
     store_words(words.data(), sums);
@@ -123,7 +136,8 @@ void quantize_row(const NormalizedRow& input, const Matrix& weights, std::byte* 
   const Format& format = *linear.weights.format;
   const Index width = linear.weights.blocks() * format.block();
   for (Index row = rows.begin; row < rows.end; ++row) {
-    const NormalizedRow input(linear, row);
+    NormalizedRow input(linear, row);
+    if (linear.weights.order != nullptr) input.reorder();
     std::byte* to = prepared + row * linear.prepared_bytes();
     if (format.rotated) {
       quantize_row<RotatedBlock>(input, linear.weights, to);

@@ -2,6 +2,8 @@
 // weights' layout, and prepared.h the rows'.
 #pragma once
 
+#include <bit>
+
 #include "kernels/prepared.h"
 #include "kernels/simd/math.h"
 #include "kernels/table.h"
@@ -32,7 +34,7 @@ class Fetcher {
  public:
   static constexpr Index kPlaces = Width == 3 ? 3 : kStreams;
   // Calls for each block, and how many of them go to each stream.
-  static constexpr Index kRounds = ceil_div(Width * F.block_bytes(), 64 * kPlaces);
+  static constexpr Index kRounds = ceil_div(Width * F.mean_block_bytes(), 64 * kPlaces);
   static constexpr Index kTurns = kRounds * kPlaces;
 
   explicit Fetcher(const Operands& in) : plan_(in.prefetch), stride_(in.stride) {}
@@ -115,52 +117,78 @@ using DotOf = std::conditional_t<kChained<F>, ChainDot,
 template <Format F>
 using BlockOf = std::conditional_t<F.rotated, RotatedBlock, QuantizedBlock>;
 
+// A group of four inputs, from planes of bits.
+template <Format F>
+KVD_INLINE inline auto from_planes(const std::byte* values, int group) {
+  constexpr int low = F.low_bits();
+  constexpr int high = F.bits - low;
+  auto weights =
+      NibbleDot::field(values + Index{64} * (group % low), group / low * low, (1 << low) - 1);
+  if constexpr (high > 0) {
+    const std::byte* line = values + Index{64} * (low + group % high);
+    weights = NibbleDot::either(
+        weights, NibbleDot::field(line, group / high * high - low, ((1 << high) - 1) << low));
+  }
+  if constexpr (F.has_table()) weights = ByteDot::look_up(weights, table_of(F.grid));
+  return weights;
+}
+
 // Calls add(unpack, offset, group) for each group of four inputs in one part of a block. The
 // group's weights are unpack(values + offset). `fetch()` is called once for each line.
 template <Format F, class Fetch, class Add>
 KVD_INLINE inline void for_each_group(int part, Fetch fetch, Add add) {
-  constexpr int lines = F.has_nibbles() ? 4 : F.group * F.bits / 32;
-  const auto weights = [](NibbleDot::Weights nibbles) KVD_INLINE {
-    return F.grid == Grid::fp4 ? ByteDot::look_up(nibbles, kFp4Bytes.data()) : nibbles;
-  };
-  const auto low = [&](const std::byte* at) KVD_INLINE { return weights(NibbleDot::low(at)); };
-  const auto high = [&](const std::byte* at) KVD_INLINE { return weights(NibbleDot::high(at)); };
-  unroll<lines>([&](Index line) KVD_INLINE {
-    const Index offset = 64 * (F.has_nibbles() ? line : Index{part} * lines + line);
-    if (!F.has_nibbles() || part == 0) fetch();
-    if constexpr (F.bits == 8) {
+  constexpr bool has_planes = F.bits < 8 && !F.rotated;
+  constexpr int steps = has_planes ? F.group / 4 : F.group * F.bits / 32;
+  unroll<steps>([&](int i) KVD_INLINE {
+    const int step = part * steps + i;
+    const Index offset = Index{64} * step;
+    if (!has_planes || step * F.bits % 8 < F.bits) fetch();
+    if constexpr (has_planes) {
+      const int group = F.parts() == 1 ? step / 2 + step % 2 * 4 : step;  // a line's two in turn
+      add([group](const std::byte* at) KVD_INLINE { return from_planes<F>(at, group); }, 0,
+          group % steps);
+    } else if constexpr (F.bits == 8) {
       add([](const std::byte* at) KVD_INLINE { return ByteDot::load(at); }, offset,
-          F.rotated ? line % 4 * 4 + line / 4 : line);
-    } else if constexpr (F.bits == 6) {
-      add([](const std::byte* at) KVD_INLINE { return NibbleDot::six(at); }, offset,
-          line % 3 * 4 + line / 3);
-      if (line % 3 < 2) return;
-      add([](const std::byte* at) KVD_INLINE { return NibbleDot::tops(at); }, offset - 128,
-          12 + line / 3);
-    } else if constexpr (F.parts() == 2) {
-      part == 0 ? add(low, offset, line) : add(high, offset, line);
+          F.rotated ? i % 4 * 4 + i / 4 : i);
     } else {
-      add(low, offset, line);
-      add(high, offset, line + 4);
+      add([](const std::byte* at) KVD_INLINE { return NibbleDot::field(at, 0, 63); }, offset,
+          i % 3 * 4 + i / 3);
+      if (i % 3 < 2) return;
+      add([](const std::byte* at) KVD_INLINE { return NibbleDot::tops(at); }, offset - 128,
+          12 + i / 3);
     }
   });
 }
 
+// A header's scales, or from `place` kTile its minimums.
+template <Format F>
+KVD_INLINE inline Floats numbers_of(const std::byte* factors, const std::byte* header,
+                                    Index place) {
+  const auto* bytes = reinterpret_cast<const int8_t*>(header);
+  if constexpr (F.grid == Grid::fp4) {
+    return power_of_two(load(bytes));
+  } else if constexpr (F.runs) {
+    return load(bytes + place) * load(reinterpret_cast<const Half*>(factors) + place);
+  } else {
+    using Number = std::conditional_t<F.scale_bits == 32, float, Half>;
+    return load(reinterpret_cast<const Number*>(header) + place);
+  }
+}
+
 // Scales the dot products of one part of a block, and adds them to a sum.
 template <Format F>
-KVD_INLINE inline Floats add_scaled(Floats sum, Floats dots, const std::byte* header,
-                                    const BlockOf<F>& input) {
-  using Scale = std::conditional_t<F.scale_bits == 32, float, Half>;
-  if constexpr (F.grid == Grid::fp4) {
-    const Floats scales = power_of_two(load(reinterpret_cast<const int8_t*>(header)));
-    return fma(dots, scales * splat(input.scale), sum);
-  }
+KVD_INLINE inline Floats add_scaled(Floats sum, Floats dots, const std::byte* factors,
+                                    const std::byte* header, const BlockOf<F>& input) {
   if constexpr (F.zero_point) {
     // The correction is the inputs' sum times a power of two, so this is exact.
     const Floats zeros = load(reinterpret_cast<const int8_t*>(header + F.scale_bytes()));
     dots = fma(zeros * splat(1.0F / F.offset()), splat(static_cast<float>(input.correction)), dots);
   }
-  return fma(dots, load(reinterpret_cast<const Scale*>(header)) * splat(input.scale), sum);
+  if constexpr (F.minimum) {
+    sum = fma(numbers_of<F>(factors, header, kTile), splat(std::bit_cast<float>(input.correction)),
+              sum);
+  }
+  return fma(dots, numbers_of<F>(factors, header, 0) * splat(input.scale), sum);
 }
 
 // `Abreast` tiles at a time share each broadcast of the inputs.
@@ -180,12 +208,11 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
         const auto* blocks = reinterpret_cast<const BlockOf<F>*>(in.rows + row * in.row_bytes);
         return blocks[index * parts + part];
       };
-      const auto block = [&](int i) KVD_INLINE {
-        return in.weights + (first + i) * in.stride + index * F.block_bytes();
-      };
+      const auto tile = [&](int i) KVD_INLINE { return in.weights + (first + i) * in.stride; };
+      const auto block = [&](int i) KVD_INLINE { return tile(i) + F.block_at(index); };
       std::array<std::array<DotOf<F>, Abreast>, Rows> dots;
       unroll<Rows * Abreast>([&](int i) KVD_INLINE {
-        dots[i / Abreast][i % Abreast] = DotOf<F>(input(i / Abreast).correction);
+        dots[i / Abreast][i % Abreast] = DotOf<F>(F.minimum ? 0 : input(i / Abreast).correction);
       });
       for_each_group<F>(part, fetch, [&](auto unpack, Index offset, Index group) KVD_INLINE {
         std::array<typename DotOf<F>::Weights, Abreast> weights;
@@ -212,8 +239,9 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
       unroll<Rows * Abreast>([&](int n) KVD_INLINE {
         const int row = n / Abreast;
         const int i = n % Abreast;
-        sums[row][first + i] = add_scaled<F>(sums[row][first + i], dots[row][i].total(),
-                                             block(i) + part * F.header_bytes(), input(row));
+        sums[row][first + i] =
+            add_scaled<F>(sums[row][first + i], dots[row][i].total(), tile(i) + F.factors_at(index),
+                          block(i) + part * F.header_bytes(), input(row));
       });
       keep_order();
     });

@@ -65,6 +65,9 @@ class ExportWeights(Conversion):
     def vector(self, name: str) -> Array:
         return self._vectors[name]
 
+    def _stored_rows(self, name: str, start: int, stop: int) -> Rows:
+        return Rows(FP32, self._read(name, start, stop).astype(np.float32, copy=False))
+
     def _read(self, name: str, start: int, stop: int) -> Array:
         values = self._matrices[name].floats(start, stop)
         self._constants.release(values.nbytes)
