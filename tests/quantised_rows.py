@@ -1,8 +1,14 @@
 """Random matrices in the formats that other quantisers write."""
 
+import zlib
+
 import numpy as np
 
-from kvdecode.weights.formats import RUN
+from kvdecode.files import locate
+from kvdecode.models.spec import EMBEDDING, HEAD
+from kvdecode.weights import built_folder, readers
+from kvdecode.weights.conversion import Conversion
+from kvdecode.weights.formats import FP32, RUN
 from kvdecode.weights.rows import Rows
 
 
@@ -10,14 +16,14 @@ def random_rows(format, shape, size=1.0, seed=0):
     """Weights of about this size, with every level. The order depends only on the shape."""
     rng, levels = np.random.default_rng(seed), 2**format.bits
     groups, runs = ((shape[0], -(-shape[1] // each)) for each in (format.group, RUN))
-    step = size / {"nl4": 64, "fp8": 100}.get(format.grid, levels / 2)
+    step = size / {"nl4": 64, "fp8": 100}.get(format.grid, levels / (2 - format.minimum))
 
     def integers(shape, count, offset):
         return (rng.integers(count, size=shape) - offset).astype(np.int8)
 
     def numbers(name, size):
         if format.runs:
-            factors = (rng.standard_normal(runs) * size / 64).astype(np.float16)
+            factors = (rng.standard_normal(runs) * size / 74).astype(np.float16)
             return {name: integers(groups, 256, 128), f"run_{name}": factors}
         return {name: (rng.standard_normal(groups) * size).astype(f"float{format.scale_bits}")}
 
@@ -26,7 +32,7 @@ def random_rows(format, shape, size=1.0, seed=0):
             "scales": np.uint8(125 + np.log2(size)) + rng.integers(3, size=groups, dtype="u1")
         }
     else:
-        fields = numbers("scales", step) | (numbers("minimums", size) if format.minimum else {})
+        fields = numbers("scales", step) | (numbers("minimums", size / 2) if format.minimum else {})
     if format.zero_point:
         fields["zeros"] = integers(groups, levels, format.offset)
     if format.ordered:
@@ -38,3 +44,47 @@ def random_rows(format, shape, size=1.0, seed=0):
             **fields,
         )
     return Rows(format, integers(shape, levels, format.offset), **fields)
+
+
+class RandomlyQuantised(Conversion):
+    """A checkpoint whose matrices are replaced. `format_of(name)` may give None to keep one."""
+
+    _rotates = True
+
+    def __init__(self, floats, format_of, precision):
+        self.spec, self._floats, self._format_of = floats.spec, floats, format_of
+        self._tied = HEAD not in floats.shapes
+        self._choose(precision)
+        self.shapes = self._held_shapes()
+
+    def fingerprint(self):
+        return self._floats.fingerprint()
+
+    def vector(self, name):
+        return self._floats.vector(name)
+
+    def _origin(self, name):
+        return EMBEDDING if name == HEAD and self._tied else name
+
+    def _stored_format(self, name):
+        name = self._origin(name)
+        return (len(self._floats.shapes[name]) == 2 and self._format_of(name)) or FP32
+
+    def _stored_rows(self, name, start, stop):
+        name, format = self._origin(name), self._stored_format(name)
+        shape = self._floats.shapes[name]
+        values = self._floats.rows(name, 0, shape[0]).floats()
+        if format != FP32:
+            return random_rows(format, shape, values.std(), zlib.crc32(name.encode())).part(
+                start, stop
+            )
+        return Rows(FP32, values[start:stop])
+
+
+def build_quantised(checkpoint, output, format_of, precision="auto"):
+    """A built folder. At precision fp32 it has the same values, as floats."""
+    floats, folder = readers.open_weights(locate(checkpoint), "auto")
+    output.mkdir()
+    readers.copy_text_files(folder, output)
+    built_folder.write(RandomlyQuantised(floats, format_of, precision), output)
+    return output

@@ -18,7 +18,8 @@ PAST = len(STEP)
 
 def matrix(rows):
     outputs, inputs = rows.values.shape
-    return {"weights": pack(rows), "outputs": outputs, "inputs": inputs, **asdict(rows.format)}
+    fields = asdict(rows.format) | ({} if rows.order is None else {"order": rows.order})
+    return {"weights": pack(rows), "outputs": outputs, "inputs": inputs, **fields}
 
 
 def lookup(values):

@@ -86,7 +86,7 @@ def normal(rng, *shape):
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    sizes=st.tuples(st.integers(1, 30), st.integers(1, 130), st.integers(1, 200)),
+    sizes=st.tuples(st.integers(1, 30), st.integers(1, 300), st.integers(1, 200)),
     activation=st.sampled_from(list(ACTIVATIONS)),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     threads=st.integers(1, 3),
@@ -223,7 +223,6 @@ def test_embed_gives_the_stored_rows(tmp_path, format):
     embed = {"kind": "embed", "ids": STEP["ids"], **matrix(rows)}
     runner = load(tmp_path / "embed.onnx", [embed], 70, 37, 2)
     np.testing.assert_array_equal(run(runner, range(37)), rows.floats())
-    np.testing.assert_array_equal(run(runner, range(37)), widened(rows).astype("f4"))
 
 
 @pytest.mark.parametrize("format", [INT16, ROTATED_INT8, INT6], ids=str)

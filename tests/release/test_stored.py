@@ -8,7 +8,10 @@ import json
 import shutil
 import sys
 import tempfile
-from functools import partial
+import zlib
+from dataclasses import replace
+from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +19,9 @@ import pytest
 from safetensors import safe_open
 
 from kvdecode import LLM
+from kvdecode.files import locate
+from kvdecode.weights import build, readers
+from kvdecode.weights.formats import FOREIGN, INT4
 
 STORED = Path(__file__).with_name("stored")
 RELEASES = sorted(STORED.glob("*/"))
@@ -91,6 +97,22 @@ def test_rotated_weights_open_with_caches_of_integers(folder, kv_dtype):
         np.testing.assert_allclose(llm.logits(EXPORT_IDS)[-1], then, atol=0.25)
 
 
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/foreign/")))
+def test_weights_that_were_quantised_elsewhere_open_with_their_values(folder):
+    weights, _ = readers.open_weights(locate(folder), "auto")
+    assert digests(weights) == json.loads(folder.with_suffix(".json").read_text())
+    with LLM(folder) as llm:
+        assert np.isfinite(llm.logits(EXPORT_IDS)).all()
+
+
+def digests(weights):
+    matrices = {name: shape[0] for name, shape in weights.shapes.items() if shape[1:]}
+    return {
+        name: zlib.crc32(weights.rows(name, 0, n).floats().tobytes())
+        for name, n in matrices.items()
+    }
+
+
 def test_the_formats_that_are_written_today_have_a_stored_sample(tmp_path):
     def versions(folder, context):
         with safe_open(context, "numpy") as file:
@@ -105,9 +127,6 @@ def test_the_formats_that_are_written_today_have_a_stored_sample(tmp_path):
 def write(release):
     import torch
     from checkpoints import add_tokenizer, tiny_llama
-
-    from kvdecode.files import locate
-    from kvdecode.weights import build
 
     expected = {}
     with tempfile.TemporaryDirectory() as source:
@@ -129,13 +148,32 @@ def write(release):
     write_export(release)
     write_other_layers(release)
     write_rotated(release)
+    write_foreign(release)
+
+
+def write_foreign(release):
+    from checkpoints import tiny_llama
+    from quantised_rows import RandomlyQuantised, build_quantised
+
+    formats = cycle([replace(INT4, ordered=True), *sorted(FOREIGN, key=repr)])
+    format_of = cache(lambda _name: next(formats))
+    with tempfile.TemporaryDirectory() as source:
+        tiny_llama(
+            source,
+            hidden_size=40,
+            intermediate_size=288,
+            num_attention_heads=4,
+            num_hidden_layers=3,
+        )
+        build_quantised(source, release / "foreign", format_of)
+        given = RandomlyQuantised(
+            readers.open_weights(locate(source), "auto")[0], format_of, "auto"
+        )
+        (release / "foreign.json").write_text(json.dumps(digests(given)))
 
 
 def write_rotated(release):
     from checkpoints import tiny_llama
-
-    from kvdecode.files import locate
-    from kvdecode.weights import build
 
     folder = release / "rotated-int6"  # which has int8 matrices too
     with tempfile.TemporaryDirectory() as source:
@@ -156,9 +194,6 @@ def write_rotated(release):
 def write_other_layers(release):
     import torch
     from checkpoints import tiny, tiny_mxfp4
-
-    from kvdecode.files import locate
-    from kvdecode.weights import build
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     sizes |= {"tie_word_embeddings": True, "max_position_embeddings": 4096, "dtype": torch.bfloat16}

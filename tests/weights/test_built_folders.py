@@ -325,7 +325,7 @@ def test_precisions_are_checked(llama, out):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 3}, "version 3.*Upgrade"), ({"precision": []}, r"precision.*Build a new")],
+    [({"version": 4}, "version 4.*Upgrade"), ({"precision": []}, r"precision.*Build a new")],
 )
 def test_a_record_that_cannot_be_read_is_refused_even_when_cached(llama, out, change, message):
     build(locate(llama), out, "auto")
