@@ -16,7 +16,7 @@ def random_rows(format, shape, size=1.0, seed=0):
     """Weights of about this size, with every level. The order depends only on the shape."""
     rng, levels = np.random.default_rng(seed), 2**format.bits
     groups, runs = ((shape[0], -(-shape[1] // each)) for each in (format.group, RUN))
-    step = size / {"nl4": 64, "fp8": 100}.get(format.grid, levels / (2 - format.minimum))
+    step = size / {"nl4": 128, "fp8": 100}.get(format.grid, levels / (2 - format.minimum))
 
     def integers(shape, count, offset):
         return (rng.integers(count, size=shape) - offset).astype(np.int8)
