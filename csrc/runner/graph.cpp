@@ -30,13 +30,18 @@ Index Graph::bucket(Index rows, Index most) const {
                   std::min(static_cast<Index>(std::bit_ceil(static_cast<size_t>(rows))), most));
 }
 
+void Graph::forget_captures() {
+  captured_.clear();
+  options_.clear();
+}
+
 const OrtRunOptions* Graph::options_for(int kind) {
   if (!made_to_capture_) return nullptr;
   ort::Owned<OrtRunOptions>& options = options_[kind];
   if (options == nullptr) {
     options = ort::create<OrtRunOptions>(ort::api().CreateRunOptions);
-    ort::check(
-        ort::api().AddRunConfigEntry(options.get(), "gpu_graph_id", std::to_string(kind).c_str()));
+    const std::string id = std::to_string(kind == kAnyShapes ? kind : ++graph_ids_);
+    ort::check(ort::api().AddRunConfigEntry(options.get(), "gpu_graph_id", id.c_str()));
     // A captured run's outputs stay on the device, where later work waits for them by itself.
     if (kind != kAnyShapes) {
       ort::check(ort::api().AddRunConfigEntry(options.get(),

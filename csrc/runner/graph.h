@@ -38,6 +38,9 @@ class Graph {
   std::vector<ort::Value> run(int kind, std::span<const HostInput> inputs, ort::Bindings caches,
                               const ort::Bindings& outputs);
 
+  // A capture holds the addresses of its buffers. After this, each kind is captured anew.
+  void forget_captures();
+
   [[nodiscard]] const std::shared_ptr<Device>& device() const { return device_; }
   [[nodiscard]] const ort::Session& session() const { return *session_; }
   [[nodiscard]] Index threads() const { return threads_; }
@@ -62,6 +65,7 @@ class Graph {
   std::atomic<bool> captures_;
   std::string capture_fault_;
   std::atomic<Index> captured_runs_ = 0;
+  int graph_ids_ = 0;  // ORT cannot drop a capture, so none is used twice
   std::set<int> captured_;
   std::map<int, std::vector<Buffer>> buffers_;
   std::map<int, ort::Owned<OrtRunOptions>> options_;

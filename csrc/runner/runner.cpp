@@ -64,7 +64,7 @@ int32_t token_of(const Row& row, const float* results, Index width) {
 
 }  // namespace
 
-Runner::Runner(const Graph& graph, Sizes sizes)
+Runner::Runner(Graph& graph, Sizes sizes)
     : device_(graph.device()),
       gpu_(std::dynamic_pointer_cast<Gpu>(device_)),
       threads_(graph.threads()),
@@ -72,6 +72,7 @@ Runner::Runner(const Graph& graph, Sizes sizes)
       logits_(sizes.width * sizes.max_results * sizeof(float)),
       device_logits_{nullptr, logits_.bytes()} {
   if (gpu_ == nullptr) return;
+  graph.forget_captures();
   device_logits_ = gpu_->allocate(logits_.size());
   gpu_sampler_.emplace(gpu_, sizes.width);
 }

@@ -42,7 +42,8 @@ class Runner {
     Index slots = 0;
   };
 
-  Runner(const Graph& graph, Sizes sizes);
+  // On a GPU, it takes the graph over from any earlier runner.
+  Runner(Graph& graph, Sizes sizes);
   // Each subclass first waits for the device, where `forward` may still be running.
   virtual ~Runner() = default;
 

@@ -85,6 +85,21 @@ print("prompt")
 llm.logits([5] * 600)
 print("close")
 """
+SMALL_TRIAL = """
+from kvdecode.runtime import DenseRunner
+from kvdecode.runtime.runner import slot_bytes
+from dataclasses import replace
+start = DenseRunner.__init__
+
+def announced(self, signature, sessions, options, identity):
+    print("trial" if options.kv_memory else "kept")
+    if options.kv_memory:
+        options = replace(options, kv_memory=7 * slot_bytes(signature) + 50_000)
+    start(self, signature, sessions, options, identity)
+
+DenseRunner.__init__ = announced
+LLM(sys.argv[2], max_batch=4)
+"""
 TOO_LARGE = """
 try:
     LLM(sys.argv[2], device="cuda", kv_memory="8GiB")
@@ -233,3 +248,11 @@ def test_running_out_of_memory_says_what_to_lower_and_frees_it(trace, models):
 def test_attention_on_the_cpu_is_warned_of(trace, exports):
     _, errors = trace("LLM(sys.argv[2], device='cuda', rewrite=False)", exports["shared"])
     assert "cuda:0 cannot run the GroupQueryAttention" in errors
+
+
+def test_no_capture_outlives_the_buffers_of_the_trial_runner(trace, tmp_path):
+    ALL["granitemoehybrid"](tmp_path)
+    phases, _ = trace(SMALL_TRIAL, tmp_path)
+    assert counts(phases["trial"])["capture"] > 0  # Its few slots made it decode in turns.
+    kept, _ = trace("LLM(sys.argv[2], max_batch=4, kv_memory='32MiB')", tmp_path)
+    assert counts(phases["kept"])["capture"] == counts(kept["load"])["capture"]
