@@ -1,7 +1,7 @@
 """What a runner on CUDA does at load, so that no request pays for it or is stopped by it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from kvdecode.runtime.session import explaining_memory
 R = TypeVar("R", bound=Runner)
 
 _TRIAL_BYTES = 1 << 30
+_WHOLE_PROMPT = 512
 _SHORTEST_RANGE = 512  # as in csrc/runner/paged.cpp
 _SHARED_ROUNDS = 3  # one to learn the output's shape, and one for each bank
 
@@ -25,22 +26,22 @@ def warmed_up(make: Callable[[Options], R], options: Options, device: Device) ->
     """
     if not device.is_cuda:
         return make(options)
-    with explaining_memory(device):
-        if options.kv_memory is None:
-            size = min(device.kv_room()[0] // 2, _TRIAL_BYTES)
-            with suppress(RequestError):  # It is too small, or the next call says what is wrong.
-                trial = make(replace(options, kv_memory=size, max_length=None))
-                _run(trial, _largest_steps(trial))
-                trial.close()
-        runner = make(options)
-        _run(runner, _largest_steps(runner))
-        _run(runner, _captured_steps(runner))
+    if options.kv_memory is None:
+        size = min(device.kv_room()[0] // 2, _TRIAL_BYTES)
+        small = replace(options, kv_memory=size, max_length=None)
+        # It may be too small. Of any other fault, the next call says what is wrong.
+        with suppress(RequestError), closing(make(small)) as trial:
+            _run(trial, _largest_steps(trial))
+    runner = make(options)
+    _run(runner, _largest_steps(runner))
+    _run(runner, _captured_steps(runner))
     return runner
 
 
 def _run(runner: Runner, steps: Iterator[list[Row]]) -> None:
-    for rows in steps if runner.hidden_size is None else ():
-        runner.step(rows)
+    with explaining_memory(runner.session.device):
+        for rows in steps if runner.hidden_size is None else ():
+            runner.step(rows)
 
 
 def _row(runner: Runner, count: int, length: int, results: int = 1, page: int = 0) -> Row:
@@ -52,12 +53,15 @@ def _row(runner: Runner, count: int, length: int, results: int = 1, page: int = 
 
 def _largest_steps(runner: Runner) -> Iterator[list[Row]]:
     """A prompt beside a full batch, which asks for all the logits that there is room for."""
-    limits = runner.limits
-    if runner.signature.layout == "none" or limits.max_length < 2:
+    limits, signature = runner.limits, runner.signature
+    if signature.layout == "none" or limits.max_length < 2:
         return
     count = min(limits.step_tokens, limits.max_length)
+    if not signature.continues_with_many:  # It has no chunks, and its longest prompt may not fit.
+        count = min(count, _WHOLE_PROMPT)
     others = limits.max_batch - 1
-    prompt = _row(runner, count, count, limits.step_results - others)
+    takes_a_run_each = (signature.start or signature.call).last_only
+    prompt = _row(runner, count, count, 1 if takes_a_run_each else limits.step_results - others)
     yield [*[_row(runner, 1, 2)] * others, prompt]
 
 
