@@ -81,6 +81,10 @@ class RandomlyQuantised(Conversion):
         return Rows(FP32, values[start:stop])
 
 
+def by_module(rest=None, **formats):
+    return lambda name: formats.get(name.split(".")[-2], rest)
+
+
 def build_quantised(checkpoint, output, format_of, precision="auto"):
     """A built folder. At precision fp32 it has the same values, as floats."""
     floats, folder = readers.open_weights(locate(checkpoint), "auto")

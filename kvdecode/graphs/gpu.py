@@ -36,7 +36,7 @@ _WIDE_SUMS_SINCE = (1, 27)
 def write(weights: Weights, target: GpuTarget, folder: Path) -> None:
     """Write the weights, the target's graph, and the manifest."""
     target = fitted(target, weights.spec)
-    precision = weights.precision if weights.precision in ("int8", "int6", "int4") else target.dtype
+    precision = weights.precision if weights.precision.startswith("int") else target.dtype
     with new_graph(weights, precision, folder) as graph:
         nodes = GpuNodes(graph, target)
         attention, recurrence = GpuAttention(nodes), GpuRecurrence(nodes)

@@ -20,7 +20,7 @@ from kvdecode.graphs.gpu_weights import (
 )
 from kvdecode.models.modules import Place
 from kvdecode.models.parts import Experts
-from kvdecode.weights.formats import BLOCK, FP32, INT4
+from kvdecode.weights.formats import BLOCK, FP32, INT4, INT8
 
 _CUDA_FUSES_SINCE = (1, 29)  # Earlier ones want weights packed for them, or only gpt-oss's gate.
 _WEBGPU_EXPERTS = 256  # Its router has a thread for each, in one workgroup.
@@ -71,6 +71,9 @@ class GpuExperts:
     def _fuses(self) -> bool:
         nodes, part, target = self._nodes, self._part, self._nodes.target
         down = stacked(nodes.graph, [part.down(self._at).weight])
+        inward = stacked(nodes.graph, nodes.graph.matrices(part.gate_and_up(self._at)))
+        if inward.format != down.format or down.format not in (FP32, INT8, INT4):
+            return False
         if target.provider == "cuda":
             has_kernel = target.runtime >= _CUDA_FUSES_SINCE
             multiple = 64 if down.is_quantised else 16

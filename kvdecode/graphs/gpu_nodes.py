@@ -116,12 +116,14 @@ class GpuNodes:
             self.graph.step_bytes += 2 * int(np.prod(matrix.shape))
         else:
             self.graph.step_bytes += add_floats(self.graph, matrix, dtype)
+        return self._times(x, matrix.name, dtype, factor)
+
+    def _times(self, x: str, matrix: str, dtype: Format, factor: float = 1.0) -> str:
         if self.target.provider == "cuda":
             # MatMul's own kernel, reading the matrix as it lies: a tied head needs no second copy.
-            kind = "com.microsoft.FusedMatMul"
-            return self.op(kind, x, matrix.name, transB=1, alpha=float(factor))
+            return self.op("com.microsoft.FusedMatMul", x, matrix, transB=1, alpha=float(factor))
         # ONNX Runtime folds this when it loads the graph.
-        transposed = self.op("Transpose", matrix.name, perm=[1, 0])
+        transposed = self.op("Transpose", matrix, perm=[1, 0])
         return self.op("MatMul", self.scaled(x, factor, dtype), transposed)
 
     def bias(self, modules: Sequence[Linear]) -> Array | None:
@@ -134,19 +136,19 @@ class GpuNodes:
         return self.op("Add", x, self.vector(f"{name}.bias", bias * np.float32(factor), dtype))
 
     def _quantised_product(self, x: str, matrix: Matrix) -> str:
-        outputs, inputs = matrix.shape
-        blocks, bits = -(-inputs // BLOCK), matrix.format.bits
-        shape = outputs, blocks, BLOCK * bits // 8
+        (outputs, inputs), bits, group = matrix.shape, matrix.format.bits, matrix.format.group
+        filled = inputs + -inputs % BLOCK
+        shape = outputs, filled // group, group * bits // 8
         self.graph.step_bytes += add_quantised(self.graph, matrix, shape, self.dtype)
-        if inputs % BLOCK:
+        if matrix.order is not None or filled > inputs:
             # The kernels want whole blocks. The extra weights are zero, so any input will do.
-            x = self.pick(x, np.arange(blocks * BLOCK) % inputs)
-        return self.op(
-            "com.microsoft.MatMulNBits",
-            x,
-            *matrix.tensors,
-            K=blocks * BLOCK,
-            N=outputs,
-            bits=bits,
-            block_size=BLOCK,
-        )
+            x = self.pick(
+                x, np.resize(np.arange(inputs) if matrix.order is None else matrix.order, filled)
+            )
+        fields: dict[str, Any] = {"K": filled, "N": outputs, "bits": bits, "block_size": group}
+        product = self.op("com.microsoft.MatMulNBits", x, *matrix.tensors, **fields)
+        if not matrix.format.minimum:
+            return product
+        shares = np.full((group, 1), 1 / group, self.dtype.dtype)
+        means = self.reshaped(self.op("MatMul", self.reshaped(x, -1, group), shares), -1)
+        return self.op("Add", product, self._times(means, matrix.minimums, self.dtype))

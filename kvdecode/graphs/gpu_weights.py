@@ -1,7 +1,8 @@
 """Tensors as ONNX Runtime's GPU kernels read them, written a slab at a time.
 
 A matrix stays [outputs, inputs], so fused modules simply follow one another. A quantised one is
-unsigned around the default zero point, with whole blocks of inputs, and then its scales.
+unsigned around the default zero point, with whole blocks of inputs, and then its scales
+and any minimums.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,14 +11,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvdecode.errors import ModelError
-from kvdecode.graphs.cpu_packing import fused_format
+from kvdecode.graphs.gpu_formats import common_format, lowered
 from kvdecode.graphs.writer import GraphWriter
 from kvdecode.models.modules import Linear, Shape
 from kvdecode.models.rotary import Rotary
 from kvdecode.models.spec import EMBEDDING, HEAD
-from kvdecode.weights.formats import BLOCK, FP4_VALUES, INT4, INT8, Format
+from kvdecode.weights.formats import BLOCK, FP32, INT4, Format
 from kvdecode.weights.quantise import convert
-from kvdecode.weights.rows import Array, Rows, combined, padded, slabs, two_per_byte
+from kvdecode.weights.rows import Array, Rows, combined, slabs, two_per_byte
 
 _LARGEST_PAGE = 256
 _TABLE_VALUES = 1 << 29
@@ -33,28 +34,37 @@ class Matrix:
     format: Format
     slabs: Iterator[tuple[str, Rows]]
     """Each with the name of the tensor that it comes from."""
+    order: Array | None = None
 
     @property
     def is_quantised(self) -> bool:
-        return self.format in (INT8, INT4)
+        return self.format.is_integer
 
     @property
     def tensors(self) -> list[str]:
+        """Its values, and if it is quantised its scales."""
         return (
             [f"{self.name}.integers", f"{self.name}.scales"] if self.is_quantised else [self.name]
         )
 
+    @property
+    def minimums(self) -> str:
+        """[outputs, groups] of floats, which meet the mean of each group of inputs."""
+        return f"{self.name}.minimums"
 
-def stacked(graph: GraphWriter, parts: Sequence[str]) -> Matrix:
+
+def stacked(graph: GraphWriter, parts: Sequence[str], format: Format | None = None) -> Matrix:
     """One after another."""
+    format = format or common_format(graph.weights, parts)
     shapes = [graph.weights.shapes[part] for part in parts]
     pieces = (
-        (part, _rows(graph, part, *span))
+        (part, _rows(graph, part, format, *span))
         for part, shape in zip(parts, shapes, strict=True)
         for span in slabs(*shape)
     )
     shape = sum(rows for rows, _ in shapes), shapes[0][1]
-    return Matrix("+".join(parts), shape, _format(graph, parts), pieces)
+    order = graph.weights.rows(parts[0], 0, 1).order if format.ordered else None
+    return Matrix("+".join(parts), shape, format, pieces, order)
 
 
 def interleaved(graph: GraphWriter, gate: Linear, up: Linear) -> Matrix:
@@ -63,7 +73,7 @@ def interleaved(graph: GraphWriter, gate: Linear, up: Linear) -> Matrix:
     matrix = stacked(graph, parts)
 
     def slab(start: int, stop: int) -> Rows:
-        both = [_rows(graph, part, start, stop) for part in parts]
+        both = [_rows(graph, part, matrix.format, start, stop) for part in parts]
         return combined(both, lambda arrays: np.hstack(arrays).reshape(2 * (stop - start), -1))
 
     pieces = ((matrix.name, slab(*span)) for span in slabs(rows, inputs))
@@ -80,8 +90,11 @@ def side_by_side(graph: GraphWriter, module: Linear) -> Matrix:
 
     def slab(start: int, stop: int) -> Rows:
         firsts = range(0, module.shape[0], outputs)
-        each = [_rows(graph, module.weight, first + start, first + stop) for first in firsts]
-        return combined([replace(r, values=padded(r.values, 1, multiple)) for r in each], np.hstack)
+        each = [
+            _rows(graph, module.weight, matrix.format, first + start, first + stop)
+            for first in firsts
+        ]
+        return combined(each, np.hstack)
 
     pieces = ((module.weight, slab(*span)) for span in slabs(outputs, inputs, 64))
     return replace(matrix, shape=(outputs, inputs), slabs=pieces)
@@ -98,11 +111,10 @@ def narrowed(values: Array, dtype: Format, name: str) -> Array:
 
 
 def add_floats(graph: GraphWriter, matrix: Matrix, dtype: Format) -> int:
-    """Store it as floats, whatever its format. Returns its bytes."""
+    """Returns its bytes."""
     start = end = graph.next_offset()
     for part, rows in matrix.slabs:
-        values = rows.values if rows.scales is None else rows.floats()
-        end = graph.put(end, narrowed(values, dtype, part))
+        end = graph.put(end, narrowed(rows.values, dtype, part))
     return graph.external(matrix.name, dtype.dtype, matrix.shape, start)
 
 
@@ -110,7 +122,7 @@ def add_table(graph: GraphWriter, table: str, dtype: Format) -> list[str]:
     """Store it as floats, in strips of columns if it is too large for Gather to index. They are
     equal, or CUDA's Concat would upload a table in a captured step.
     """
-    matrix = stacked(graph, [table])
+    matrix = stacked(graph, [table], FP32)
     rows, width = matrix.shape
     is_head = table == EMBEDDING and HEAD not in graph.weights.shapes
     if is_head or rows * width <= _TABLE_VALUES:
@@ -135,17 +147,24 @@ def add_quantised(graph: GraphWriter, matrix: Matrix, shape: Shape, dtype: Forma
     (values, scales), (*outputs, inputs) = matrix.tensors, matrix.shape
     values_at = graph.next_offset()
     size = graph.external(values, np.dtype(np.uint8), shape, values_at)
+    groups = [*outputs, (inputs + -inputs % BLOCK) // matrix.format.group]
     scales_at = graph.next_offset(size)
-    size += graph.external(scales, dtype.dtype, [*outputs, -(-inputs // BLOCK)], scales_at)
+    scale_bytes = graph.external(scales, dtype.dtype, groups, scales_at)
+    minimums_at = scales_at + graph.next_offset(scale_bytes) - values_at
+    if matrix.format.minimum:
+        size += graph.external(matrix.minimums, dtype.dtype, groups, minimums_at)
     for part, rows in matrix.slabs:
         assert rows.scales is not None
         if matrix.format.bits == 4:
-            unsigned = two_per_byte(rows, BLOCK)
+            unsigned = two_per_byte(replace(rows, format=INT4))
         else:
-            unsigned = padded(rows.values, 1, BLOCK).view(np.uint8) ^ 0x80
+            unsigned = rows.values.view(np.uint8) ^ 0x80
         values_at = graph.put(values_at, unsigned)
         scales_at = graph.put(scales_at, narrowed(rows.scales, dtype, part))
-    return size
+        if rows.minimums is not None:
+            sums = rows.minimums * np.float32(matrix.format.group)
+            minimums_at = graph.put(minimums_at, narrowed(sums, dtype, part))
+    return size + scale_bytes
 
 
 def position_runs(graph: GraphWriter, rotary: Rotary | None) -> list[int]:
@@ -170,16 +189,7 @@ def add_rotary(graph: GraphWriter, name: str, rotary: Rotary, dtype: Format) -> 
     return list(tables)
 
 
-def _format(graph: GraphWriter, parts: Sequence[str]) -> Format:
-    format = fused_format(graph.weights, parts)
-    return INT8 if format.grid == "fp4" else format
-
-
-def _rows(graph: GraphWriter, part: str, start: int, stop: int) -> Rows:
-    """MXFP4 becomes int8 exactly, since twice each of its values is an integer."""
+def _rows(graph: GraphWriter, part: str, format: Format, start: int, stop: int) -> Rows:
     rows = graph.weights.rows(part, start, stop)
     graph.advance(rows.values.size)
-    if rows.format.grid != "fp4" or rows.scales is None:
-        return rows
-    scales = np.ldexp(np.float32(1), rows.scales.astype(np.int32) - 128)
-    return Rows(INT8, (2 * FP4_VALUES).astype(np.int8)[rows.values], scales)
+    return lowered(rows, format)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from checkpoints import tiny, tiny_llama
-from quantised_rows import RandomlyQuantised, build_quantised
+from quantised_rows import RandomlyQuantised, build_quantised, by_module
 
 from kvdecode import LLM, ModelError
 from kvdecode.files import locate
@@ -23,10 +23,6 @@ def wide(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")
     tiny_llama(folder, hidden_size=48, intermediate_size=400, num_attention_heads=4)
     return folder
-
-
-def by_module(rest=None, **formats):
-    return lambda name: formats.get(name.split(".")[-2], rest)
 
 
 def assert_runs_as_its_floats(checkpoint, folder, format_of):
