@@ -1,14 +1,16 @@
 """Random matrices in the formats that other quantisers write."""
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
+from checkpoints import GPU_LLAMA, tiny_llama
 
 from kvdecode.files import locate
 from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights import built_folder, readers
 from kvdecode.weights.conversion import Conversion
-from kvdecode.weights.formats import FP32, RUN
+from kvdecode.weights.formats import ASYMMETRIC_INT4, FP32, Q3_K, Q4_K, Q6_K, RUN
 from kvdecode.weights.rows import Rows
 
 
@@ -92,3 +94,13 @@ def build_quantised(checkpoint, output, format_of, precision="auto"):
     readers.copy_text_files(folder, output)
     built_folder.write(RandomlyQuantised(floats, format_of, precision), output)
     return output
+
+
+def mixed_llama(folder):
+    """With each thing that a GPU's graph does for foreign formats. Returns it as floats too."""
+    tiny_llama(folder / "source", **GPU_LLAMA | {"intermediate_size": 128})
+    ordered = replace(ASYMMETRIC_INT4, ordered=True)
+    format_of = by_module(Q4_K, value=Q6_K, output=Q3_K, down=ordered)
+    return [
+        build_quantised(folder / "source", folder / it, format_of, it) for it in ("auto", "fp32")
+    ]

@@ -21,7 +21,7 @@ from kvdecode.text import Tokenizer
 if TYPE_CHECKING:
     from kvdecode.weights.interface import Weights
 
-VERSION = 1
+VERSION = 2
 """Raise it when the plan, the reference or the tolerance changes, so that all is checked again."""
 
 _MARGIN = 4

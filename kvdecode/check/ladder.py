@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from kvdecode import runtime
-from kvdecode.check.agreement import Agreement, compare
+from kvdecode.check.agreement import Agreement, Reference, compare
 from kvdecode.check.candidate import VERSION, Candidate, T
 from kvdecode.check.plan import Plan
 from kvdecode.errors import DeviceError, KVDecodeError, ModelError
@@ -183,10 +183,16 @@ class _Ladder:
         runner, manifest = opened.runner, self._manifest
         is_long = self._is_audit or (manifest is not None and manifest.work <= _CHEAP_WORK)
         plan = Plan.of(runner, opened.tokenizer, is_long=is_long)
+        long = plan.long(runner, opened.tokenizer) if candidate.device.is_cuda else None
         before = runner.session.captured_runs
         with explaining_memory(candidate.device):
             try:
                 found = plan.run(runner)
+                if long:
+                    prompted, decoded = (
+                        long.run(runner, long.as_prompts(runner.limits)),
+                        long.run(runner),
+                    )
             except (DeviceError, ModelError) as error:
                 if lacks_memory(error):
                     raise
@@ -203,7 +209,10 @@ class _Ladder:
             raise _NoReferenceError(f"Even on the CPU, {source.model} gives NaN or infinity.")
         self._is_fresh = False
         replays = runner.session.captured_runs - before
-        return replace(trial, phases=compare(plan, found, reference), replays=replays)
+        phases = compare(plan, found, reference)
+        if long:  # Both sides have rounding errors.
+            phases += compare(long, decoded, Reference(prompted, 1.5 * reference.tolerance))
+        return replace(trial, phases=phases, replays=replays)
 
 
 def _change(asked: runtime.Settings, used: runtime.Settings) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, cycle, islice
+from itertools import accumulate, cycle, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from kvdecode.weights.rows import Array
 _PROMPTS = 44, 29, 5
 """The first passes the 32 tokens at which kernels change, and the second decodes across a page."""
 _RESULTS = 8
+_LONG = 700
+"""Beyond 512 tokens, CUDA decodes with another capture and another kernel."""
 _RUNS, _RUN_COLUMNS = 16, 32
 _PASSAGE = (
     "The ferry left the harbour at seven, an hour before the rain began. Maria counted 38 "
@@ -64,6 +66,23 @@ class Plan:
         starts = sorted({i * (width - run) // (_RUNS - 1) for i in range(_RUNS)})
         ids = [_ids(tokenizer, width, number, length) for number, length in enumerate(lengths)]
         return cls(ids, steps, [slice(start, start + run) for start in starts])
+
+    def long(self, runner: runtime.Runner, tokenizer: Tokenizer | None) -> "Plan | None":
+        """Decoding at the end of a long sequence. It is run after the same places `as_prompts`,
+        which fill the cache and are its reference: the CPU would take too long.
+        """
+        signature = runner.signature
+        if runner.name != "paged" or signature.states or signature.ceiling(0) < _LONG:
+            return None
+        if _pool(runner.limits) * runner.limits.page_tokens < _LONG:
+            return None
+        steps = [[Feed("long context", 0, at, at + 1, 1)] for at in range(_LONG - _RESULTS, _LONG)]
+        return Plan([_ids(tokenizer, runner.vocab_size, 0, _LONG)], steps, self.columns)
+
+    def as_prompts(self, limits: runtime.Limits) -> list[list[Feed]]:
+        """Other steps for a `long` plan."""
+        cuts = [*range(0, _LONG - _RESULTS, limits.step_tokens), _LONG - _RESULTS, _LONG]
+        return [[Feed("", 0, a, b, _RESULTS * (b == _LONG))] for a, b in pairwise(cuts)]
 
     @property
     def feeds(self) -> list[Feed]:

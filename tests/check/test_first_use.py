@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
-from checkpoints import add_tokenizer
+from checkpoints import add_tokenizer, tiny_llama
 from gpu_families import ALL
 
 from kvdecode import LLM, DeviceError, ModelError, loading, runtime
@@ -122,6 +122,17 @@ class StandIn:
 def gpu(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("KVDECODE_CACHE", str(tmp_path / "cache"))
     return StandIn(shutil.copytree(llama[0], tmp_path / "model"), monkeypatch)
+
+
+def test_decoding_that_is_wrong_only_in_a_long_context_is_found(gpu):
+    def wrong_when_split(rows, logits, seen):
+        if len(rows[0].tokens) == 1 and rows[0].position >= 512:
+            garble(logits)
+
+    tiny_llama(gpu.folder, max_position_embeddings=1024)
+    gpu.fault, gpu.cured = wrong_when_split, lambda device: not device.fused
+    with pytest.warns(UserWarning, match="without fused operators, because.*long context"):
+        gpu.load()
 
 
 def test_a_sound_device_is_checked_once_and_shows_no_trace(gpu):

@@ -3,6 +3,7 @@
 import pytest
 from checkpoints import gains_of
 from device_pairs import Recording, ids
+from quantised_rows import mixed_llama
 from transformers import AutoModelForCausalLM
 
 from kvdecode.runtime import library
@@ -53,6 +54,13 @@ def test_a_built_model(pair, device, models, tmp_path, family, precision, form, 
     both.check_conversation()
     can_capture = form == "shared" or tuple(map(int, library.start().split(".")[:2])) >= (1, 29)
     assert (session.captures, session.captured_runs > 0) == (capture and can_capture,) * 2
+
+
+def test_weights_that_were_quantised_elsewhere(pair, tmp_path):
+    kept, floats = mixed_llama(tmp_path)
+    both = pair(kept, reference=floats)
+    assert both.runner.session.operators_on_cpu() == set()
+    both.check_conversation()
 
 
 @pytest.mark.parametrize("runner", ["shared", "alternating", "static"])

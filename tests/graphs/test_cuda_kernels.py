@@ -20,6 +20,7 @@ import onnx
 import onnxruntime
 import pytest
 from checkpoints import GPU_GPT2, GPU_LLAMA, tiny, tiny_gpt2, tiny_llama
+from quantised_rows import mixed_llama
 
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
@@ -87,6 +88,9 @@ def test_every_node_has_a_cuda_kernel_that_accepts_its_inputs(tmp_path, inspect,
     for name in dict.fromkeys(name for name, _, _ in cases):
         (gpu_families.ALL | MODELS)[name](tmp_path / name)
     graphs = {graph_for(tmp_path / name, *rest): (name, *rest) for name, *rest in cases}
+    if "llama" in choices[0][0]:
+        foreign = mixed_llama(tmp_path)[0]
+        graphs |= {graph_for(foreign, "auto", it): ("foreign", it) for it in (TWO[0], FP16 | PAGED)}
     for graph, report in inspect(list(graphs)).items():
         case = graphs[graph], report
         assert report.keys() == {"copies", "launches", "CUDAExecutionProvider"}, case
