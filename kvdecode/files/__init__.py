@@ -6,10 +6,16 @@ from kvdecode.files.names import locate
 from kvdecode.files.notes import recall, remember
 from kvdecode.files.reading import checked, open_text, read_json, read_text, refuse_lfs_pointer
 from kvdecode.files.source import Source
-from kvdecode.files.text_files import TEMPLATE_FOLDER, text_files_among, text_files_in
+from kvdecode.files.text_files import (
+    QUANTISER_FILES,
+    TEMPLATE_FOLDER,
+    text_files_among,
+    text_files_in,
+)
 from kvdecode.files.versions import Stamp, Watch, digest, read_digest
 
 __all__ = [
+    "QUANTISER_FILES",
     "TEMPLATE_FOLDER",
     "Origin",
     "Source",

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+QUANTISER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""They have settings that `config.json` may lack, for this method unless they name another."""
 FIXED_NAMES = (
     "config.json",
+    *QUANTISER_FILES,
     "generation_config.json",
     "genai_config.json",
     "tokenizer.json",

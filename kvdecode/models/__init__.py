@@ -10,6 +10,7 @@ from kvdecode.models.config import Config
 from kvdecode.models.families import FAMILIES
 from kvdecode.models.families.family import Location
 from kvdecode.models.families.towers import WITH_TOWERS
+from kvdecode.models.quantisation import Scheme, read_schemes
 from kvdecode.models.spec import Spec
 
 _WRAPPERS = (
@@ -29,6 +30,8 @@ _WRAPPERS = (
 class Architecture:
     spec: Spec
     locations: Mapping[str, Location]
+    schemes: tuple[Scheme, ...] = ()
+    """Those that its quantised matrices may be in."""
 
 
 def describe(values: Mapping[str, Any], where: str) -> Architecture:
@@ -37,6 +40,7 @@ def describe(values: Mapping[str, Any], where: str) -> Architecture:
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES | WITH_TOWERS:
         config.unsupported("model_type", _nearest(str(model_type)))
+    whole = config
     if outer := WITH_TOWERS.get(model_type):
         config.require_plain_decoder()
         _check_class(config, (outer.outer_class,))
@@ -44,9 +48,12 @@ def describe(values: Mapping[str, Any], where: str) -> Architecture:
     else:
         family = FAMILIES[model_type]
         _check_class(config, family.classes)
-    config.with_values(**dict.fromkeys(family.heeds)).require_plain_decoder()
+    unheeded = dict.fromkeys(family.heeds)
+    config.with_values(**unheeded).require_plain_decoder()
+    schemes = read_schemes(whole.with_values(**unheeded))
+    schemes = schemes or read_schemes(config.with_values(**unheeded))
     spec = family.read(config.with_defaults(**family.defaults))
-    return Architecture(spec, family.locations(spec))
+    return Architecture(spec, family.locations(spec), schemes)
 
 
 def _check_class(config: Config, known: tuple[str, ...]) -> None:

@@ -116,9 +116,6 @@ class Config:
         self.require("add_cross_attention", False)
         self.require("pruned_heads", {})
         self.require("per_layer_config", {})
-        if self.get("quantization_config"):
-            advice = "Use the unquantised checkpoint, with precision int8 or int4."
-            self.unsupported("quantization_config", advice)
 
     def invalid(self, key: str, expected: str) -> NoReturn:
         raise ModelError(

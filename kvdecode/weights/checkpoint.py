@@ -12,11 +12,12 @@ from kvdecode.models.modules import Shape
 from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights.conversion import Conversion
 from kvdecode.weights.fingerprint import fingerprint
-from kvdecode.weights.formats import MXFP4, Format
+from kvdecode.weights.formats import FP16, FP32, MXFP4, Format
 from kvdecode.weights.interface import finite
+from kvdecode.weights.quantised_formats import quantised_formats
 from kvdecode.weights.rows import Array, Rows, nibbles_of, slabs
 from kvdecode.weights.stored_tensors import find_tensors
-from kvdecode.weights.tensor_files import FLOAT_CODES, open_checkpoint
+from kvdecode.weights.tensor_files import FLOAT_CODES, Tensor, open_checkpoint
 
 
 class Checkpoint(Conversion):
@@ -36,6 +37,7 @@ class Checkpoint(Conversion):
         self._stored = open_checkpoint(folder)
         self._tensors = find_tensors(self._stored, architecture, str(folder))
         self._rotates = rotates
+        self._quantised = quantised_formats(self._tensors, FP32 if precision == "fp32" else FP16)
 
         self._tied = self.spec.tied and self._head_is_embedding()
         self._choose(precision)
@@ -46,8 +48,12 @@ class Checkpoint(Conversion):
 
     def _stored_rows(self, name: str, start: int, stop: int) -> Rows:
         format, found = self._stored_format(name), self._tensors[name]
+        if name in self._quantised and not format.is_float:
+            return found.quantised_rows(start, stop, format)
         if format.is_float:
-            return Rows(format, self._read(name, start, stop))
+            with np.errstate(over="ignore"):
+                values = found.read(start, stop).astype(format.dtype, copy=False)
+            return Rows(format, finite(values, found))
         exponents = self._tensors[f"{name}_scales"].read(start, stop)
         if exponents.max() == 255:
             raise ModelError(f"{found} holds NaN. Use a checkpoint that is not damaged.")
@@ -60,7 +66,10 @@ class Checkpoint(Conversion):
         return values + 1 if self._tensors[name].at.less_one else values
 
     def _stored_format(self, name: str) -> Format:
-        return FLOAT_CODES.get(self._tensors[name].pieces[0].dtype, MXFP4)
+        first = self._tensors[name].pieces[0]
+        if isinstance(first, Tensor) and name not in self._quantised:
+            return FLOAT_CODES.get(first.dtype, MXFP4)
+        return self._quantised[name]
 
     def _origin(self, name: str) -> str:
         return str(self._tensors[name])

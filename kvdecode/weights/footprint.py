@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from kvdecode.errors import ModelError
 from kvdecode.files import Source, recall, remember
 from kvdecode.weights.built_record import RECORD_FILE, check_precision_name
-from kvdecode.weights.formats import BF16, PRECISIONS
+from kvdecode.weights.formats import BF16, PRECISIONS, Format
+from kvdecode.weights.quantiser_files import may_be_quantised
 
 if TYPE_CHECKING:
     from kvdecode.models.spec import Spec
@@ -53,8 +54,8 @@ def check_fits(source: Source, precision: str, memory: DeviceMemory) -> None:
         version = source.origin().version
         if (sizes := recall(key).get(version)) is None:
             remember(key, {version: (sizes := _sizes(source, rotates))}, source.name)
-    elif memory.holds(2 * sum(f.stat().st_size for f in source.local_files() if f.is_file())):
-        return  # No precision more than doubles a weight.
+    elif memory.holds(_most_bytes(source)):
+        return
     else:
         sizes = _sizes(source, rotates)
     if not memory.holds(sizes[precision]):
@@ -63,9 +64,16 @@ def check_fits(source: Source, precision: str, memory: DeviceMemory) -> None:
         raise memory.refusal(source.name, precision, sizes, start)
 
 
+def _most_bytes(source: Source) -> int:
+    """No precision more than doubles a float, but 2 bits can become 32."""
+    stored = sum(file.stat().st_size for file in source.local_files() if file.is_file())
+    return stored * (16 if may_be_quantised(source) else 2)
+
+
 def _sizes(source: Source, rotates: bool) -> dict[str, float]:
     """The weights' bytes at each precision, `auto` included."""
     from kvdecode.weights import readers, tensor_files
+    from kvdecode.weights.quantised_formats import expected_formats
 
     record, config, architecture = readers.read_description(source)
     if record is not None:
@@ -80,15 +88,26 @@ def _sizes(source: Source, rotates: bool) -> dict[str, float]:
     else:
         stored = _CONFIG_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "bf16")
     sizes = {name: _weight_bytes(architecture.spec, name, rotates) for name in PRECISIONS}
+    if (schemes := architecture.schemes) and (record is None or stored not in sizes):
+        kept = expected_formats(architecture.spec, schemes)
+        own = "auto" if schemes[0].packing == "fp8" else "int4" if schemes[0].bits <= 4 else "int8"
+        return sizes | dict.fromkeys(
+            ("auto", own), _weight_bytes(architecture.spec, "auto", rotates, kept)
+        )
     return sizes | {"auto": sizes[stored]}
 
 
-def _weight_bytes(spec: "Spec", precision: str, rotates: bool) -> float:
+def _weight_bytes(
+    spec: "Spec", precision: str, rotates: bool, stored: Mapping[str, Format] | None = None
+) -> float:
     from kvdecode.models.spec import HEAD
     from kvdecode.weights.conversion import format_at, unrotated
 
     shapes = spec.shapes()
-    formats = {name: format_at(precision, spec, name, BF16, spec.tied) for name in shapes}
+    formats = {
+        name: format_at(precision, spec, name, (stored or {}).get(name, BF16), spec.tied)
+        for name in shapes
+    }
     if not rotates:
         formats = {name: unrotated(format) for name, format in formats.items()}
     if spec.tied and formats[HEAD] == formats["embedding.weight"]:

@@ -11,6 +11,7 @@ from kvdecode.weights.built_folder import WEIGHTS_FILE, BuiltFolder
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
 from kvdecode.weights.checkpoint import Checkpoint
 from kvdecode.weights.interface import Weights
+from kvdecode.weights.quantiser_files import with_quantiser_files
 
 _CONFIG = "config.json"
 
@@ -24,7 +25,7 @@ def read_description(source: Source) -> tuple[BuiltRecord | None, dict[str, Any]
             f"{source.name} has no {_CONFIG}. "
             "Give a folder that transformers' save_pretrained or `kvdecode build` wrote."
         )
-    config = read_json(source.fetch([_CONFIG]) / _CONFIG)
+    config = with_quantiser_files(source, read_json(source.fetch([_CONFIG]) / _CONFIG))
     return record, config, describe(config, f"{source.name}/{_CONFIG}")
 
 

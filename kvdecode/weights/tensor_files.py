@@ -9,6 +9,7 @@ import math
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,8 +25,10 @@ from kvdecode.weights.rows import Array
 FLOAT_CODES = {"F32": FP32, "F16": FP16, "BF16": BF16}
 DTYPES = {code: format.dtype for code, format in FLOAT_CODES.items()}
 DTYPES |= {"I8": np.dtype(np.int8), "U8": np.dtype(np.uint8), "I32": np.dtype(np.int32)}
+DTYPES |= {"I64": np.dtype(np.int64), "F8_E4M3": DTYPES["U8"], "F8_E8M0": DTYPES["U8"]}
 _HEADER_SIZE = struct.Struct("<Q")
 _CHUNK = 1 << 20
+_STRIPE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,16 @@ class Tensor:
     def read(self, start: int, stop: int, *, transposed: bool = False) -> Array:
         """A range of rows, or of columns as rows. It maps nothing: the file may be cut short."""
         dtype, stride = DTYPES[self.dtype], self.size // self.shape[0]
+        if transposed and stop - start == self.shape[1]:
+            return self.read(0, self.shape[0]).T.copy()
         shape = (self.shape[0], stop - start) if transposed else (stop - start, *self.shape[1:])
         values = np.empty(shape, dtype)
         first = self.offset + start * (dtype.itemsize if transposed else stride)
+        octets = values.view(np.uint8)
         with self.path.open("rb") as file:
-            for index, run in enumerate(values if transposed else [values]):
+            for index, run in enumerate(octets if transposed else [octets]):
                 file.seek(first + index * stride)
-                if file.readinto(run.view(np.uint8).data) < run.nbytes:
+                if file.readinto(run.data) < run.nbytes:
                     raise ModelError(f"{self} has been cut short. Fetch the model again.")
         return values.T.copy() if transposed else values
 
@@ -75,6 +81,24 @@ class Tensor:
             raise ModelError(
                 f"{self} has type {self.dtype}. Use a model that has it in {' or '.join(dtypes)}."
             )
+
+
+class Columns:
+    """Reads columns as rows. That takes a seek for each stored row, so it reads them in wide
+    stripes, and keeps enough for the values, scales and zero points of two matrices.
+    """
+
+    def __init__(self) -> None:
+        self._stripe = lru_cache(maxsize=6)(Tensor.read)
+
+    def read(self, tensor: Tensor, start: int, stop: int) -> Array:
+        count = tensor.shape[1]
+        width = max(1, _STRIPE * count // tensor.size)
+        parts = []
+        for first in range(start - start % width, stop, width):
+            stripe = self._stripe(tensor, first, min(first + width, count), transposed=True)
+            parts.append(stripe[max(start - first, 0) : stop - first])
+        return np.concatenate(parts)
 
 
 def open_file(path: Path) -> dict[str, Tensor]:

@@ -148,7 +148,7 @@ def test_activation_names_mean_what_they_do_in_transformers(name):
         ("bert", {}, 'model_type is "bert".*gpt2, .*llama'),
         (None, {}, "model_type is missing"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"rope_parameters": {"rope_type": "axial"}}, "axial"),
         ("llama", {"rope_parameters": {"full_attention": {}}}, "rope_parameters"),

@@ -41,6 +41,8 @@ def calibrated(source: Source, precision: str, calibration: Calibration) -> Sour
             raise _not_a_checkpoint(source, "a built folder")
         if not source.has_checkpoint() and any(name.lower().endswith(".onnx") for name in files):
             raise _not_a_checkpoint(source, "an ONNX export")
+        if any(scheme.bits <= 4 for scheme in readers.read_description(source)[2].schemes[:1]):
+            raise _not_a_checkpoint(source, "already quantised to 4 bits or fewer")
         exact, folder = readers.open_weights(source, "auto")
         readers.copy_text_files(folder, entry)
         sequences = calibration.sequences()

@@ -75,9 +75,7 @@ class Calibrated:
         if self.format(modules[0].weight) == INT4:
             with self._explaining_overflow(modules[0].weight):
                 rounding = Rounding(inputs, _DAMPING, self._run)
-                stacked = rounding.round(
-                    np.concatenate([p.values for p in parts], dtype=np.float32)
-                )
+                stacked = rounding.round(np.concatenate([part.floats() for part in parts]))
             parts = [stacked.part(*span) for span in pairwise([0, *accumulate(sizes.values())])]
             for name, part in zip(sizes, parts, strict=True):
                 self._block.setdefault(name, []).append(part)
