@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from kvdecode.errors import ModelError
 from kvdecode.files import Source, recall, remember
 from kvdecode.weights.built_record import RECORD_FILE, check_precision_name
-from kvdecode.weights.formats import BF16, PRECISIONS, Format
+from kvdecode.weights.formats import BF16, HELD_BITS, PRECISIONS, Format
 from kvdecode.weights.quantiser_files import may_be_quantised
 
 if TYPE_CHECKING:
@@ -94,6 +94,8 @@ def _sizes(source: Source, rotates: bool) -> dict[str, float]:
         return sizes | dict.fromkeys(
             ("auto", own), _weight_bytes(architecture.spec, "auto", rotates, kept)
         )
+    if stored not in sizes:  # It was built from a GGUF file.
+        return sizes | {"auto": sizes["int4"] * HELD_BITS[stored] / HELD_BITS["int4"]}
     return sizes | {"auto": sizes[stored]}
 
 
