@@ -12,7 +12,8 @@ from kvdecode.engine.engine import Engine
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.prompts import Prompts
 from kvdecode.errors import RequestError
-from kvdecode.files import locate, open_text
+from kvdecode.files import open_text
+from kvdecode.gguf_files import find_text
 from kvdecode.loading import load
 from kvdecode.params import SamplingParams
 from kvdecode.progress import progress
@@ -51,7 +52,7 @@ def calibration_for(
             given = _windows(prompts, text) if text else []
             return given + _sampled(loop, prompts, SEQUENCES - sum(map(len, given)) // length)
 
-    other = locate(tokenizer).origin().version if tokenizer is not None else None
+    other = find_text(tokenizer).origin().version if tokenizer is not None else None
     key = hashlib.sha256(json.dumps([text, other, SEQUENCES, TOKENS]).encode()).hexdigest()
     return Calibration(key, sequences, options.thread_count())
 

@@ -16,7 +16,8 @@ from kvdecode.exports import rewriting
 from kvdecode.exports.files.choice import exports_beside, find_export
 from kvdecode.exports.files.export import Export
 from kvdecode.exports.files.identity import origin, stored_precision, weight_files
-from kvdecode.files import Source, Watch, digest, locate, refuse_adapter
+from kvdecode.files import Source, Watch, digest, refuse_adapter
+from kvdecode.gguf_files import Needs, find_model, find_text
 from kvdecode.graphs import prepare, stored_dtype
 from kvdecode.graphs.low_bit_copy import made_meanwhile
 from kvdecode.graphs.signature import Signature
@@ -76,13 +77,14 @@ def load(
     """With `drafts`, the first build of a large model also makes its low-bit copy. With an `audit`,
     any device is checked in full, and the list gets each trial.
     """
-    source = locate(model, revision)
     device = runtime.open_device(options.device)
     if calibration is not None and variant is not None:
         raise RequestError(
-            "variant chooses an ONNX export, and calibration needs the original checkpoint. "
-            "Leave one of them out."
+            "variant chooses an ONNX export or a GGUF file, and calibration needs the original "
+            "checkpoint. Leave one of them out."
         )
+    needs: Needs = "both" if tokenizer is None else "weights"
+    source, variant = find_model(model, revision, variant, needs)
     refuse_adapter(source)
     request = _Request(source, options, precision, calibration, rewrite, tokenizer, drafts, audit)
 
@@ -275,7 +277,7 @@ def _text(
     request: _Request, runner: runtime.Runner, folders: Sequence[Path]
 ) -> tuple[Tokenizer | None, GenerationConfig]:
     source, other = request.source, request.tokenizer
-    places = folders if other is None else [locate(other).text_folder()]
+    places = folders if other is None else [find_text(other).text_folder()]
     tokenizer = Tokenizer.load(places, model=folders)
     if tokenizer is None and other is not None:
         raise ModelError(

@@ -1,8 +1,9 @@
-"""Decide whether a name means a folder, an ONNX file or a hub repository."""
+"""Decide whether a name means a folder, an ONNX or GGUF file, or a hub repository."""
 
 import os
 import re
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from kvdecode.errors import ModelError
@@ -11,11 +12,12 @@ from kvdecode.files.source import Source
 
 _PART = r"\w([\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(rf"(?!.*(--|\.\.|\.git$))({_PART}/)?{_PART}", re.ASCII)
-_PATH_LIKE = re.compile(r"^[./~]|\\|/$|^[^:]*/.*/|\.(onnx|safetensors|gguf|json)$")
+_PATH_LIKE = re.compile(r"^[./~]|\\|/$|^[^:]*/.*/|\.(onnx|safetensors|(?i:gguf)|json)$")
 # Git's own rules, which also keep a revision from naming a path outside the hub cache.
 _BAD_REVISION = re.compile(r"^$|^[/.]|/$|/[/.]|\.\.|[\x00-\x20~^:?*\[\\]")
 _WANTED = (
-    "a model's folder or .onnx file, or a hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct'"
+    "a model's folder, its .onnx or .gguf file, or a hub id such as "
+    "'HuggingFaceTB/SmolLM2-135M-Instruct'"
 )
 
 
@@ -40,7 +42,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source
 
 
 def _local(path: Path) -> Folder | None:
-    """A folder or an ONNX file, or None for nothing; anything else is an error."""
+    """A folder or a model's file, or None for nothing; anything else is an error."""
     try:
         mode = path.stat().st_mode
     except PermissionError as error:
@@ -49,6 +51,15 @@ def _local(path: Path) -> Folder | None:
         return None
     if stat.S_ISDIR(mode):
         return Folder(path)
-    if stat.S_ISREG(mode) and path.suffix.lower() == ".onnx":
+    if stat.S_ISREG(mode) and (path.suffix.lower() in (".onnx", ".gguf") or _is_gguf(path)):
         return Folder(path.parent, path.name)
-    raise ModelError(f"{path} is a file. Give the folder that holds the model, or its .onnx file.")
+    raise ModelError(
+        f"{path} is a file. Give the folder that holds the model, or its .onnx or .gguf file."
+    )
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama names its files by their hashes."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False

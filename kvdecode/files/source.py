@@ -25,7 +25,7 @@ class Source(ABC):
     """Set for a local model only."""
 
     graph: str | None = None
-    """The ONNX file in `folder`, if that is what the user named."""
+    """The ONNX or GGUF file in `folder`, if that is what the user named."""
 
     cache_only: str | None = None
     """If `files` lists only what is cached: why the hub cannot be asked, and the cure."""
