@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from kvdecode.errors import ModelError
 from kvdecode.files import Source, recall, remember
+from kvdecode.gguf_files import GgufSource
 from kvdecode.weights.built_record import RECORD_FILE, check_precision_name
 from kvdecode.weights.formats import BF16, HELD_BITS, PRECISIONS, Format
 from kvdecode.weights.quantiser_files import may_be_quantised
@@ -46,7 +47,7 @@ class DeviceMemory:
 
 
 def check_fits(source: Source, precision: str, memory: DeviceMemory) -> None:
-    """It downloads no weights, and a model that has fitted before costs next to nothing."""
+    """Only a GGUF's weights are downloaded. A model that has fitted before costs little."""
     check_precision_name(precision)
     rotates = memory.device == "cpu"
     if source.folder is None:
@@ -75,6 +76,8 @@ def _sizes(source: Source, rotates: bool) -> dict[str, float]:
     from kvdecode.weights import readers, tensor_files
     from kvdecode.weights.quantised_formats import expected_formats
 
+    if isinstance(source, GgufSource):
+        return _gguf_sizes(source, rotates)
     record, config, architecture = readers.read_description(source)
     if record is not None:
         stored = record.precision
@@ -97,6 +100,19 @@ def _sizes(source: Source, rotates: bool) -> dict[str, float]:
     if stored not in sizes:  # It was built from a GGUF file.
         return sizes | {"auto": sizes["int4"] * HELD_BITS[stored] / HELD_BITS["int4"]}
     return sizes | {"auto": sizes[stored]}
+
+
+def _gguf_sizes(source: GgufSource, rotates: bool) -> dict[str, float]:
+    from kvdecode.weights.readers import open_weights
+
+    weights, _ = open_weights(source, "auto")
+    stored = {name: weights.format(name) for name in weights.spec.shapes()}
+    sizes = {n: _weight_bytes(weights.spec, n, rotates, stored) for n in ("auto", *PRECISIONS)}
+    return (
+        sizes
+        if weights.precision.startswith(("fp", "bf"))
+        else sizes | {weights.precision: sizes["auto"]}
+    )
 
 
 def _weight_bytes(

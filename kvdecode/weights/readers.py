@@ -1,4 +1,4 @@
-"""Open a source of either kind: a checkpoint or a built folder."""
+"""Open a source of any kind: a checkpoint, a GGUF file or a built folder."""
 
 import shutil
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from kvdecode.errors import ModelError
 from kvdecode.files import Source, read_json, refuse_lfs_pointer, text_files_among, text_files_in
+from kvdecode.gguf_files import GgufSource
 from kvdecode.models import Architecture, describe
 from kvdecode.weights.built_folder import WEIGHTS_FILE, BuiltFolder
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
@@ -35,6 +36,11 @@ def open_weights(source: Source, precision: str, *, rotates: bool = True) -> tup
     The small files are judged first, so that nobody downloads weights that would be refused.
     """
     record, config, architecture = read_description(source)
+    if isinstance(source, GgufSource):
+        from kvdecode.weights.gguf.reader import GgufWeights
+
+        weights = GgufWeights(source.header(), architecture.spec, precision, rotates=rotates)
+        return weights, source.text_folder()
     if record is None:
         folder = source.checkpoint()
         return Checkpoint(folder, config, architecture, precision, rotates=rotates), folder

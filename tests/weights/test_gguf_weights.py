@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from pathlib import Path
 
 import gguf
@@ -10,14 +9,12 @@ import numpy as np
 import pytest
 from checkpoints import FAMILIES
 
-from kvdecode import LLM, ModelError
-from kvdecode.models import describe
+from kvdecode import LLM, ModelError, RequestError
+from kvdecode.gguf_files import find_model
 from kvdecode.models.families import FAMILIES as KNOWN
-from kvdecode.weights import built_folder
+from kvdecode.weights import Calibration, DeviceMemory, build, calibrated, check_fits
 from kvdecode.weights.gguf.blocks import TYPES
-from kvdecode.weights.gguf.config import config_of
-from kvdecode.weights.gguf.reader import GgufWeights
-from kvdecode.weights.tensor_files import Tensor
+from kvdecode.weights.readers import open_weights
 
 CONVERTED = Path(__file__).with_name("converted")
 NAMES = sorted(path.stem for path in CONVERTED.glob("*.gguf"))
@@ -27,23 +24,12 @@ QUANTISED = [name for name, each in TYPES.items() if each.sizes]
 WIDE, WIDE_MATRIX = "qwen3_5_text-wide", "blk.0.ssm_out.weight"
 
 
-def opened(path, precision="auto"):
-    """Its weights and its config."""
-    reader, tensors = gguf.GGUFReader(path), {}
-    for each in reader.tensors:
-        kind, shape = each.tensor_type.name, tuple(each.shape.tolist()[::-1])
-        tensors[each.name] = Tensor(each.name, path, kind, shape, each.data_offset, each.n_bytes)
-    metadata = {key: field.contents() for key, field in reader.fields.items()}
-    config = config_of(metadata, tensors)
-    return GgufWeights(metadata, tensors, describe(config, "").spec, precision), config
+def source_of(path):
+    return find_model(path)[0]
 
 
-def logits_of(path, precision="fp32"):
-    weights, config = opened(path, precision)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        built_folder.write(weights, Path(folder))
-        return LLM(folder, kv_dtype="fp32", max_length=40, threads=1).logits(IDS)
+def logits_of(model, precision="fp32"):
+    return LLM(model, precision=precision, kv_dtype="fp32", max_length=40, threads=1).logits(IDS)
 
 
 def expected_of(name):
@@ -105,14 +91,16 @@ def test_every_family_has_a_converted_file():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_converted_file_matches_transformers(name):
+def test_a_converted_file_and_its_built_folder_match_transformers(name, tmp_path):
     logits = logits_of(CONVERTED / f"{name}.gguf")
     bound = 2e-3 if name.endswith("mxfp4") else 2e-4  # Its experts' inputs have 15 bits.
     np.testing.assert_allclose(logits, expected_of(name), atol=bound)
+    build(source_of(CONVERTED / f"{name}.gguf"), tmp_path / "built", "fp32")
+    np.testing.assert_array_equal(logits_of(tmp_path / "built"), logits)
 
 
 def test_longrope_has_both_sets_of_factors():
-    spec = opened(CONVERTED / "phi3-long.gguf", "auto")[0].spec
+    spec = open_weights(source_of(CONVERTED / "phi3-long.gguf"), "auto")[0].spec
     rotary = spec.blocks[0].mixer.rotary
     np.testing.assert_allclose(rotary.at_length(20), [1, 0.01 / 1.1], rtol=1e-6)
     np.testing.assert_allclose(rotary.at_length(21), [1 / 1.5, 0.01 / 3.5], rtol=1e-6)
@@ -171,7 +159,7 @@ def test_the_largest_gemmas_scale_their_scores_by_width(name, layers, tmp_path):
     first = {key: each for key, each in tensors_of(name).items() if key.startswith("blk.0.")}
     tensors = {k.replace("0", str(n)): each for n in range(layers) for k, each in first.items()}
     path = edited(name, tmp_path / "m.gguf", {"block_count": layers}, tensors)
-    assert opened(path, "auto")[0].spec.blocks[0].mixer.scale == (24 / 2) ** -0.5
+    assert open_weights(source_of(path), "auto")[0].spec.blocks[0].mixer.scale == (24 / 2) ** -0.5
 
 
 @pytest.mark.parametrize("kind", QUANTISED)
@@ -183,6 +171,8 @@ def test_a_quantised_matrix_keeps_its_values_when_its_inputs_are_reordered(kind,
     np.testing.assert_array_equal(logits_of(path), expected)
     logits = logits_of(path, "auto")
     assert np.linalg.norm(logits - expected) < 0.03 * np.linalg.norm(expected)  # 8-bit inputs
+    build(source_of(path), tmp_path / "built", "auto")
+    np.testing.assert_array_equal(logits_of(tmp_path / "built", "auto"), logits)
 
 
 def quantised(path, kind):
@@ -205,8 +195,37 @@ def quantised(path, kind):
     ],
 )
 def test_only_another_precision_changes_the_values(kind, precision, expected, tmp_path):
-    weights, _ = opened(quantised(tmp_path / "m.gguf", kind), precision)
+    weights, _ = open_weights(source_of(quantised(tmp_path / "m.gguf", kind)), precision)
     assert (weights.precision, weights.format("layers.0.expert_up.weight")) == expected
+
+
+def test_calibration_starts_from_the_values_of_a_wider_file(tmp_path):
+    calibration = Calibration("ids", lambda: [IDS, IDS[::-1]], 1)
+    path, name = quantised(tmp_path / "q8.gguf", "Q8_0"), "layers.0.expert_up.weight"
+    exact, _ = open_weights(source_of(path), "auto")
+    fitted, _ = open_weights(calibrated(source_of(path), "int4", calibration), "auto")
+    before, after = (weights.rows(name, 0, 192).floats() for weights in (exact, fitted))
+    assert 0 < np.linalg.norm(after - before) < 0.3 * np.linalg.norm(before)
+    with pytest.raises(RequestError, match="already quantised to 4 bits"):
+        calibrated(source_of(quantised(tmp_path / "q4.gguf", "Q4_0")), "int4", calibration)
+
+
+def test_what_fits_depends_on_the_types_in_the_file(tmp_path):
+    source = source_of(quantised(tmp_path / "m.gguf", "Q4_0"))
+    memory = DeviceMemory("cpu", 3 * (tmp_path / "m.gguf").stat().st_size)
+    check_fits(source, "auto", memory)
+    with pytest.raises(ModelError, match=r"too big.* at precision fp32"):
+        check_fits(source, "fp32", memory)
+    with pytest.raises(ModelError, match=r"too big.* at precision auto"):
+        check_fits(source, "auto", DeviceMemory("cpu", memory.size // 8))
+
+
+def test_a_folder_built_from_five_bits_is_sized_by_them(tmp_path):
+    build(source_of(quantised(tmp_path / "m.gguf", "Q5_0")), tmp_path / "built", "auto")
+    size = (tmp_path / "built" / "weights.safetensors").stat().st_size
+    check_fits(source_of(tmp_path / "built"), "auto", DeviceMemory("cpu", 3 * size // 2))
+    with pytest.raises(ModelError, match="too big"):
+        check_fits(source_of(tmp_path / "built"), "auto", DeviceMemory("cpu", size // 2))
 
 
 def test_the_fingerprint_is_as_documented():
@@ -222,7 +241,7 @@ def test_the_fingerprint_is_as_documented():
         add([tensor.name, tensor.tensor_type.name, tensor.shape.tolist()[::-1]])
         digest.update(tensor.data.tobytes())
     for precision in ("auto", "int8"):
-        assert opened(path, precision)[0].fingerprint() == digest.hexdigest()
+        assert open_weights(source_of(path), precision)[0].fingerprint() == digest.hexdigest()
 
 
 NAN_SCALES, NAN_EXPONENTS = (np.full((8, 8 * size), 255, np.uint8) for size in (34, 17))

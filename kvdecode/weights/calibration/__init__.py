@@ -7,9 +7,11 @@ from pathlib import Path
 from kvdecode.errors import RequestError
 from kvdecode.files import Source, cached, locate
 from kvdecode.weights.built_record import RECORD_FILE
+from kvdecode.weights.formats import HELD_BITS
 
 VERSION = 3
 """Raise this when the same checkpoint and text would give other values."""
+_TOO_NARROW = "already quantised to 4 bits or fewer"
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,10 @@ def calibrated(source: Source, precision: str, calibration: Calibration) -> Sour
         if not source.has_checkpoint() and any(name.lower().endswith(".onnx") for name in files):
             raise _not_a_checkpoint(source, "an ONNX export")
         if any(scheme.bits <= 4 for scheme in readers.read_description(source)[2].schemes[:1]):
-            raise _not_a_checkpoint(source, "already quantised to 4 bits or fewer")
+            raise _not_a_checkpoint(source, _TOO_NARROW)
         exact, folder = readers.open_weights(source, "auto")
+        if HELD_BITS[exact.precision] <= HELD_BITS["int4"]:  # A GGUF's config does not show it.
+            raise _not_a_checkpoint(source, _TOO_NARROW)
         readers.copy_text_files(folder, entry)
         sequences = calibration.sequences()
         with workers(calibration.threads) as run:

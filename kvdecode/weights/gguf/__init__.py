@@ -1,1 +1,1 @@
-"""The model in a GGUF file: its config, and its weights by canonical name."""
+"""The tensors of a GGUF file, by canonical name."""

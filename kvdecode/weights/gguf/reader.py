@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from kvdecode.errors import ModelError
+from kvdecode.gguf_files.header import Header
 from kvdecode.models.modules import Shape
 from kvdecode.models.spec import Spec
 from kvdecode.weights.conversion import Conversion
@@ -25,24 +25,19 @@ _NAN_EXPONENT = 255
 class GgufWeights(Conversion):
     """Implements `Weights`. Every name, shape and type is checked before any work starts."""
 
-    def __init__(
-        self,
-        metadata: Mapping[str, Any],
-        tensors: Mapping[str, Tensor],
-        spec: Spec,
-        precision: str,
-        *,
-        rotates: bool = True,
-    ) -> None:
+    def __init__(self, header: Header, spec: Spec, precision: str, *, rotates: bool = True) -> None:
         self.spec, self._tied, self._rotates = spec, spec.tied, rotates
-        architecture = metadata["general.architecture"]
+        architecture = header.metadata["general.architecture"]
         self._settings = {
             key: value
-            for key, value in metadata.items()
+            for key, value in header.metadata.items()
             if key == "general.architecture" or key.startswith(f"{architecture}.")
         }
-        self._stored = tensors
-        blocks = metadata[f"{architecture}.block_count"]
+        self._stored = {
+            name: Tensor(name, each.path, each.type, each.shape, each.offset, each.size)
+            for name, each in header.tensors.items()
+        }
+        blocks = header.metadata[f"{architecture}.block_count"]
         self._placed = place_tensors(spec, architecture, self._stored, blocks)
         for placed in self._placed.values():
             if placed.tensor.dtype not in TYPES:

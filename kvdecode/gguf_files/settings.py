@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from kvdecode.errors import ModelError
+from kvdecode.gguf_files.header import Tensor
 from kvdecode.models.config import MAX_LAYERS, Config
-from kvdecode.weights.tensor_files import Tensor
 
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
@@ -178,7 +178,7 @@ class Settings:
 
     def _numbers(self, name: str, count: int) -> list[float]:
         tensor = self.tensor(name)
-        if (tensor.dtype, tensor.shape) != ("F32", (count,)):
+        if (tensor.type, tensor.shape) != ("F32", (count,)):
             raise ModelError(
                 f"{self.keys.where} must have {count} values of type F32 in {name}. "
                 "Convert the model again."

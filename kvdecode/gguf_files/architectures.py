@@ -6,12 +6,12 @@ What a file does not record is as llama.cpp assumes it, or else as the published
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from kvdecode.gguf_files.header import Tensor
+from kvdecode.gguf_files.settings import ORIGINAL, Settings
 from kvdecode.models import describe
 from kvdecode.models.config import Config
 from kvdecode.models.families import FAMILIES
 from kvdecode.models.families.decoder import FULL, SLIDING
-from kvdecode.weights.gguf.settings import ORIGINAL, Settings
-from kvdecode.weights.tensor_files import Tensor
 
 _Values = dict[str, Any]
 _KV_HEADS = "attention.head_count_kv"
@@ -251,7 +251,7 @@ def _gpt_oss(file: Settings) -> _Values:
     config = _alternating(file, _decoder(file, "gpt_oss"), 128)
     if config["rope_parameters"]["rope_type"] == "yarn":
         config["rope_parameters"].setdefault("truncate", False)
-    types = {(n.endswith("_exps.weight"), tensor.dtype) for n, tensor in file.tensors.items()}
+    types = {(n.endswith("_exps.weight"), tensor.type) for n, tensor in file.tensors.items()}
     if types <= {(True, "MXFP4"), (False, "F32"), (False, "F16"), (False, "BF16")}:
         config["quantization_config"] = {"quant_method": "mxfp4"}
     return config | _experts(file, "intermediate_size")
