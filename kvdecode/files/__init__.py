@@ -1,6 +1,13 @@
 """From a model's name or folder to checked local files, and the cache of built models."""
 
-from kvdecode.files.adapters import refuse_adapter, refuse_adapter_tensors
+from kvdecode.files.adapters import (
+    ADAPTER_CONFIG,
+    BASE_CURE,
+    MERGE_CURE,
+    fetch_adapter,
+    refuse_adapter,
+    refuse_adapter_tensors,
+)
 from kvdecode.files.cache import Origin, cached
 from kvdecode.files.names import locate
 from kvdecode.files.notes import recall, remember
@@ -15,6 +22,9 @@ from kvdecode.files.text_files import (
 from kvdecode.files.versions import Stamp, Watch, digest, read_digest
 
 __all__ = [
+    "ADAPTER_CONFIG",
+    "BASE_CURE",
+    "MERGE_CURE",
     "QUANTISER_FILES",
     "TEMPLATE_FOLDER",
     "Origin",
@@ -24,6 +34,7 @@ __all__ = [
     "cached",
     "checked",
     "digest",
+    "fetch_adapter",
     "locate",
     "open_text",
     "read_digest",

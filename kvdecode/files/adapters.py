@@ -3,10 +3,18 @@
 import re
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
 from kvdecode.errors import ModelError
 from kvdecode.files.source import Source
 
+ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHTS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
+MERGE_CURE = (
+    "Merge it into its base with peft's merge_and_unload(), and give the folder that "
+    "save_pretrained then writes."
+)
+BASE_CURE = "Name the model that it was trained on with base= or --base."
 _FILE = re.compile(
     r"(^|/)(adapter_config\.json|[^/]*\.onnx_adapter|(?![^/]*merged)([^/]*[-_.])?(adapters?|lora)"
     r"([-_.][^/]*)?\.(safetensors|bin|pt|pth|ckpt|npz))$",
@@ -20,6 +28,17 @@ _CURE = (
     "kvdecode cannot run adapters. Merge it into its base with peft's merge_and_unload(), and "
     "give the folder that save_pretrained then writes."
 )
+
+
+def fetch_adapter(source: Source) -> Path:
+    """The file with an adapter's tensors."""
+    if _WEIGHTS not in (files := source.files()) and _PICKLE in files:
+        raise ModelError(
+            f"{source.name} has only a pickled adapter, which can run code when loaded. If you "
+            "trust it, convert it in its folder: safetensors.torch.save_file(torch.load("
+            f"{_PICKLE!r}, 'cpu', weights_only=True), {_WEIGHTS!r})"
+        )
+    return source.fetch([_WEIGHTS]) / _WEIGHTS
 
 
 def refuse_adapter(source: Source) -> None:

@@ -11,11 +11,15 @@ _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|module|_(forward|fpw)_module|_[a-z]+
 """torch.compile, DDP, FSDP and activation checkpointing can wrap a model or any part of it."""
 
 
+def unwrapped(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
 def usual_names(
     stored: Collection[str], locations: Mapping[str, Location], where: str
 ) -> dict[str, str]:
     """For each name that `save_pretrained` would have written, the one that is stored."""
-    names = _unique([(_WRAPPER.sub("", name), name) for name in stored], where)
+    names = _unique([(unwrapped(name), name) for name in stored], where)
     anchor = next(at.names for name, at in locations.items() if name not in (EMBEDDING, HEAD))
     if not names.keys().isdisjoint(anchor):
         return names
