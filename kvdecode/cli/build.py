@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option, echo
 
-from kvdecode.cli.options import Calibration, Model, Precision, Revision, Threads
+from kvdecode.cli.options import Calibration, Model, Precision, Revision, Threads, Variant
 
 
 def build(
@@ -17,12 +17,24 @@ def build(
     calibration: Calibration = None,
     threads: Threads = None,
     revision: Revision = None,
+    variant: Variant = None,
 ) -> None:
     """Write a self-contained, device-neutral model folder."""
     from kvdecode.calibration_samples import calibration_for
-    from kvdecode.files import locate
+    from kvdecode.errors import RequestError
+    from kvdecode.gguf_files import GgufSource, find_model
     from kvdecode.weights import build
 
+    if calibration is not None and variant is not None:
+        raise RequestError("--calibration needs the original checkpoint. Leave --variant out.")
+    source, unused = find_model(model, revision, variant, needs="weights")
+    if unused is not None:
+        raise RequestError(
+            f"{source.name} has no GGUF file of the variant {unused!r}, and an ONNX export needs "
+            "no build. Leave --variant out."
+        )
     samples = calibration_for(model, calibration, threads, revision)
-    build(locate(model, revision), output, precision, samples)
+    build(source, output, precision, samples)
+    if isinstance(source, GgufSource) and "tokenizer.json" not in source.files():
+        echo(f"{source.name} has no usable tokenizer. Run the folder with --tokenizer.", err=True)
     echo(f"Built {output}", err=True)

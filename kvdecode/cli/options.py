@@ -16,7 +16,9 @@ from kvdecode.params import SamplingParams
 if TYPE_CHECKING:
     from kvdecode.llm import LLM
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or an .onnx file.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A hub id, a folder, an .onnx or .gguf file.")
+]
 Precision = Annotated[
     str, Option(help="Of the weights: auto, fp32, fp16, bf16, int8, int6 or int4.")
 ]
@@ -26,6 +28,7 @@ Calibration = Annotated[
 ]
 Threads = Annotated[int | None, Option(help="By default, one for each usable core.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
+Variant = Annotated[str | None, Option(help="Which GGUF file, ONNX file or subfolder to use.")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +51,7 @@ class ModelOptions:
     ] = "auto"
     rewrite: Annotated[bool, Option(help="Move an ONNX export onto the fast path.")] = True
     revision: Revision = None
-    variant: Annotated[str | None, Option(help="Which ONNX file or subfolder to run.")] = None
+    variant: Variant = None
     tokenizer: Annotated[str | None, Option(help="Another source for the tokenizer.")] = None
 
     def load(self, model: str) -> "LLM":

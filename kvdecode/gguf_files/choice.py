@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from kvdecode.errors import ModelError, RequestError
-from kvdecode.files import Source, locate, text_files_among
+from kvdecode.files import Source, locate
 from kvdecode.gguf_files.source import GgufSource, Needs
 
 _WITH_VARIANT = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")
@@ -25,9 +25,8 @@ def find_model(
     needs: Needs = "both",
 ) -> tuple[Source, str | None]:
     """As `locate`, with GGUF files too. The variant comes back unless it chose one."""
-    if isinstance(model, str) and (both := _WITH_VARIANT.fullmatch(model)):
-        if not os.path.lexists(model) and variant is None:
-            model, variant = both.groups()
+    if variant is None and (both := _id_and_variant(model)):
+        model, variant = both.groups()
     store = locate(model, revision)
     if store.graph is None:
         chosen = _choose(store, variant)
@@ -42,10 +41,18 @@ def find_model(
 
 def find_text(name: str | os.PathLike[str]) -> Source:
     """What `tokenizer=` names. A tokenizer's own files win over GGUF files beside them."""
-    if not _WITH_VARIANT.fullmatch(str(name)) and (store := locate(name)).graph is None:
-        if {"tokenizer.json", "vocab.json"} & {*text_files_among(store.files())}:
+    if not _id_and_variant(name) and (store := locate(name)).graph is None:
+        files = store.files()
+        has_gguf = any(file.lower().endswith(".gguf") for file in files)
+        if not has_gguf or "tokenizer.json" in files or "vocab.json" in files:
             return store
     return find_model(name, needs="tokenizer")[0]
+
+
+def _id_and_variant(name: str | os.PathLike[str]) -> re.Match[str] | None:
+    """`org/model:Q4_K_M`, as llama.cpp and Ollama write it."""
+    is_id = isinstance(name, str) and not os.path.lexists(name)
+    return _WITH_VARIANT.fullmatch(str(name)) if is_id else None
 
 
 def _choose(store: Source, variant: str | None) -> str | None:

@@ -149,9 +149,7 @@ def _check_start(path: Path) -> None:
         raise ModelError(f"{path} is truncated: it has only {len(start)} bytes. {_CURE}")
     _, version, tensors, keys = _START.unpack(start)
     if version and not version & 0xFFFF:
-        raise ModelError(
-            f"{path} is big-endian. Convert it with `gguf-convert-endian FILE little`."
-        )
+        raise ModelError(f"{path} is big-endian. Convert it with gguf-convert-endian.")
     if version not in (2, 3):
         raise ModelError(f"{path} is GGUF version {version}. Use a file of version 2 or 3.")
     if max(tensors, keys) > _MOST_ENTRIES:

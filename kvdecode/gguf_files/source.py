@@ -71,9 +71,12 @@ class GgufSource(Source):
         self._store.keep()
 
     def _write_text(self, entry: Path) -> None:
-        from kvdecode.gguf_files.architectures import config_of
+        from kvdecode.gguf_files.text_files import write_text_files
 
         header = self.header()
         if self._needs != "tokenizer":
+            from kvdecode.gguf_files.architectures import config_of
+
             config = config_of(header.metadata, header.tensors)
             (entry / "config.json").write_text(json.dumps(config, indent=2))
+        write_text_files(header.metadata, self.name, entry, strict=self._needs != "weights")
