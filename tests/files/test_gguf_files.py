@@ -13,7 +13,7 @@ from mock_hub import FIRST, REPO
 from typer.testing import CliRunner
 
 from kvdecode import LLM, SamplingParams
-from kvdecode.cli import app
+from kvdecode.cli import _app
 from kvdecode.errors import ModelError, RequestError
 from kvdecode.files.cache import entries
 from kvdecode.gguf_files import GgufSource, find_model
@@ -137,7 +137,7 @@ def test_build_takes_a_variant(tmp_path):
     for name in ("m-F32.gguf", "m-Q8_0.gguf"):
         (tmp_path / name).write_bytes(MODEL.read_bytes() if "F32" in name else b"")
     command = ["build", str(tmp_path), "-o", str(tmp_path / "built"), "--variant", "f32"]
-    assert CliRunner().invoke(app, command, catch_exceptions=False).exit_code == 0
+    assert CliRunner().invoke(_app, command, catch_exceptions=False).exit_code == 0
     assert tokens(tmp_path / "built") == tokens(MODEL)
 
 

@@ -21,7 +21,8 @@ from kvdecode.text import Tokenizer, read_generation_config
 TEXT = (
     "Hello world! I'm sure they'LL say it's 1234567 or 3.14, don't you?\n\n  def camelCase(x):\r\n"
     "\treturn  HTTPServer/path/\n/ +=12   \n   end. Привет, мир! naïve Über 你好世界 こんにちは "
-    "한국어 🦙🚀 ½ ٣٤٥٦ <|im_end|> after<tool_call>x<|im_end|>\n                    deep $5 (a)...\n\n\n"
+    "한국어 🦙🚀 ½ ٣٤٥٦ <|im_end|> after<tool_call>x<|im_end|>\n\n"
+    "                    deep $5 (a)...\n\n\n"
 )
 MARKS = "नमस्ते cafe\u0301s ภาษาไทยที่ "
 ADDED = {"<unk>": 2, "<s>": 3, "</s>": 3, "<|im_end|>": 3, "<tool_call>": 4}
