@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gguf import GGUFEndian
+from gguf import GGUFEndian, GGUFReader, dequantize
 from gguf_writing import write_gguf
 from mock_hub import FIRST, REPO
 from typer.testing import CliRunner
@@ -35,15 +35,11 @@ def tokens(model, **options):
 
 
 def rewritten(path, more=None, **options):
-    """The small model, with more metadata."""
+    """The small model in F32, with more metadata."""
     header = Header.read([MODEL])
     skipped = ("GGUF.", "general.architecture")
     metadata = {k: v for k, v in header.metadata.items() if not k.startswith(skipped)}
-    tensors = {
-        name: np.fromfile(MODEL, kind, t.size // kind.itemsize, offset=t.offset).reshape(t.shape)
-        for name, t in header.tensors.items()
-        if (kind := np.dtype({"F32": "f4", "F16": "f2"}[t.type]))
-    }
+    tensors = {t.name: dequantize(t.data, t.tensor_type) for t in GGUFReader(MODEL).tensors}
     return write_gguf(path, metadata | (more or {}), tensors, **options)
 
 
@@ -92,7 +88,7 @@ def test_any_part_names_a_split_model_and_all_are_needed(tmp_path):
     rewritten(tmp_path / "m.gguf", split_max_tensors=8)
     parts = sorted(tmp_path.glob("*.gguf"))
     assert len(parts) > 1
-    assert tokens(parts[-1]) == tokens(tmp_path) == tokens(MODEL)
+    assert tokens(parts[-1]) == tokens(tmp_path) == tokens(MODEL, precision="fp32")
     parts[1].write_bytes(parts[0].read_bytes())
     with pytest.raises(ModelError, match="named as part 2"):
         tokens(parts[0])
