@@ -166,6 +166,7 @@ def _gemma4(file: Settings) -> _Values:
     kinds, local_size = config["layer_types"], file.size_of_heads("_swa", file.head_size)
     if kinds[-1] != FULL:
         keys.unsupported(f"{_WINDOW}_pattern", "Use a model whose last layer has no window.")
+    keys.require("rope.dimension_count", file.head_size)
     keys.require("rope.dimension_count_swa", local_size)
     kv_heads, widths = file.per_layer(_KV_HEADS, file.heads), file.per_layer("feed_forward_length")
     first_full = {f"blk.{kinds.index(FULL)}.attn_{name}.weight" for name in ("v", "qkv")}

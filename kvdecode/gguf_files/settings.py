@@ -34,9 +34,11 @@ _IDLE = (
     *("vocab_size", "feed_forward_length", "expert_feed_forward_length", "expert_used_count"),
     *("rope.scaling.finetuned", "rope.scaling.original_context_length", "full_attention_interval"),
     *("rope.dimension_sections", "n_deepstack_layers", "deepstack_mapping"),
-    *("ssm.", "vision.", "audio.", "mm."),
+    *(f"ssm.{size}_size" for size in ("inner", "state")),
+    *("ssm.conv_kernel", "ssm.group_count", "ssm.time_step_rank"),
 )
-"""The starts of keys that matter only with another key or tensor, or only for images and sound."""
+"""Keys that matter only with another key or tensor, or only for images."""
+_TOWERS = "vision.", "audio.", "mm."
 _TRANSFORMS = "prism."
 """Weights that expect their inputs to be transformed."""
 
@@ -71,8 +73,8 @@ class Settings:
         self.head_size = self.size_of_heads("", self.width // self.heads)
 
     def refuse_unheeded(self) -> None:
-        for key in sorted(self._values.keys() - self._values.asked):
-            if not key.startswith(_IDLE) and self._values[key] not in _NEUTRAL.get(key, ()):
+        for key in sorted(self._values.keys() - self._values.asked - {*_IDLE}):
+            if not key.startswith(_TOWERS) and self._values[key] not in _NEUTRAL.get(key, ()):
                 self.keys.unsupported(key, "Use a model that does not set it.")
 
     def has(self, *endings: str) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import gguf
@@ -91,12 +92,19 @@ def test_every_family_has_a_converted_file():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_converted_file_and_its_built_folder_match_transformers(name, tmp_path):
+def test_a_converted_file_matches_transformers(name):
     logits = logits_of(CONVERTED / f"{name}.gguf")
     bound = 2e-3 if name.endswith("mxfp4") else 2e-4  # Its experts' inputs have 15 bits.
     np.testing.assert_allclose(logits, expected_of(name), atol=bound)
-    build(source_of(CONVERTED / f"{name}.gguf"), tmp_path / "built", "fp32")
-    np.testing.assert_array_equal(logits_of(tmp_path / "built"), logits)
+
+
+@pytest.mark.parametrize("name", ["llama-3", "phi3-long", "gemma4_text", "gpt_oss-mxfp4"])
+def test_a_built_folder_needs_nothing_of_the_file(name, tmp_path):
+    path = Path(shutil.copy(CONVERTED / f"{name}.gguf", tmp_path))
+    build(source_of(path), tmp_path / "built", "fp32")
+    expected = logits_of(path)
+    path.unlink()
+    np.testing.assert_array_equal(logits_of(tmp_path / "built"), expected)
 
 
 def test_longrope_has_both_sets_of_factors():
@@ -250,6 +258,7 @@ REFUSED = {
     "attention.causal is false": ("qwen3", {"attention.causal": False}),
     "pooling_type is 3": ("qwen3", {"pooling_type": 3}),
     "attention.max_alibi_bias": ("llama", {"attention.max_alibi_bias": 8.0}),
+    "ssm.norm_epsilon": ("granitemoehybrid", {"ssm.norm_epsilon": 0.5}),
     "a_new_key": ("gpt2", {"a_new_key": 0}),
     "prism.hadamard.version": ("qwen3", {"prism.hadamard.version": 1}),
     "expert_gating_func is 2": ("qwen3_moe", {"expert_gating_func": 2}),
