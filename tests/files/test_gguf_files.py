@@ -124,7 +124,7 @@ def test_another_tokenizer_is_the_cure_for_an_unknown_one(tmp_path):
     model = rewritten(tmp_path / "m.gguf", metadata)
     other = write_gguf(tmp_path / "words.gguf", metadata | {"tokenizer.ggml.pre": "gpt-2"})
     with LLM(model, device="cpu", max_length=32, tokenizer=other) as llm:
-        assert llm.tokenizer.encode("abb") == [2, 1]
+        assert llm.tokenize("abb") == [2, 1]
     with pytest.raises(ModelError, match="'novel'"):
         tokens(model)
 
