@@ -20,7 +20,7 @@ from kvdecode.engine import calls
 from kvdecode.engine.draft_sources import open_speculator
 from kvdecode.engine.engine import Engine
 from kvdecode.engine.loop import Loop
-from kvdecode.engine.pages import Namespace, TokenSequence
+from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
@@ -54,6 +54,7 @@ class LLM:
         revision: str | None = None,
         variant: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         options = runtime.Options(
             device=device,
@@ -81,6 +82,7 @@ class LLM:
             revision=revision,
             variant=variant,
             tokenizer=tokenizer,
+            adapters=_named(adapters),
             drafts=speculate in ("auto", "self"),
         )
         runner = loaded.runner
@@ -100,6 +102,11 @@ class LLM:
         self._loops = Loops(Home(self._loop, self._prompts), loaded.load_decoder)
         self._is_calibrated = calibration is not None
         self.engine = Engine(self._loop, self._prompts)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names that a request's `adapter` can have."""
+        return [name for name in self._prompts.adapters if name is not None]
 
     def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any
@@ -149,32 +156,37 @@ class LLM:
                 advance(1)
         return [completions[index] for index in range(len(prompts))]
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+    def logits(self, prompt: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each of the prompt's tokens, as [tokens, vocabulary]."""
-        return calls.logits(self._loop, TokenSequence(self._whole(prompt)), 0)
+        return calls.logits(self._loop, self._whole(prompt, adapter), 0)
 
-    def score(self, prompt: Prompt) -> NDArray[np.float32]:
+    def score(self, prompt: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
         """The log-probability of each of the prompt's tokens after the first."""
-        ids = self._whole(prompt)
+        sequence = self._whole(prompt, adapter)
+        ids = sequence.tokens
         scores = np.empty(len(ids) - 1, np.float32)
 
         def take(position: int, logits: Logits) -> None:
             scores[position], _ = runtime.logprobs(logits, ids[position + 1], 0)
 
         if len(scores):
-            calls.read(self._loop, [Forward(TokenSequence(ids), 0, len(scores), take)])
+            calls.read(self._loop, [Forward(sequence, 0, len(scores), take)])
         return scores
 
-    def context(self, *, cache_salt: str | None = None) -> Context:
+    def context(self, *, cache_salt: str | None = None, adapter: str | None = None) -> Context:
         """An empty sequence to build on."""
-        sequence = TokenSequence([], Namespace(SamplingParams(cache_salt=cache_salt).cache_salt))
+        params = SamplingParams(cache_salt=cache_salt, adapter=adapter)
+        sequence = TokenSequence([], self._prompts.namespace(params))
         self._loop.edit(lambda: self._loop.scheduler.keep(sequence))
         return Context(self._loops, self._loops.main, sequence, Conversation())
 
-    def restore(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> Context:
-        """The context that `Context.save` wrote with this model."""
-        salt = SamplingParams(cache_salt=cache_salt).cache_salt
-        return restore(self._loops, Path(path), salt, self._is_calibrated)
+    def restore(self, path: str | os.PathLike[str], *, cache_salt: str | None = None, adapter: str | None = None) -> Context:
+        """The context that `Context.save` wrote with this model.
+
+        It has the adapter that it had, which must be loaded, and be `adapter` if that is given.
+        """
+        params = SamplingParams(cache_salt=cache_salt, adapter=adapter)
+        return restore(self._loops, Path(path), params, self._is_calibrated)
 
     def tokenize(
         self,
@@ -204,10 +216,23 @@ class LLM:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _whole(self, prompt: Prompt) -> list[int]:
+    def _whole(self, prompt: Prompt, adapter: str | None) -> TokenSequence:
         ids = self._prompts.started(self._prompts.encode(prompt))
         self._prompts.check_length(len(ids))
-        return ids
+        return TokenSequence(ids, self._prompts.namespace(SamplingParams(adapter=adapter)))
+
+
+def _named(adapters: object) -> dict[str, str | os.PathLike[str]]:
+    if adapters is None:
+        return {}
+    if not isinstance(adapters, Mapping) or not all(
+        name and isinstance(name, str) and path and isinstance(path, str | os.PathLike)
+        for name, path in adapters.items()
+    ):
+        raise RequestError(
+            f"adapters must map names to adapters' folders or hub ids, not {adapters!r:.200}."
+        )
+    return dict(adapters)
 
 
 def engine_of(llm: LLM) -> Engine:

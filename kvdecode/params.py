@@ -55,6 +55,7 @@ class SamplingParams:
     choices: Sequence[str] | None = None
     grammar: str | None = None
     cache_salt: str | None = None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         # Collections are copied, so that what was checked is what is used.
@@ -122,6 +123,7 @@ def _is_choices(choices: object) -> bool:
 _COUNT = "a whole number of 0 or more", lambda x: is_whole(x) and x >= 0
 _FINITE = "a finite number", lambda x: _is_real(x) and abs(x) < 1e30
 _FLAG = "True or False", lambda x: isinstance(x, bool)
+_NAME = "a string that is not empty", lambda x: isinstance(x, str) and x != ""
 _VALID: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "no_repeat_ngram_size"), _COUNT),
     **dict.fromkeys(("logprobs", "prompt_logprobs"), _COUNT),
@@ -140,7 +142,7 @@ _VALID: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("regex", "grammar"), ("a string", lambda x: isinstance(x, str))),
     "choices": ("a list of one or more strings", _is_choices),
     # An empty one is more likely a name that went missing than a wish to share.
-    "cache_salt": ("a string that is not empty", lambda x: isinstance(x, str) and x != ""),
+    **dict.fromkeys(("cache_salt", "adapter"), _NAME),
 }
 """What each field must be, unless it is None."""
 

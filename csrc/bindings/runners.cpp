@@ -12,14 +12,15 @@ using Logits = py::array_t<float, py::array::c_style>;
 using Bytes = py::array_t<uint8_t, py::array::c_style>;
 // kvdecode.runtime.Row, which is a named tuple.
 using RowTuple = std::tuple<std::vector<int32_t>, Index, std::vector<int32_t>, Index, Sampler*,
-                            Index, std::vector<int32_t>, Index, std::vector<Save>>;
+                            Index, std::vector<int32_t>, Index, std::vector<Save>, int32_t>;
 
 std::vector<int32_t> step(Runner& runner, std::vector<RowTuple> tuples, bool ahead) {
   std::vector<Row> rows;
   rows.reserve(tuples.size());
-  for (auto& [tokens, position, pages, results, sampler, shift, windows, slot, saves] : tuples) {
+  for (auto& [tokens, position, pages, results, sampler, shift, windows, slot, saves, adapter] :
+       tuples) {
     rows.push_back({std::move(tokens), position, std::move(pages), results, sampler, shift,
-                    std::move(windows), slot, std::move(saves)});
+                    std::move(windows), slot, std::move(saves), adapter});
   }
   return without_gil([&] { return runner.step(rows, ahead); });
 }
@@ -61,7 +62,8 @@ void bind_runners(py::module_& module) {
                        Index page_tokens, Index max_batch, Index max_results, Index window_pages,
                        Index slots, const PagedRunner* owner) {
              const auto signature = to_signature(given, {session});
-             const Runner::Sizes sizes{pages, signature.width, max_results, window_pages, slots};
+             const Runner::Sizes sizes{pages,        signature.width, max_results,
+                                       window_pages, slots,           signature.adapters};
              return on_device(*session->device(), [&] {
                return std::make_unique<PagedRunner>(signature, sizes, page_tokens, max_batch,
                                                     owner);

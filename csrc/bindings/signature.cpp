@@ -23,9 +23,10 @@ signature::Input to_input(py::handle input) {
   }
   const Index role = place_of(
       "role", field<std::string>(input, "role"),
-      {"ids", "hidden", "positions", "mask", "new_mask", "has_past", "past_length", "new_length",
-       "total_length", "first_result", "capacity", "zeros", "row_starts", "page_table",
-       "window_table", "slot_reads", "slot_writes", "result_rows", "bounds"});
+      {"ids",         "hidden",     "positions",      "mask",         "new_mask",    "has_past",
+       "past_length", "new_length", "total_length",   "first_result", "capacity",    "zeros",
+       "row_starts",  "page_table", "window_table",   "slot_reads",   "slot_writes", "result_rows",
+       "bounds",      "adapters",   "result_adapters"});
   return {field<std::string>(input, "name"),
           static_cast<signature::Role>(role),
           type_named(field<std::string>(input, "dtype")),
@@ -84,6 +85,7 @@ signature::Signature to_signature(py::handle given, const Sessions& sessions) {
       .starts_with_many = field<bool>(given, "starts_with_many"),
       .continues_with_many = field<bool>(given, "continues_with_many"),
       .batches = field<bool>(given, "batches"),
+      .adapters = std::ssize(field<std::vector<std::string>>(given, "adapters")),
   };
 }
 

@@ -32,17 +32,29 @@ void Linear::run(const Workers& workers, Reservation& scratch) const {
     const Range tiles = part(weights.tiles, task / steps, workers.count());
     simd.multiply(*this, prepared, {0, rows}, step_of(tiles, task % steps));
   };
-  if (rows <= kRowsToCopy) {
-    const Index stride = round_up(rows * prepared_bytes(), 128);
-    auto* copies = scratch.at_least<std::byte>(workers.count() * stride);
+  const bool is_copied = rows <= kRowsToCopy;
+  const Index stride = round_up(rows * prepared_bytes(), 128);
+  const Index size = (is_copied ? workers.count() : 1) * stride;
+  const Index reductions = adapted != nullptr ? adapted->tasks() : 0;
+  const Index room = adapted != nullptr ? AdaptedRows::scratch_bytes(*this) : 0;
+  auto* prepared = scratch.at_least<std::byte>(size + workers.count() * room);
+  const auto reduce = [&](Index task, Index worker) {
+    adapted->reduce(*this, task, prepared + size + worker * room);
+  };
+  if (is_copied) {
+    workers.share(reductions, reduce);
     return workers.share(
         workers.count() * steps,
-        [&](Index worker) { simd.prepare(*this, {0, rows}, copies + worker * stride); },
-        [&](Index task, Index worker) { stream(task, copies + worker * stride); });
+        [&](Index worker) { simd.prepare(*this, {0, rows}, prepared + worker * stride); },
+        [&](Index task, Index worker) { stream(task, prepared + worker * stride); });
   }
 
-  auto* prepared = scratch.at_least<std::byte>(rows * prepared_bytes());
-  workers.share(rows, [&](Index row, Index) { simd.prepare(*this, {row, row + 1}, prepared); });
+  // Both kinds of work are spread evenly over one list.
+  const Index tasks = std::max(rows, reductions);
+  workers.share(tasks, [&](Index task, Index worker) {
+    simd.prepare(*this, part(rows, task, tasks), prepared);
+    if (const Range own = part(reductions, task, tasks); own.size() > 0) reduce(own.begin, worker);
+  });
   if (rows <= few_rows(*weights.format)) {
     return workers.share(workers.count() * steps,
                          [&](Index task, Index) { stream(task, prepared); });

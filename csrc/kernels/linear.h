@@ -13,6 +13,8 @@ namespace kvd {
 enum class Norm : uint8_t { none, rms, layer };
 enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu, sigmoid };
 
+class AdaptedRows;
+
 struct Linear {
   Matrix weights;
   Index outputs;
@@ -30,6 +32,7 @@ struct Linear {
   const float* bias;       // or null; padded and ordered like the weights' columns
   const float* residual;   // or null
   float* output;
+  const AdaptedRows* adapted = nullptr;  // if some rows have an adapter
 
   [[nodiscard]] Index tile_outputs() const { return gated ? kTile / 2 : kTile; }
 

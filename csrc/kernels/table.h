@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/adapters.h"
 #include "kernels/attention.h"
 #include "kernels/linear.h"
 #include "kernels/mix.h"
@@ -57,6 +58,8 @@ struct Kernels {
   // Writes these rows of the input into their places in `prepared`.
   void (*prepare)(const Linear& linear, Range rows, std::byte* prepared);
   void (*multiply)(const Linear& linear, const std::byte* prepared, Range rows, Tiles tiles);
+  // Writes these rows' reduced tiles. It rounds the rows into `prepared`.
+  void (*reduce)(const Linear& linear, const Reduction& task, std::byte* prepared);
 
   // Writes one head's key and value into a slot of a page.
   void (*remember)(HeadLayout head, const float* key, const float* value, std::byte* page,

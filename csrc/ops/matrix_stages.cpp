@@ -1,5 +1,8 @@
 // The stages over one packed matrix.
+#include <optional>
+
 #include "kernels/projection.h"
+#include "ops/adapter_table.h"
 #include "ops/packed.h"
 
 namespace kvd::ops {
@@ -10,6 +13,7 @@ class EmbedStage : public Stage {
  public:
   explicit EmbedStage(Attributes& given)
       : table_(given, kTile),
+        adapters_(given),
         rows_(given.size("outputs")),
         scale_(given.real("scale", 1)),
         ids_(given.operand("ids")),
@@ -24,9 +28,11 @@ class EmbedStage : public Stage {
     for (const int32_t id : ids) {
       require(0 <= id && id < rows_, Fault::model, "row ", id, " is outside a table of ", rows_);
     }
+    const auto adapters = adapters_.for_lookup(step, std::ssize(ids), rows_, width);
     step.workers.share(std::ssize(ids), [&](Index token, Index) {
       float* row = output + token * width;
       table.unpack(ids[token], row);
+      if (!adapters.empty()) adapters[token].apply(ids[token], {row, row + width});
       for (Index i = 0; i < width; ++i) row[i] *= scale_;
       if (residual == nullptr) return;
       for (Index i = 0; i < width; ++i) row[i] += residual[token * width + i];
@@ -35,6 +41,7 @@ class EmbedStage : public Stage {
 
  private:
   PackedMatrix table_;
+  AdapterTable adapters_;
   Index rows_;
   float scale_;
   Operand ids_, residual_;
@@ -45,6 +52,7 @@ class ProjectStage : public Stage {
  public:
   explicit ProjectStage(Attributes& given)
       : weighted_(given),
+        adapters_(given),
         scale_(given.real("scale", 1)),
         cap_(given.real("cap", 0)),
         input_(given.operand("input")),
@@ -60,11 +68,17 @@ class ProjectStage : public Stage {
     linear.post_norm = step.floats(post_norm_, {linear.outputs});
     linear.residual = step.floats(residual_, {linear.rows, linear.outputs});
     linear.output = step.result({linear.rows, linear.outputs});
+    std::map<Index, Adapter> used;
+    std::optional<AdaptedRows> adapted;
+    if (const auto adapters = adapters_.for_product(step, linear, used); !adapters.empty()) {
+      linear.adapted = &adapted.emplace(adapters, step.workers.count());
+    }
     linear.project(step.workers, step.scratch);
   }
 
  private:
   Weighted weighted_;
+  AdapterTable adapters_;
   float scale_, cap_;
   Operand input_, post_norm_, residual_;
 };

@@ -16,7 +16,8 @@ constexpr Index kPromptTokensPerRun = 6;
 }  // namespace
 
 DenseRunner::DenseRunner(signature::Signature signature, DenseKv::Sizes sizes, Index max_results)
-    : Runner(*signature.call.graph, {sizes.pages, signature.width, max_results, 0, sizes.slots}),
+    : Runner(*signature.call.graph,
+             {sizes.pages, signature.width, max_results, 0, sizes.slots, signature.adapters}),
       signature_(std::move(signature)),
       history_{{}, 4 * std::max<Index>(signature_.hidden_size, 1)},
       banks_(signature_, device(), sizes, [this](size_t size) { return allocate_kv(size); }),
@@ -62,7 +63,7 @@ bool DenseRunner::forward(std::span<const Row> rows) {
         signature_.batches && count == 1 && row.position > 0 && signature_.layout != Layout::none;
     (batches ? together : alone)
         .push_back({row.pages, row.position, count, row.position + count - row.results, results,
-                    row.position_offset, row.slot, row.saves});
+                    row.position_offset, row.slot, row.saves, row.adapter});
     results += row.results * signature_.width;
   }
   const Bank* batch = run_together(together);

@@ -30,6 +30,7 @@ struct Piece {
   Index position_offset = 0;  // as in Row
   Index slot = -1;            // the same, or kLastRun if the run before saved to no slot
   std::span<const std::pair<Index, Index>> saves{};
+  int32_t adapter = 0;
 
   [[nodiscard]] Index end() const { return position + count; }
   // The slot that gets the state after it, or kLastRun.

@@ -124,6 +124,8 @@ double Feed::value(const signature::Input& input, Place place) const {
           std::clamp<Index>(piece.first_result - piece.position, 0, piece.count - 1));
     case Role::capacity:
       return plus_offset(bank != nullptr ? bank->columns : 0);
+    case Role::adapters:
+      return piece.adapter;
     default:  // zeros, or a role of the paged layout
       break;
   }

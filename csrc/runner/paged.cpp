@@ -23,7 +23,7 @@ struct LengthRange {
 struct PackedRows {
   Index table_width;
   std::vector<int32_t> ids{}, positions{}, cumulative_lengths{0}, past_lengths{}, page_table{},
-      window_table{}, slot_reads{}, slot_writes{}, logit_rows{};
+      window_table{}, slot_reads{}, slot_writes{}, logit_rows{}, adapters{}, result_adapters{};
   // The most tokens that a row feeds, and the most and the least that the longest row holds.
   std::vector<int32_t> bounds{0, 0, 0};
 
@@ -34,6 +34,8 @@ struct PackedRows {
       ids.push_back(row.tokens[i]);
       positions.push_back(static_cast<int32_t>(row.position_offset + row.position + i));
     }
+    adapters.resize(ids.size(), row.adapter);
+    result_adapters.resize(logit_rows.size(), row.adapter);
     cumulative_lengths.push_back(static_cast<int32_t>(ids.size()));
     past_lengths.push_back(static_cast<int32_t>(row.position));
     page_table.insert(page_table.end(), row.pages.begin(), row.pages.end());
@@ -83,6 +85,10 @@ struct PackedRows {
         return logit_rows;
       case Role::bounds:
         return bounds;
+      case Role::adapters:
+        return adapters;
+      case Role::result_adapters:
+        return result_adapters;
       default:
         fail(Fault::model, "A paged graph cannot take an input with that role.");
     }
@@ -150,7 +156,7 @@ bool PagedRunner::forward(std::span<const Row> rows) {
     kind = static_cast<int>(range.number * sizes().max_results + batch);
   }
   step.bounds.resize(bounds_);
-  if (is_gpu && step.logit_rows.empty()) step.logit_rows = {0};
+  if (is_gpu && step.logit_rows.empty()) step.logit_rows = step.result_adapters = {0};
 
   std::vector<HostInput> inputs;
   inputs.reserve(signature_.call.inputs.size());

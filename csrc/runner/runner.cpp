@@ -34,6 +34,8 @@ void check_rows(std::span<const Row> rows, const Runner::Sizes& sizes) {
             "A row cannot start at position ", row.position, ".");
     require(0 <= row.position_offset && row.position_offset <= last - row.position, Fault::request,
             "A row's positions cannot be shifted by ", row.position_offset, ".");
+    require(0 <= row.adapter && row.adapter <= sizes.adapters, Fault::request,
+            "There is no adapter ", row.adapter, ".");
     check_slots(row, sizes.slots);
     results += row.results;
   }
@@ -44,7 +46,7 @@ void check_rows(std::span<const Row> rows, const Runner::Sizes& sizes) {
 // The later row may have gained a page for the step after it.
 bool is_same_feed(const Row& ran, const Row& row) {
   return ran.tokens == row.tokens && ran.position == row.position && ran.results == row.results &&
-         ran.position_offset == row.position_offset &&
+         ran.position_offset == row.position_offset && ran.adapter == row.adapter &&
          std::ranges::mismatch(ran.pages, row.pages).in1 == ran.pages.end();
 }
 
@@ -136,6 +138,7 @@ void Runner::run_ahead(std::span<const Row> rows, std::span<const int32_t> token
     const Row& row = rows[i];
     if (!row.decodes() || tokens[i] < 0 || !has_room_after(row)) return;
     next.push_back({{tokens[i]}, row.position + 1, row.pages, 1, nullptr, row.position_offset});
+    next.back().adapter = row.adapter;
   }
   running_ = gpu_->post([this, next] { on_device_ = forward(next); });
   ahead_ = std::move(next);

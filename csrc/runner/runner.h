@@ -28,6 +28,7 @@ struct Row {
   std::vector<int32_t> window_pages{};  // for caches with a pool of their own; -1 where given back
   Index slot = -1;                      // has the state at `position`, unless that is zeros
   std::vector<Save> saves{};            // in order
+  int32_t adapter = 0;                  // its number in the graph, from 1 up; or 0 for none
 
   [[nodiscard]] bool decodes() const { return tokens.size() == 1 && results == 1; }
 };
@@ -40,6 +41,7 @@ class Runner {
     Index max_results;       // in a step
     Index window_pages = 0;  // or 0 if caches with a window use the same pages as the rest
     Index slots = 0;
+    Index adapters = 0;
   };
 
   // On a GPU, it takes the graph over from any earlier runner.

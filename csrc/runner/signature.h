@@ -37,6 +37,8 @@ enum class Role : uint8_t {
   slot_writes,
   result_rows,
   bounds,
+  adapters,
+  result_adapters,
 };
 
 enum class Layout : uint8_t { paged, shared, growing, rolling, scattered, none };
@@ -93,6 +95,7 @@ struct Signature {
   bool starts_with_many;
   bool continues_with_many;
   bool batches;
+  Index adapters;
 };
 
 }  // namespace kvd::signature

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option, echo
 
 from kvdecode.cli import lines, print_reply
-from kvdecode.cli.options import Model, ModelOptions, SamplingOptions
+from kvdecode.cli.options import UNNAMED, Adapter, Model, ModelOptions, SamplingOptions
 from kvdecode.errors import ContextOverflowError, KVDecodeError, RequestError
 from kvdecode.params import Message, SamplingParams
 from kvdecode.results import Delta
@@ -32,14 +32,16 @@ def chat(
     model: Model,
     *,
     system: Annotated[str | None, Option(help="The system message.")] = None,
+    adapter: Adapter = None,
     sampling: SamplingOptions,
     loading: ModelOptions,
 ) -> None:
     """Talk to a model, a message a line. Type /help for the commands."""
-    params = sampling.params()
+    adapters = {} if adapter is None else {UNNAMED: adapter}
+    params = sampling.params(*adapters)
     opening = [] if system is None else [{"role": "system", "content": system}]
     descriptor = lines.stdin()
-    with loading.load(model) as llm:
+    with loading.load(model, adapters) as llm:
         # A missing template or a bad option would fail every turn, so it is an error now.
         llm.stream([*opening, {"role": "user", "content": "a"}], params).close()
         session = _Chat(llm, opening, params)
@@ -79,7 +81,7 @@ class _Chat:
         self._llm = llm
         self._opening = opening
         self._params = params
-        self._context = llm.context()
+        self._context = llm.context(adapter=params.adapter)
 
     def take(self, text: str) -> None:
         if not text.startswith("/") or text.startswith("//"):
@@ -89,7 +91,7 @@ class _Chat:
             case ["/help"]:
                 echo(_HELP, err=True)
             case ["/reset"]:
-                self._adopt(self._llm.context())
+                self._adopt(self._llm.context(adapter=self._params.adapter))
                 echo("Started again.", err=True)
             case ["/save" | "/load" as command, name]:
                 try:
@@ -138,7 +140,7 @@ class _Chat:
         echo(f"Saved {path}.", err=True)
 
     def _load(self, path: Path) -> None:
-        self._adopt(self._llm.restore(path))
+        self._adopt(self._llm.restore(path, adapter=self._params.adapter))
         echo(f"Loaded {path}: {len(self._context.token_ids)} tokens.", err=True)
 
 

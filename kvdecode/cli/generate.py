@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kvdecode.cli import lines, print_reply
-from kvdecode.cli.options import Model, ModelOptions, SamplingOptions
+from kvdecode.cli.options import UNNAMED, Adapter, Model, ModelOptions, SamplingOptions
 from kvdecode.errors import RequestError
 from kvdecode.files import open_text
 
@@ -17,13 +17,15 @@ def generate(
     *,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
     system: Annotated[str | None, Option(help="The system message, with --chat.")] = None,
+    adapter: Adapter = None,
     sampling: SamplingOptions,
     loading: ModelOptions,
 ) -> None:
     """Complete a prompt. The text streams to stdout, and figures follow on stderr."""
     if system is not None and not chat:
         raise RequestError("--system is a chat message. Add --chat, or put it in the prompt.")
-    params = sampling.params()
+    adapters = {} if adapter is None else {UNNAMED: adapter}
+    params = sampling.params(*adapters)
     if prompt == "-":
         with open_text(lines.stdin(), "stdin", RequestError, whole=True) as text:
             prompt = text.read()
@@ -31,7 +33,7 @@ def generate(
     messages.append({"role": "user", "content": prompt})
 
     with (
-        loading.load(model) as llm,
+        loading.load(model, adapters) as llm,
         closing(llm.stream(messages if chat else prompt, params)) as deltas,
     ):
         print_reply.show(deltas)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,6 +29,12 @@ Calibration = Annotated[
 Threads = Annotated[int | None, Option(help="By default, one for each usable core.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
 Variant = Annotated[str | None, Option(help="Which GGUF file, ONNX file or subfolder to use.")]
+Adapter = Annotated[
+    str | None, Option(metavar="PATH", help="Use this LoRA adapter: a folder or a hub id.")
+]
+
+UNNAMED = "default"
+"""The name of an `--adapter` that was given none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +60,10 @@ class ModelOptions:
     variant: Variant = None
     tokenizer: Annotated[str | None, Option(help="Another source for the tokenizer.")] = None
 
-    def load(self, model: str) -> "LLM":
+    def load(self, model: str, adapters: Mapping[str, str] | None = None) -> "LLM":
         from kvdecode.llm import LLM
 
-        return LLM(model, **asdict(self))
+        return LLM(model, **asdict(self), adapters=adapters)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,12 +101,27 @@ class SamplingOptions:
         str | None, Option(metavar="LARK|@FILE", help="Write text that this grammar accepts.")
     ] = None
 
-    def params(self) -> SamplingParams:
+    def params(self, adapter: str | None = None) -> SamplingParams:
         fields = asdict(self)
         fields["logit_bias"] = dict(map(_parse_bias, self.logit_bias)) if self.logit_bias else None
         fields["json_schema"] = _text_or_file(self.json_schema, "--json-schema")
         fields["grammar"] = _text_or_file(self.grammar, "--grammar")
-        return SamplingParams(**fields)
+        return SamplingParams(**fields, adapter=adapter)
+
+
+def named_adapters(options: Sequence[str], *, needs_names: bool) -> dict[str, str]:
+    """From each NAME=PATH. One without a name is `UNNAMED`."""
+    adapters: dict[str, str] = {}
+    for option in options:
+        name, is_named, path = option.partition("=")
+        if not is_named and not needs_names:
+            name, path = UNNAMED, option
+        if not (name and path):
+            raise RequestError(f"--adapter takes NAME=PATH, not {option!r:.200}.")
+        if name in adapters:
+            raise RequestError(f"Two adapters are called {name!r}. Give each its own NAME=.")
+        adapters[name] = path
+    return adapters
 
 
 def _text_or_file(value: str | None, option: str) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from kvdecode.cli.options import Model, ModelOptions
+from kvdecode.cli.options import Model, ModelOptions, named_adapters
 
 
 def serve(
@@ -14,6 +14,10 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     name: Annotated[str | None, Option(help="What clients call it. By default, MODEL.")] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH", help="Serve a LoRA adapter as the model NAME. Repeatable."),
+    ] = None,
     api_key: Annotated[
         str | None, Option(envvar="KVDECODE_API_KEY", help="Clients must send this key.")
     ] = None,
@@ -37,14 +41,14 @@ def serve(
     from kvdecode.server import create_app, process
     from kvdecode.server.access import Access
 
-    origins = cors_origin or []
+    origins, adapters = cors_origin or [], named_adapters(adapter or [], needs_names=True)
     Access(api_key, origins, allow_host)  # Mistakes show before the model is loaded.
     with process.bound(host, port) as listener:
         local = process.is_loopback(listener)
         if api_key is None and not local:
             warnings.warn(f"Anyone who can reach {host} can use it. Set --api-key.", stacklevel=1)
         checks_host = allow_host or (local and api_key is None)
-        with loading.load(model) as llm:
+        with loading.load(model, adapters) as llm:
             app = create_app(
                 llm,
                 name=name or model,

@@ -147,7 +147,7 @@ class Context:
         """The logits for the next token, as [vocabulary]."""
         sequence = self._sequence
         if not sequence.tokens:
-            sequence = TokenSequence(self._prompts.started([]))
+            sequence = TokenSequence(self._prompts.started([]), sequence.namespace)
         return calls.logits(self._loop, sequence, len(sequence.tokens) - 1).ravel()
 
     @_all_or_nothing
@@ -197,6 +197,7 @@ class Context:
             length,
             kv,
             stacked(sequence.tokens),
+            sequence.namespace.adapter,
         )
         saved.write(Path(path))
 
@@ -276,6 +277,12 @@ class Context:
             raise RequestError(
                 "A context has one cache_salt from its start, because appending fills the cache. "
                 "Give it to llm.context or llm.restore."
+            )
+        own = self._sequence.namespace.adapter
+        if params.adapter is not None and self._prompts.namespace(params).adapter != own:
+            raise RequestError(
+                f"A context has one adapter from its start, and {params.adapter!r} is not this "
+                "one's. Give it to llm.context."
             )
         if not self._sequence.tokens:
             self._become(self._prompts.started([]))

@@ -10,20 +10,23 @@ from kvdecode.context.loops import Loops
 from kvdecode.context.saved import Arrays, Saved
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import Namespace, TokenSequence
+from kvdecode.engine.prompts import Prompts
 from kvdecode.errors import ModelError
+from kvdecode.params import SamplingParams
 from kvdecode.runtime import Row
 
 
-def restore(loops: Loops, path: Path, salt: str | None, is_calibrated: bool) -> Context:
+def restore(loops: Loops, path: Path, params: SamplingParams, is_calibrated: bool) -> Context:
     saved, home = Saved.read(path), loops.main
     is_foreign = saved.fingerprint != home.loop.runner.fingerprint
     if is_foreign and (saved.embeddings is not None or not saved.token_ids):
         home = loops.for_embeddings()
     (loop, prompts), runner = home, home.loop.runner
     saved = _usable(saved, path, loop, is_calibrated)
+    namespace = _namespace(saved, path, prompts, params)
     prompts.check_length(len(saved.token_ids))
     if saved.embeddings is None:
-        sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)), Namespace(salt))
+        sequence = TokenSequence(prompts.check_ids(saved.token_ids, str(path)), namespace)
     else:
         sequence = TokenSequence(as_embeddings(saved.embeddings, runner.hidden_size))
 
@@ -39,6 +42,21 @@ def restore(loops: Loops, path: Path, salt: str | None, is_calibrated: bool) -> 
     context = Context(loops, home, sequence, saved.conversation)
     loop.edit(fill)
     return context
+
+
+def _namespace(saved: Saved, path: Path, prompts: Prompts, params: SamplingParams) -> Namespace:
+    """Unless one is named, the adapter is found by its content."""
+    asked = prompts.namespace(params)
+    others = prompts.adapters.values() if params.adapter is None else ()
+    if saved.adapter in (asked.adapter, *others):
+        return asked._replace(adapter=saved.adapter)
+    if saved.adapter is None:
+        raise ModelError(f"{path} was saved without an adapter. Restore it without one.")
+    which = "that is not loaded" if params.adapter is None else f"other than {params.adapter!r}"
+    raise ModelError(
+        f"{path} was saved with an adapter {which}, or that has changed since. "
+        "Restore it with that adapter."
+    )
 
 
 def _usable(saved: Saved, path: Path, loop: Loop, is_calibrated: bool) -> Saved:

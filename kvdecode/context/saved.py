@@ -19,7 +19,9 @@ from kvdecode.params import Message
 from kvdecode.weights.formats import dtype_named
 
 FORMAT = "kvdecode-context"
-VERSION = 2
+VERSION = 3
+_WITHOUT_ADAPTER = 2
+"""Only a context with an adapter needs a reader that knows of them."""
 
 _DTYPES = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL"}
 _DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
@@ -36,7 +38,9 @@ class Saved:
     kv_length: int
     kv: Arrays
     embeddings: NDArray[np.float32] | None
-    version: int = VERSION
+    adapter: str | None = None
+    """Its digest."""
+    version: int = _WITHOUT_ADAPTER
 
     @property
     def is_whole(self) -> bool:
@@ -57,6 +61,8 @@ class Saved:
             "kv_length": str(self.kv_length),
             "conversation": json.dumps(asdict(self.conversation)),
         }
+        if self.adapter is not None:
+            metadata |= {"version": str(VERSION), "adapter": self.adapter}
         metadata["sha256"] = _checksum(metadata, tensors)
         try:
             with atomic_file(path) as staging:
@@ -97,6 +103,7 @@ class Saved:
                 kv_length,
                 {name.removeprefix("kv."): array for name, array in tensors.items()},
                 embeddings,
+                metadata.get("adapter"),
                 int(metadata["version"]),
             )
         except OSError as error:

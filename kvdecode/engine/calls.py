@@ -10,7 +10,7 @@ import numpy as np
 
 from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
-from kvdecode.engine.pages import Namespace, TokenSequence
+from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
@@ -39,7 +39,7 @@ def request(
     if choice not in (None, "none"):
         calling = Calling.read(prompts.tokenizer, tools, choice, parallel)
     ids = prompts.started(prompts.encode(prompt, tools, template_args))
-    sequence = TokenSequence(ids, Namespace(params.cache_salt))
+    sequence = TokenSequence(ids, prompts.namespace(params))
     return Generation(prompts, sequence, params, outbox, streaming=streaming, calling=calling)
 
 

@@ -72,7 +72,7 @@ def _copy_that_pays(target: Loaded, options: Options) -> SelfDraft | None:
     copy = _copy_of(target.source, original := Manifest.read(target.files[0]))
     if copy.pays(usable_memory(), target.runner.kv_bytes) and (folder := copy.try_to_make()):
         with suppress(KVDecodeError, MemoryError, OSError):
-            return SelfDraft(folder, original, target.runner, options)
+            return SelfDraft(folder, original, target, options)
     return None
 
 
@@ -83,7 +83,7 @@ def _required_copy(target: Loaded, options: Options) -> SelfDraft:
     elif target.source is not None:
         copy = _copy_of(target.source, original := Manifest.read(target.files[0]))
         if not (obstacle := copy.obstacle()):
-            drafter = SelfDraft(copy.make(), original, target.runner, options)
+            drafter = SelfDraft(copy.make(), original, target, options)
             drafter.is_wanted = True
             return drafter
     raise ModelError(

@@ -98,7 +98,7 @@ class Engine:
                     yield indices[delta.request_id], delta.completion
 
     def score(self, pairs: Sequence[likelihoods.Pair]) -> Iterator[tuple[int, float, bool]]:
-        return likelihoods.score(self._loop, pairs)
+        return likelihoods.score(self._loop, pairs, self.prompts.namespace(SamplingParams()))
 
     def async_driver(self) -> "AsyncDriver":
         from kvdecode.engine.async_driver import AsyncDriver  # Other programs need no asyncio.
@@ -110,4 +110,6 @@ class Engine:
         runner = self._loop.runner
         # An export's windows come from the config, and so are not in the graph's fingerprint.
         windows = filter(None, (each.sliding_window for each in runner.signature.call.inputs))
-        return [runner.fingerprint, runner.name, runner.precision, runner.kv_dtype, *windows]
+        adapters = sorted((name or "", each) for name, each in self.prompts.adapters.items())
+        model = [runner.fingerprint, runner.name, runner.precision, runner.kv_dtype]
+        return [*model, *windows, *adapters]

@@ -7,7 +7,7 @@ from collections import deque
 
 from kvdecode import runtime
 from kvdecode.engine.ending import Ending
-from kvdecode.engine.pages import Namespace, TokenSequence
+from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.sampling import make_sampler
 from kvdecode.engine.task import Logits, Task, shifted_out
@@ -104,7 +104,7 @@ class Generation(Task):
         """Another request with this prompt, which need not be rendered and tokenized again."""
         return Generation(
             self._prompts,
-            TokenSequence(self._prompt.copy(), Namespace(params.cache_salt)),
+            TokenSequence(self._prompt.copy(), self._prompts.namespace(params)),
             params,
             self._outbox,
             streaming=self._streaming,

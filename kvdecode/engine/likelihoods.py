@@ -8,7 +8,7 @@ from typing import TypeAlias
 from kvdecode import runtime
 from kvdecode.engine.calls import read
 from kvdecode.engine.loop import Loop
-from kvdecode.engine.pages import TokenSequence
+from kvdecode.engine.pages import Namespace, TokenSequence
 from kvdecode.engine.task import Forward, Logits
 
 Pair: TypeAlias = tuple[list[int], list[int]]
@@ -45,7 +45,7 @@ class _Question:
         return whole + 1 + sum(own)
 
 
-def score(loop: Loop, pairs: Sequence[Pair]) -> Iterator[tuple[int, float, bool]]:
+def score(loop: Loop, pairs: Sequence[Pair], namespace: Namespace) -> Iterator[tuple[int, float, bool]]:
     """Yield each pair's index, its log-probability, and whether greedy decoding would give it."""
     choices: defaultdict[tuple[int, ...], list[_Continuation]] = defaultdict(list)
     for index, (context, tokens) in enumerate(pairs):
@@ -54,7 +54,7 @@ def score(loop: Loop, pairs: Sequence[Pair]) -> Iterator[tuple[int, float, bool]
         else:
             yield index, 0.0, True
     # In this order, contexts that start alike find each other in the prefix cache.
-    questions = (_Question(TokenSequence(list(ids)), choices.pop(ids)) for ids in sorted(choices))
+    questions = (_Question(TokenSequence(list(ids), namespace), choices.pop(ids)) for ids in sorted(choices))
     for wave in _waves(questions, loop.runner.limits):
         _answer(loop, wave)
         for choice in (choice for question in wave for choice in question.choices):

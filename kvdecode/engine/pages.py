@@ -14,6 +14,8 @@ class Namespace(NamedTuple):
     """All that makes equal tokens give other KV, or must keep them apart. It seeds page digests."""
 
     salt: str | None = None
+    adapter: str | None = None
+    """Its digest."""
     position_offset: int = 0
     """`PagePool.classify` keeps it true to the sequence's length."""
 
@@ -39,13 +41,15 @@ class PagePool:
         self.page_tokens = runner.limits.page_tokens
         self.ceiling = runner.signature.ceiling
         self._position_offset = runner.signature.position_offset
+        self._adapters = {each: n for n, each in enumerate([None, *runner.signature.adapters])}
         self._copy = runner.copy_page
         self._prefix_cache = prefix_cache
 
     def row(self, sequence: TokenSequence, end: int, results: int, sampler: Sampler | None) -> Row:
         """The row that feeds a sequence from what is cached up to `end`."""
-        start, offset = sequence.cached, sequence.namespace.position_offset
-        return Row(sequence.tokens[start:end], start, sequence.pages, results, sampler, offset)
+        start, (_, adapter, offset) = sequence.cached, sequence.namespace
+        tokens, number = sequence.tokens[start:end], self._adapters[adapter]
+        return Row(tokens, start, sequence.pages, results, sampler, offset, (), -1, (), number)
 
     def lengthen(self, sequence: TokenSequence, row: Row, draft: list[int]) -> Row:
         """Add a draft to a row that decodes. It is cut short rather than take anyone's pages."""

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kvdecode.engine.bans import Bans
+from kvdecode.engine.pages import Namespace
 from kvdecode.errors import ContextOverflowError, RequestError
 from kvdecode.loading import Loaded
-from kvdecode.params import Message, Prompt, is_whole
+from kvdecode.params import Message, Prompt, SamplingParams, is_whole
 from kvdecode.text import Tokenizer
 from kvdecode.text.grammar import open_compiler
 
@@ -31,6 +32,8 @@ class Prompts:
         self.max_length = max_length
         self.eos_ids = frozenset(token for token in config.eos_ids if 0 <= token < vocab_size)
         self.bans = Bans(config, loaded.tokenizer)
+        self.adapters = {name: adapter.digest for name, adapter in loaded.adapters.items()}
+        """Their digests by name. That of None, if any, is for requests that name none."""
         self._grammars: Compiler | None = None
         if config.unfollowed:
             warnings.warn(
@@ -59,6 +62,15 @@ class Prompts:
     @property
     def adds_bos(self) -> bool:
         return self.tokenizer.encode("")[:1] == [self.config.bos_id]
+
+    def namespace(self, params: SamplingParams) -> Namespace:
+        if params.adapter is not None and params.adapter not in self.adapters:
+            names = ", ".join(repr(name) for name in self.adapters if name) or "none"
+            raise RequestError(
+                f"There is no adapter {params.adapter!r:.80}. This model has {names}. Load it with "
+                "LLM(model, adapters={NAME: PATH}), or --adapter NAME=PATH."
+            )
+        return Namespace(params.cache_salt, self.adapters.get(params.adapter))
 
     def encode(
         self,

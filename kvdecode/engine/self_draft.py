@@ -12,7 +12,8 @@ from kvdecode.engine.drafter import Draft, Drafter
 from kvdecode.engine.task import Logits
 from kvdecode.errors import KVDecodeError, ModelError
 from kvdecode.graphs.manifest import Manifest
-from kvdecode.runtime import Options, Row, Runner, Sampler
+from kvdecode.loading import Loaded
+from kvdecode.runtime import Options, Row, Sampler
 
 _FEW = 2
 """Only a step of so few tokens is a reason to bring the copy into memory."""
@@ -21,12 +22,12 @@ _OVERHEAD = 1.15
 
 
 class SelfDraft(Drafter):
-    def __init__(self, folder: Path, original: Manifest, target: Runner, options: Options) -> None:
-        manifest = Manifest.read(folder)
+    def __init__(self, folder: Path, original: Manifest, model: Loaded, options: Options) -> None:
+        manifest, target = Manifest.read(folder), model.runner
         if manifest.fingerprint != target.fingerprint:
             raise ModelError(f"{folder} is a copy of other weights. Delete it.")
         self.price = _OVERHEAD * manifest.weight_bytes / original.weight_bytes
-        self.runner = runtime.open_built(folder, options, owner=target)
+        self.runner = runtime.open_built(folder, options, owner=target, adapters=[*model.adapters.values()])
         self.is_wanted = False
 
     def is_ready(self, fed: int) -> bool:

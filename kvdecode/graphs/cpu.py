@@ -94,6 +94,7 @@ class CpuOps:
     def embed(self, tokens: Module, scale: float, positions: Module | None) -> _Value:
         def look_up(role: Role, table: Module, **more: object) -> _Columns:
             matrix = self._matrix([table.weight], False)
+            self._graph.site([table], stage=len(self._stages))
             return self._stage("embed", table.shape[1], ids=self._given(role), **matrix, **more)
 
         x = look_up("ids", tokens, scale=scale)
@@ -241,6 +242,7 @@ class CpuOps:
     def wanted(self, x: _Value) -> _Value:
         if not isinstance(x, _Columns):
             return replace(x, x=self.wanted(x.x))
+        self._graph.has_only_results = True
         return self._stage("pick", x.width, input=x, width=x.width, rows=self._given("result_rows"))
 
     def logits(self, x: _Value, scale: float, cap: float | None) -> _Value:
@@ -273,6 +275,7 @@ class CpuOps:
     def _project(self, product: _Product, **after: object) -> _Columns:
         fields = self._product(product)
         widths = [module.shape[0] for module in product.modules]
+        self._graph.site(product.modules, stage=len(self._stages), gated=bool(fields["gated"]))
         return self._stage(
             "project", widths[0] if fields["gated"] else sum(widths), **fields | after
         )

@@ -53,7 +53,7 @@ def pack(rows: Rows) -> Array:
         pieces = (
             [lanes] if rows.scales is None else [lanes, padded(rows.scales, TILE).view(np.uint32)]
         )
-        return _by_column(np.concatenate(pieces, axis=1), tiles).reshape(-1)
+        return by_column(np.concatenate(pieces, axis=1), tiles).reshape(-1)
 
     if format.rotated:
         quads = np.ascontiguousarray(values).view(np.uint32).reshape(-1, 4, 4)
@@ -70,7 +70,7 @@ def pack(rows: Rows) -> Array:
     parts = max(BLOCK // format.group, 1)
     headers = _headers(fields, tiles, parts)
     headers = headers.reshape(tiles, headers.shape[1] // parts, -1)
-    lanes = _by_column(np.ascontiguousarray(values).view(np.uint32), tiles)
+    lanes = by_column(np.ascontiguousarray(values).view(np.uint32), tiles)
     blocks = np.concatenate([headers, lanes.reshape(*headers.shape[:2], -1)], axis=2)
     if not format.runs:
         return blocks.reshape(-1)
@@ -81,10 +81,10 @@ def pack(rows: Rows) -> Array:
 
 
 def _headers(fields: Sequence[Array], tiles: int, multiple: int) -> Array:
-    return np.concatenate([_by_column(padded(f, TILE, multiple), tiles) for f in fields], axis=2)
+    return np.concatenate([by_column(padded(f, TILE, multiple), tiles) for f in fields], axis=2)
 
 
-def _by_column(lanes: Array, tiles: int) -> Array:
+def by_column(lanes: Array, tiles: int) -> Array:
     """[outputs, n] to [tile][n][the bytes of 16 columns]."""
     return lanes.reshape(tiles, TILE, -1).transpose(0, 2, 1).copy().view(np.uint8)
 

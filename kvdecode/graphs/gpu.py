@@ -93,6 +93,7 @@ class GpuOps:
             strips = add_table(self._nodes.graph, table.weight, self._dtype)
             x, *more = (self._op("Gather", strip, ids, axis=0) for strip in strips)
             x = self._op("Concat", x, *more, axis=-1) if more else x
+            self._nodes.graph.site([table], input=ids, output=x, dtype=str(self._dtype))
             return self._as(_Tensor(x, self._dtype), self._stream_dtype, factor * self._shrink)
 
         if positions is not None:
@@ -175,6 +176,7 @@ class GpuOps:
         if isinstance(x, _PendingProduct):
             return replace(x, x=self.wanted(x.x))
         x = self._tensor(x)
+        self._nodes.graph.has_only_results = True
         return replace(x, name=self._attention.wanted_rows(x.name))
 
     def logits(self, x: _Value, scale: float, cap: float | None) -> _Value:
@@ -245,7 +247,10 @@ class GpuOps:
         """It keeps the unit of its input."""
         graph, dtype = self._nodes.graph, self._nodes.dtype_for(modules)
         matrix = stacked(graph, graph.matrices(modules))
-        return self._nodes.product(self._as(x, dtype, x.factor), matrix, dtype, factor)
+        given = self._as(x, dtype, x.factor)
+        product = self._nodes.product(given, matrix, dtype, factor)
+        graph.site(modules, input=given, output=product, dtype=str(dtype), factor=float(factor))
+        return product
 
     def _norm(self, x: _Tensor, norm: Norm, factor: float = 1.0) -> _Tensor:
         nodes, epsilon = self._nodes, norm.epsilon * x.factor**2

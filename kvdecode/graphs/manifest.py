@@ -9,7 +9,7 @@ import msgspec
 from kvdecode.errors import ModelError
 from kvdecode.graphs.signature import Signature
 
-VERSION = 11
+VERSION = 12
 """Raise this when the manifest, the stages or the packed weight layout changes."""
 
 FILE_NAME = "manifest.json"

@@ -25,6 +25,7 @@ Role: TypeAlias = Literal[
     "first_result",  # the index, among the tokens fed, of the first whose output is needed
     "capacity",  # the columns of the past
     "zeros",
+    "adapters",  # the number of each token's adapter, from 1 up, or 0 for none
     # The paged layout packs its sequences end to end, and has these too:
     "row_starts",  # where each sequence's tokens start, and where the last one's end
     "page_table",
@@ -32,6 +33,7 @@ Role: TypeAlias = Literal[
     "slot_reads",  # the slot that each sequence starts from, or -1 for zeros
     "slot_writes",  # for each token, the slot that gets the state after it, or -1
     "result_rows",  # the tokens whose output is needed
+    "result_adapters",  # their adapters
     "bounds",  # the most tokens that a sequence feeds, and that it holds
 ]
 
@@ -159,6 +161,8 @@ class Signature:
     """The tokens of a run are quantised together, so each changes the others' results."""
     caps_scores: bool = False
     """Its fused attention has a `softcap`."""
+    adapters: tuple[str, ...] = ()
+    """The digest of each that a row can have."""
 
     @property
     def runner(self) -> str:

@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from kvdecode.files import read_digest
+from kvdecode.graphs import sites
 from kvdecode.graphs.manifest import WEIGHTS_FILE, KvDtype, Manifest, graph_file
 from kvdecode.graphs.signature import Cache, Call, FixedState, Input, Layout, Signature
-from kvdecode.models.modules import Linear
+from kvdecode.models.modules import Linear, LookupTable, Module
 from kvdecode.models.rotary import Rotary
 from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.progress import progress
@@ -22,22 +24,13 @@ from kvdecode.weights.rows import Array
 _ALIGNMENT = 4096
 
 
-class GraphWriter:
-    """A graph under construction. Large tensors go to the file a piece at a time."""
+class GraphParts:
+    """Nodes and their tensors. Large ones go to the file a piece at a time."""
 
-    def __init__(self, weights: Weights, file: BinaryIO, advance: Callable[[int], None]) -> None:
-        self.weights = weights
-        self.advance = advance
-        """Call it with each count of matrix values that has been written."""
+    def __init__(self, file: BinaryIO) -> None:
         self.initializers: dict[str, TensorProto] = {}
         self.nodes: list[NodeProto] = []
-        self.rotaries: list[Rotary] = []
-        """Those that the graph has tables for."""
         self.step_bytes = 0
-        self.unused = 0
-        """The parameters of the experts that a token does not choose."""
-        self.settings: dict[str, str] = {}
-        """As in `Manifest`."""
         self._file = file
 
     def node(
@@ -47,15 +40,6 @@ class GraphWriter:
         node.attribute.extend(helper.make_attribute(key, value) for key, value in fields.items())
         self.nodes.append(node)
         return outputs[0]
-
-    def matrices(self, modules: Sequence[Linear]) -> list[str]:
-        """Their weights' names. A head that the weights do not hold is the embedding."""
-        return [m.weight if m.weight in self.weights.shapes else EMBEDDING for m in modules]
-
-    def biases(self, modules: Sequence[Linear]) -> list[Array]:
-        """One for each, or none at all."""
-        biased = (module for module in modules if module.has_bias)
-        return [self.weights.vector(m.bias) * np.resize(m.useful_bias, m.shape[0]) for m in biased]
 
     def constant(self, name: str, values: Array) -> str:
         self.initializers[name] = numpy_helper.from_array(values, name)
@@ -84,6 +68,44 @@ class GraphWriter:
             tensor.external_data.add(key=key, value=str(value))
         self.initializers[name] = tensor
         return length
+
+
+class GraphWriter(GraphParts):
+    """A model's graph under construction."""
+
+    def __init__(self, weights: Weights, file: BinaryIO, advance: Callable[[int], None]) -> None:
+        super().__init__(file)
+        self.weights = weights
+        self.advance = advance
+        """Call it with each count of matrix values that has been written."""
+        self.rotaries: list[Rotary] = []
+        """Those that the graph has tables for."""
+        self.unused = 0
+        """The parameters of the experts that a token does not choose."""
+        self.settings: dict[str, str] = {}
+        """As in `Manifest`."""
+        self.sites: list[sites.Site] = []
+        self.has_only_results = False
+        """Whether the tokens whose logits are not wanted have been left behind."""
+
+    def matrices(self, modules: Sequence[Linear]) -> list[str]:
+        """Their weights' names. A head that the weights do not hold is the embedding."""
+        return [m.weight if m.weight in self.weights.shapes else EMBEDDING for m in modules]
+
+    def biases(self, modules: Sequence[Linear]) -> list[Array]:
+        """One for each, or none at all."""
+        biased = (module for module in modules if module.has_bias)
+        return [self.weights.vector(m.bias) * np.resize(m.useful_bias, m.shape[0]) for m in biased]
+
+    def site(self, modules: Sequence[Module], **fields: Any) -> None:
+        """Note where an adapter of these modules would go."""
+        is_lookup = isinstance(modules[0], LookupTable)
+        widths = {module.name: module.shape[is_lookup] for module in modules}
+        self.sites.append(
+            sites.Site(
+                modules=widths, is_lookup=is_lookup, of_results=self.has_only_results, **fields
+            )
+        )
 
     def signature(
         self,
@@ -116,6 +138,7 @@ class GraphWriter:
         """Write a graph for each signature, and the manifest."""
         for kv_dtype, signature in graphs.items():
             graph_file(folder, kv_dtype).write_bytes(self._serialised(signature))
+        (folder / sites.FILE_NAME).write_bytes(msgspec.json.encode(self.sites))
         spec = self.weights.spec
         sizes = {name: math.prod(shape) for name, shape in spec.shapes().items()}
         parameters = sum(sizes.values()) - (sizes[HEAD] if spec.tied else 0)
@@ -137,17 +160,17 @@ class GraphWriter:
 
     def _serialised(self, signature: Signature) -> bytes:
         call, caches = signature.call, signature.caches
-        inputs = [_declared(given.name, given.dtype, given.axes) for given in call.inputs]
-        inputs += [_declared(cache.past, cache.dtype, _axes(signature, cache)) for cache in caches]
+        inputs = [declared(given.name, given.dtype, given.axes) for given in call.inputs]
+        inputs += [declared(cache.past, cache.dtype, _axes(signature, cache)) for cache in caches]
         rows = ["any"] if signature.layout == "paged" else ["batch", "any"]
-        outputs = [_declared(call.output, "float32", [*rows, signature.width])]
-        outputs += [_declared(c.present, c.dtype, _axes(signature, c)) for c in caches]
+        outputs = [declared(call.output, "float32", [*rows, signature.width])]
+        outputs += [declared(c.present, c.dtype, _axes(signature, c)) for c in caches]
         for state in signature.states:
             axes: list[str | int] = ["slots", *state.shape]
             if signature.layout != "paged":
                 axes = ["batch" if i == state.batch_axis else n for i, n in enumerate(state.shape)]
-            inputs.append(_declared(state.past, state.dtype, axes))
-            outputs.append(_declared(state.present, state.dtype, axes))
+            inputs.append(declared(state.past, state.dtype, axes))
+            outputs.append(declared(state.present, state.dtype, axes))
         graph = helper.make_graph(
             self.nodes, "decoder", inputs, outputs, [*self.initializers.values()]
         )
@@ -178,7 +201,7 @@ def _axes(signature: Signature, cache: Cache) -> list[str | int]:
     return [named.get(axis, size) for axis, size in enumerate(cache.shape)]
 
 
-def _declared(name: str, dtype: str, axes: Sequence[str | int]) -> ValueInfoProto:
+def declared(name: str, dtype: str, axes: Sequence[str | int]) -> ValueInfoProto:
     """ONNX Runtime shares buffers between dimensions of one name, so only equal sizes share one."""
     dims = [f"{name}/{place}" if axis == "any" else axis for place, axis in enumerate(axes)]
     return helper.make_tensor_value_info(

@@ -1,5 +1,6 @@
 """The runner for a model that kvdecode built."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from kvdecode.runtime.paged import PagedRunner
 from kvdecode.runtime.runner import Identity, Runner
 from kvdecode.runtime.session import Session
 from kvdecode.runtime.warm_up import warmed_up
+from kvdecode.weights.low_rank import Unmerged
 
 
 def open_built(
@@ -21,6 +23,7 @@ def open_built(
     owner: Runner | None = None,
     *,
     fast_words: bool = False,
+    adapters: Sequence[Unmerged] = (),
 ) -> Runner:
     """With an `owner`, which is another build of the model on the CPU, the two share its KV.
 
@@ -35,7 +38,15 @@ def open_built(
         manifest.graphs[kv_dtype],
         Identity(manifest.precision, manifest.fingerprint),
     )
-    session = Session.built(graph_file(folder, kv_dtype), options, device, manifest)
+    graph = graph_file(folder, kv_dtype)
+    if adapters:
+        from kvdecode.graphs.adapters import adapted  # It imports `onnx`.
+
+        distinct = {adapter.digest: adapter for adapter in adapters}
+        with adapted(graph, signature, [*distinct.values()]) as (changed, data_folder, signature):
+            session = Session.built(graph, options, device, manifest, (changed, data_folder))
+    else:
+        session = Session.built(graph, options, device, manifest)
     if signature.layout != "paged":
         return warmed_up(
             partial(DenseRunner, signature, [session], identity=identity), options, device

@@ -45,6 +45,8 @@ class Row(NamedTuple):
     """It has the fixed-size state at `position`. -1 stands for zeros."""
     saves: Sequence[tuple[int, int]] = ()
     """Lengths in order, each with another slot that gets the state at that length."""
+    adapter: int = 0
+    """1 for the first of `Signature.adapters`, and so on. 0 for none."""
 
 
 class Identity(NamedTuple):

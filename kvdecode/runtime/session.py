@@ -51,11 +51,15 @@ class Session(_core.NativeSession):
             super().__init__(graph, ours, optimize, config, self.device.gpu, capture, theirs)
 
     @classmethod
-    def built(cls, graph: Path, options: Options, device: Device, manifest: Manifest) -> "Session":
-        """A graph that kvdecode built, with capture where the provider can do that."""
+    def built(cls, graph: Path, options: Options, device: Device, manifest: Manifest, changed: tuple[bytes, Path] | None = None) -> "Session":
+        """A graph that kvdecode built, with capture where the provider can do that.
+
+        `changed` is a version of it to load instead, and the folder of its data.
+        """
+        given, folder = changed or (graph, None)
         threads, settings = options.thread_count(), manifest.settings
         start = partial(
-            cls, graph, threads, device=device, optimize=False, is_built=True, settings=settings
+            cls, given, threads, folder, device, optimize=False, is_built=True, settings=settings
         )
         if manifest.capturable and device.capture:
             try:

@@ -101,6 +101,7 @@ def create_app(
         "owned_by": "kvdecode",
         "max_model_len": llm.stats().max_length,
     }
+    adapted = {each: card | {"id": each, "parent": service.name} for each in service.adapters}
 
     for path, (body, prepare) in _POSTS.items():
         route = app.post(path, name=prepare.__name__, openapi_extra=_takes(body))
@@ -108,12 +109,12 @@ def create_app(
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [card, *adapted.values()]})
 
     @app.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Response:
         service.check_name(model)
-        return json_response(card)
+        return json_response(adapted.get(model, card))
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")

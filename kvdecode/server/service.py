@@ -36,6 +36,9 @@ class Service:
         self.metrics = Metrics(llm)
         self.name = name or "kvdecode"
         self._any_name = name is None
+        self.adapters = llm.adapters
+        if self.name in self.adapters:
+            raise RequestError(f"The model and an adapter are both called {self.name!r}. Rename one.")
         self._llm = llm
         self._max_body = max_body
         self._admission = Admission(llm.stats().max_batch + max_queue, self.metrics.refused.inc)
@@ -48,10 +51,11 @@ class Service:
         _warm_up(llm)
 
     def check_name(self, name: str | None) -> None:
-        if not (self._any_name or name in (None, self.name)):
+        if not (self._any_name or name in (None, self.name, *self.adapters)):
+            names = ", ".join(map(repr, [self.name, *self.adapters]))
             raise ApiError(
                 404,
-                f"There is no model {name!r:.80} here. This server has {self.name!r}.",
+                f"There is no model {name!r:.80} here. This server has {names}.",
                 param="model",
                 code="model_not_found",
             )
@@ -81,12 +85,13 @@ class Service:
         raw = await client.read(self._max_body)
         self.check_open()
         caller = self._credentials.identify(client.request)
-        order = Order(self._llm, self._driver, self.name, caller, client.claim)
 
         def work() -> Answer | Iterator[str]:
             body = parse(raw, shape)
             self.check_name(body.model)
-            return prepare(order, body)
+            adapter = body.model if body.model in self.adapters else None
+            name = adapter or self.name
+            return prepare(Order(self._llm, self._driver, name, adapter, caller, client.claim), body)
 
         threads = self._large if len(raw) > _LARGE_BODY else self._small
         with self._admission.preparing(generates=issubclass(shape, Sampled)):

@@ -5,18 +5,23 @@
 #include <bit>
 
 #include "kernels/simd/activation.h"
+#include "kernels/simd/adapters.h"
 #include "kernels/simd/register_tile.h"
 #include "kernels/table.h"
 
 namespace kvd::KVD_ISA {
 
 // Turns one tile's sums for some rows into output.
-[[gnu::flatten, gnu::noinline]] inline void finish_tile(const Linear& linear, const float* sums,
+[[gnu::flatten, gnu::noinline]] inline void finish_tile(const Linear& linear, float* sums,
                                                         Range rows, Index tile) {
   const Index width = linear.tile_outputs();
   const Index count = std::min(width, linear.outputs - tile * width);
-  const Floats scales =
+  Floats scales =
       linear.weights.format->takes_words() ? load(linear.weights.scales(tile)) : splat(1);
+  if (linear.adapted != nullptr) [[unlikely]] {
+    adapt_tile(linear, sums, scales, rows, tile);
+    scales = splat(1);
+  }
   for (Index row = rows.begin; row < rows.end; ++row, sums += kTile) {
     const Index at = row * linear.outputs + tile * width;
     Floats x = load(sums) * scales;

@@ -19,6 +19,7 @@ const Kernels table{
     .has_fast_words = kHasFastWords,
     .prepare = prepare,
     .multiply = multiply,
+    .reduce = reduce,
     .remember = remember,
     .round_query = round_query,
     .attend = attend,

@@ -12,7 +12,7 @@ from kvdecode.cli import lines
 from kvdecode.cli.batch.identity import JobIdentity
 from kvdecode.cli.batch.rows import Defaults, RowFormat, read_rows
 from kvdecode.cli.batch.window import complete
-from kvdecode.cli.options import ModelOptions, SamplingOptions
+from kvdecode.cli.options import UNNAMED, ModelOptions, SamplingOptions, named_adapters
 from kvdecode.errors import RequestError
 from kvdecode.progress import progress
 
@@ -29,6 +29,13 @@ def batch(
     ] = RowFormat.AUTO,
     chat: Annotated[bool, Option("--chat", help="Send text prompts as a user's message.")] = False,
     system: Annotated[str | None, Option(help="The system message, with --chat.")] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]PATH",
+            help="A LoRA adapter for the rows that name it, or that name none. Repeatable.",
+        ),
+    ] = None,
     sampling: SamplingOptions,
     loading: ModelOptions,
 ) -> None:
@@ -41,14 +48,15 @@ def batch(
     if system is not None and not chat:
         raise RequestError("--system is a chat message. Add --chat, or put it in the prompts.")
     model, source, target = names
-    defaults = Defaults(sampling.params(), chat, system)
+    adapters = named_adapters(adapter or [], needs_names=False)
+    defaults = Defaults(sampling.params(UNNAMED if UNNAMED in adapters else None), chat, system)
 
     with ExitStack() as stack:
         descriptor = _open(source, stack)
         total = _count(descriptor, source)
         rows = read_rows(lines.read_lines(descriptor, source), source, format)
         output = stack.enter_context(Output(target, os.fstat(descriptor)))
-        llm = stack.enter_context(loading.load(model))
+        llm = stack.enter_context(loading.load(model, adapters))
         rows = output.resume(rows, JobIdentity(llm, defaults))
         if kept := output.rows:
             echo(f"Resuming: {target} already has {kept} finished rows.", err=True)

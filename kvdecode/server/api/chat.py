@@ -87,7 +87,7 @@ def create_chat_completion(order: Order, body: ChatBody) -> Answer:
     prompts, messages = order.llm.engine.prompts, plain_messages(body.messages)
     settings = _calling(body) | {"template_args": plain_arguments(body.template_args)}
     top = (body.top_logprobs or 0) if body.logprobs else None
-    params = params_of(body, prompts.config, order.caller, logprobs=top)
+    params = params_of(body, prompts.config, order.caller, adapter=order.adapter, logprobs=top)
     tasks = order.tasks([messages], params, settings, body.n or 1, bool(body.stream))
     choices = [_ChatChoice(index, task, prompts.tokenizer) for index, task in enumerate(tasks)]
     return Answer(_KIND, body, order.model, choices)

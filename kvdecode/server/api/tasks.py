@@ -23,6 +23,7 @@ class Order:
     llm: LLM
     driver: AsyncDriver
     model: str
+    adapter: str | None
     caller: bytes
     claim: Claim
 
