@@ -222,7 +222,7 @@ class LLM:
         return TokenSequence(ids, self._prompts.namespace(SamplingParams(adapter=adapter)))
 
 
-def _named(adapters: object) -> dict[str, str | os.PathLike[str]]:
+def _named(adapters: object) -> dict[str | None, str | os.PathLike[str]]:
     if adapters is None:
         return {}
     if not isinstance(adapters, Mapping) or not all(

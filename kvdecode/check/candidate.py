@@ -1,7 +1,7 @@
 """A model that is ready to open on a device, and where its right logits come from."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +17,7 @@ from kvdecode.check.plan import Plan
 from kvdecode.files import Origin, recall, remember
 from kvdecode.graphs.manifest import Manifest
 from kvdecode.text import Tokenizer
+from kvdecode.weights.low_rank import Unmerged
 
 if TYPE_CHECKING:
     from kvdecode.weights.interface import Weights
@@ -50,6 +51,7 @@ class Candidate(Generic[T]):
     weights: Callable[[], "Weights"] | None = None
     """With the values that were packed into the folder."""
     on_cpu: Callable[[runtime.Options], runtime.Runner] | None = None
+    adapters: Sequence[Unmerged] = ()
 
     @cached_property
     def model(self) -> str:
@@ -58,7 +60,8 @@ class Candidate(Generic[T]):
     @cached_property
     def version(self) -> str:
         """It changes with the weights' values. A cache entry's name covers how it was built."""
-        return self.folder.name if self.folder else self.origin().version
+        base = self.folder.name if self.folder else self.origin().version
+        return "+".join([base, *(adapter.digest for adapter in self.adapters)])
 
     def manifest(self) -> Manifest | None:
         return Manifest.read(self.folder) if self.folder else None
@@ -68,7 +71,7 @@ class Candidate(Generic[T]):
     ) -> Reference:
         """It is noted, so another driver, setting or size of cache costs only the steps."""
         built = self.manifest()
-        kind = [built and built.precision, self.device.gpu is None]
+        kind = [built and built.precision, self.device.gpu is None, *(a.digest for a in self.adapters)]
         key = {"reference for": self.model, "kind": kind, "plan": [plan.sequences, plan.places]}
         note = None
         with suppress(msgspec.ValidationError):
@@ -88,7 +91,7 @@ class Candidate(Generic[T]):
         if self.weights is not None:
             from kvdecode.check.numpy_reference import reference
 
-            logits, usual, worst = reference(self.weights(), plan, options.thread_count())
+            logits, usual, worst = reference(self.weights(), plan, options.thread_count(), self.adapters)
             return _Note(logits.astype("<f4").tobytes(), usual, worst)
         assert self.on_cpu is not None
         length = max(map(len, plan.sequences))

@@ -4,14 +4,14 @@ Models differ a hundredfold in what rounding does to them. So each sequence goes
 exactly and in bf16, and the difference sets the tolerance.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
 
 from kvdecode.check.agreement import distances
 from kvdecode.check.plan import Plan
-from kvdecode.models.modules import Linear, Norm, Place
+from kvdecode.models.modules import Linear, Module, Norm, Place
 from kvdecode.models.ops import Activation
 from kvdecode.models.parts import Attention
 from kvdecode.models.spec import EMBEDDING, HEAD
@@ -19,13 +19,14 @@ from kvdecode.weights.calibration.numpy_ops import Lazy, NumpyOps
 from kvdecode.weights.calibration.threads import Run, workers
 from kvdecode.weights.formats import BF16
 from kvdecode.weights.interface import Weights
+from kvdecode.weights.low_rank import LowRank, Unmerged
 from kvdecode.weights.rows import Array, slabs
 
 
-def reference(weights: Weights, plan: Plan, threads: int) -> tuple[Array, float, float | None]:
+def reference(weights: Weights, plan: Plan, threads: int, adapters: Sequence[Unmerged] = ()) -> tuple[Array, float, float | None]:
     """The logits, and how far bf16 moves a usual row and, without experts, the worst."""
     with workers(threads) as run, np.errstate(all="ignore"):
-        ops = _TwinOps(weights, plan, run)
+        ops = _TwinOps(weights, plan, run, adapters)
         logits = ops.evaluate(weights.spec.forward(ops))
     starts = [0, *accumulate(map(len, plan.sequences))]
     rows = np.array([starts[sequence] + position for sequence, position in plan.places])
@@ -37,9 +38,11 @@ def reference(weights: Weights, plan: Plan, threads: int) -> tuple[Array, float,
 class _TwinOps(NumpyOps):
     """The plan's sequences, and then their twins, whose values are rounded after each operation."""
 
-    def __init__(self, weights: Weights, plan: Plan, run: Run) -> None:
+    def __init__(self, weights: Weights, plan: Plan, run: Run, adapters: Sequence[Unmerged]) -> None:
         super().__init__(weights, plan.sequences * 2, run, self._expert)
         self._twins, self._columns = sum(map(len, plan.sequences)), plan.columns
+        numbers = [plan.adapter_of(number) for number in range(len(plan.sequences))] * 2
+        self._adapters = [(span, adapters[n - 1]) for span, n in zip(self._spans, numbers, strict=True) if n]
 
     def norm(self, x: Lazy, norm: Norm) -> Lazy:
         return self._rounded(super().norm(x, norm))
@@ -72,8 +75,25 @@ class _TwinOps(NumpyOps):
             parts[span.start] = inputs @ self._weights.rows(name, span.start, span.stop).floats().T
 
         self._run(multiply, spans)
-        product: Array = np.hstack([parts[span.start] for span in spans]) + self._bias(module)
+        product: Array = np.hstack([parts[span.start] for span in spans])
+        columns = np.r_[*spans]
+        for tokens, own in self._adapted(module):
+            product[tokens] *= 1 if own.gains is None else own.gains[columns]
+            product[tokens] += inputs[tokens] @ own.down.T @ own.up[columns].T
+        product += self._bias(module)
         return product
+
+    def _look_up(self, table: Module, ids: Array) -> Array:
+        rows = super()._look_up(table, ids)
+        for tokens, own in self._adapted(table):
+            rows[tokens] *= 1 if own.gains is None else own.gains
+            rows[tokens] += own.down.T[ids[tokens]] @ own.up.T
+        return rows
+
+    def _adapted(self, module: Module) -> Iterator[tuple[slice, LowRank]]:
+        for tokens, adapter in self._adapters:
+            if own := adapter.modules.get(module.name):
+                yield tokens, own
 
     def _expert(self, inputs: Array, modules: Sequence[Linear], expert: int) -> list[Array]:
         """One that no token chose is not read."""

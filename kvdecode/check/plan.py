@@ -49,6 +49,8 @@ class Plan:
     steps: list[list[Feed]]
     columns: list[slice]
     """The logits that are compared: runs from all over the vocabulary."""
+    adapters: int = 0
+    """How many the runner has."""
 
     @classmethod
     def of(cls, runner: runtime.Runner, tokenizer: Tokenizer | None, *, is_long: bool) -> "Plan":
@@ -65,7 +67,12 @@ class Plan:
         run = min(_RUN_COLUMNS, max(width // _RUNS, 1))
         starts = sorted({i * (width - run) // (_RUNS - 1) for i in range(_RUNS)})
         ids = [_ids(tokenizer, width, number, length) for number, length in enumerate(lengths)]
-        return cls(ids, steps, [slice(start, start + run) for start in starts])
+        columns = [slice(start, start + run) for start in starts]
+        return cls(ids, steps, columns, len(signature.adapters))
+
+    def adapter_of(self, sequence: int) -> int:
+        """As in `Row`: the first, none and the last, so that a batch mixes them."""
+        return min((1, 0, self.adapters)[sequence], self.adapters)
 
     def long(self, runner: runtime.Runner, tokenizer: Tokenizer | None) -> "Plan | None":
         """Decoding at the end of a long sequence. It is run after the same places `as_prompts`,
@@ -77,7 +84,7 @@ class Plan:
         if _pool(runner.limits) * runner.limits.page_tokens < _LONG:
             return None
         steps = [[Feed("long context", 0, at, at + 1, 1)] for at in range(_LONG - _RESULTS, _LONG)]
-        return Plan([_ids(tokenizer, runner.vocab_size, 0, _LONG)], steps, self.columns)
+        return Plan([_ids(tokenizer, runner.vocab_size, 0, _LONG)], steps, self.columns, self.adapters)
 
     def as_prompts(self, limits: runtime.Limits) -> list[list[Feed]]:
         """Other steps for a `long` plan."""
@@ -106,7 +113,7 @@ class Plan:
                 # The last pages, where an index is likeliest to overflow.
                 pages = [pool - 1 - ends[number] - i for i in range(-(-stop // size))]
                 tokens = _fed(self.sequences[number][start:stop], runner.hidden_size)
-                row = runtime.Row(tokens, start, pages, results, slot=slots[number])
+                row = runtime.Row(tokens, start, pages, results, slot=slots[number], adapter=self.adapter_of(number))
                 if runner.signature.states:  # Each sequence takes turns with two slots.
                     slots[number] = 2 * number + (row.slot == 2 * number)
                     row = row._replace(saves=[(stop, slots[number])])

@@ -14,6 +14,7 @@ from kvdecode.errors import KVDecodeError, ModelError
 from kvdecode.graphs.manifest import Manifest
 from kvdecode.loading import Loaded
 from kvdecode.runtime import Options, Row, Sampler
+from kvdecode.weights.low_rank import distinct
 
 _FEW = 2
 """Only a step of so few tokens is a reason to bring the copy into memory."""
@@ -27,7 +28,7 @@ class SelfDraft(Drafter):
         if manifest.fingerprint != target.fingerprint:
             raise ModelError(f"{folder} is a copy of other weights. Delete it.")
         self.price = _OVERHEAD * manifest.weight_bytes / original.weight_bytes
-        self.runner = runtime.open_built(folder, options, owner=target, adapters=[*model.adapters.values()])
+        self.runner = runtime.open_built(folder, options, owner=target, adapters=distinct(model.adapters))
         self.is_wanted = False
 
     def is_ready(self, fed: int) -> bool:

@@ -42,8 +42,7 @@ def open_built(
     if adapters:
         from kvdecode.graphs.adapters import adapted  # It imports `onnx`.
 
-        distinct = {adapter.digest: adapter for adapter in adapters}
-        with adapted(graph, signature, [*distinct.values()]) as (changed, data_folder, signature):
+        with adapted(graph, signature, adapters) as (changed, data_folder, signature):
             session = Session.built(graph, options, device, manifest, (changed, data_folder))
     else:
         session = Session.built(graph, options, device, manifest)

@@ -23,3 +23,8 @@ class Unmerged:
     """Of its values, wherever and under whatever name they are stored."""
     modules: Mapping[str, LowRank]
     """By canonical name."""
+
+
+def distinct(adapters: Mapping[str | None, Unmerged]) -> list[Unmerged]:
+    """Names that have the same values share one place in a graph."""
+    return [*{adapter.digest: adapter for adapter in adapters.values()}.values()]
