@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,8 +22,10 @@ from kvdecode.graphs import prepare, stored_dtype
 from kvdecode.graphs.low_bit_copy import made_meanwhile
 from kvdecode.graphs.signature import Signature
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
+from kvdecode.text.differences import difference
 from kvdecode.weights import Calibration, DeviceMemory, calibrated, check_fits
 from kvdecode.weights.formats import INT4, PRECISIONS
+from kvdecode.weights.low_rank import Unmerged, distinct
 
 if TYPE_CHECKING:
     from kvdecode.weights.interface import Weights
@@ -45,6 +47,8 @@ class Loaded:
     """The checkpoint or built folder, if it is not an export. Its build is the first of `files`."""
     load_decoder: Callable[[], "Loaded"] | None = None
     """If an export was joined to its embedding, this loads it alone, to take hidden states."""
+    adapters: Mapping[str | None, Unmerged] = field(default_factory=dict)
+    """By name. That of None is for requests that name none."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class _Request:
     tokenizer: str | os.PathLike[str] | None
     drafts: bool
     audit: list[Trial] | None
+    adapters: Mapping[str | None, Unmerged]
 
 
 def load(
@@ -71,6 +76,7 @@ def load(
     revision: str | None = None,
     variant: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    adapters: Mapping[str | None, str | os.PathLike[str]] | None = None,
     drafts: bool = False,
     audit: list[Trial] | None = None,
 ) -> Loaded:
@@ -86,11 +92,13 @@ def load(
     needs: Needs = "both" if tokenizer is None else "weights"
     source, variant = find_model(model, revision, variant, needs)
     refuse_adapter(source)
-    request = _Request(source, options, precision, calibration, rewrite, tokenizer, drafts, audit)
+    tuned = {name: locate(path) for name, path in (adapters or {}).items()}
+    unmerged = _read_adapters(tuned, source, variant) if tuned else {}
+    request = _Request(source, options, precision, calibration, rewrite, tokenizer, drafts, audit, unmerged)
 
     def load_on(device: runtime.Device) -> Loaded:
         export = None
-        if calibration is None:
+        if calibration is None and not tuned:
             export = find_export(source, precision, device.name, variant, converts=rewrite)
         if export is None:
             return _load_checkpoint(request, device)
@@ -102,8 +110,32 @@ def load(
         if options.device != "auto" or (audit and audit[-1].device == "cpu"):
             raise
         loaded = load_on(runtime.cpu_instead(error))
+    for name, adapter in tuned.items():
+        if name is not None:
+            _check_text(adapter, loaded)
+        adapter.keep()
     source.keep()
-    return loaded
+    return replace(loaded, adapters=unmerged)
+
+
+def _read_adapters(
+    adapters: Mapping[str | None, Source], base: Source, variant: str | None
+) -> dict[str | None, Unmerged]:
+    from kvdecode.weights.unmerged import read_unmerged
+
+    if base.graph is not None or variant is not None:
+        raise ModelError("An ONNX export cannot take adapters. Give the model's checkpoint.")
+    return {name: read_unmerged(adapter, base) for name, adapter in adapters.items()}
+
+
+def _check_text(adapter: Source, loaded: Loaded) -> None:
+    folder, tokenizer = adapter.text_folder(), loaded.tokenizer
+    if tokenizer and (what := difference(folder, tokenizer, loaded.files)):
+        loaded.runner.close()
+        raise ModelError(
+            f"The adapter {adapter.name} has its own {what}, but all requests share one. Run it "
+            f"alone, as LLM({adapter.name!r}), or give it as tokenizer= to use its for all."
+        )
 
 
 def _load_checkpoint(request: _Request, device: runtime.Device) -> Loaded:
@@ -125,9 +157,10 @@ def _checkpoint_candidate(request: _Request, device: runtime.Device) -> Candidat
     source, options = request.source, request.options
     words = options.kv_dtype != "fp32" and runtime.has_fast_words()
     values, folder = _prepare(request, device, words)
+    adapters = distinct(request.adapters)
 
     def open_it() -> Loaded:
-        runner = _open_built(folder, options, device, words)
+        runner = _open_built(folder, options, device, words, adapters)
         with suppress(ModelError):
             return Loaded(runner, *_text(request, runner, [folder]), [folder], source=source)
         # Those were the cache's copies. The error must name the files that the user can correct.
@@ -139,14 +172,14 @@ def _checkpoint_candidate(request: _Request, device: runtime.Device) -> Candidat
 
         return open_weights(values, request.precision, rotates=device.gpu is None)[0]
 
-    return Candidate(device, open_it, source.origin, folder, weights)
+    return Candidate(device, open_it, source.origin, folder, weights, adapters=adapters)
 
 
 def _open_built(
-    folder: Path, options: runtime.Options, device: runtime.Device, words: bool
+    folder: Path, options: runtime.Options, device: runtime.Device, words: bool, adapters: Sequence[Unmerged] = ()
 ) -> runtime.Runner:
     try:
-        return runtime.open_built(folder, options, device, fast_words=words)
+        return runtime.open_built(folder, options, device, fast_words=words, adapters=adapters)
     except ModelError as error:
         if device.gpu is None:
             raise

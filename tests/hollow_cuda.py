@@ -65,6 +65,10 @@ def _launches():
     return sum(ctypes.CDLL(path).hollowLaunches() for path in libraries)
 
 
+def _is_paged(model):
+    return any(each.name == "page_table" for each in model.graph.input)
+
+
 def _step(session, model, past, new):
     sizes = {"pages": 2, "page_tokens": 256, "batch": 1, "cache_tokens": 64}
     values = {
@@ -77,6 +81,8 @@ def _step(session, model, past, new):
         "attention_metadata": [new, 256, past + new],
         "last_positions": [past + new - 1],
         "capacity": [64],
+        "adapters": [1] * (new if _is_paged(model) else 1),
+        "result_adapters": [1],
         "first_result": [new - 1],
     }
     binding = session.io_binding()

@@ -1,28 +1,26 @@
 #include "kernels/adapters.h"
 
 #include <algorithm>
-
-#include "kernels/table.h"
+#include <numeric>
 
 namespace kvd {
 
-AdaptedRows::AdaptedRows(std::span<const Adapter* const> adapters, Index workers)
-    : rows_(adapters.size()) {
-  order_.reserve(adapters.size());
-  Index tiles = 0;
-  for (Index row = 0; row < std::ssize(adapters); ++row) {
-    if (adapters[row] == nullptr) continue;
-    order_.push_back(row);
-    tiles += adapters[row]->down.tiles;
-  }
+AdaptedRows::AdaptedRows(std::span<const Adapter* const> adapters, std::span<const int32_t> ends,
+                         Index workers)
+    : adapters(adapters),
+      ends(ends),
+      order_(adapters.size()),
+      expansions_(ends.size() * adapters.size()) {
+  std::iota(order_.begin(), order_.end(), 0);
   std::ranges::sort(order_, {}, [&](Index row) { return std::pair(adapters[row], row); });
-  reduced_.resize(tiles);
-
   std::vector<std::span<const Index>> groups;
-  ReducedTile* next = reduced_.data();
+  Index tiles = 0;
   for (const Index& row : order_) {
-    rows_[row] = {adapters[row], next};
-    next += adapters[row]->down.tiles;
+    if (adapters[row] == nullptr) {
+      tasks.push_back({nullptr, {&row, 1}, {0, 0}, {0, 1}, nullptr});
+      continue;
+    }
+    tiles += adapters[row]->down.tiles;
     if (groups.empty() || adapters[groups.back()[0]] != adapters[row] ||
         std::ssize(groups.back()) == Reduction::kMostRows) {
       groups.emplace_back(&row, 1);
@@ -30,23 +28,30 @@ AdaptedRows::AdaptedRows(std::span<const Adapter* const> adapters, Index workers
       groups.back() = {groups.back().data(), &row + 1};
     }
   }
-  // Each task rounds its rows anew, so a group is cut only for workers that would be idle.
-  for (const auto group : groups) {
-    const Index count = adapters[group[0]]->down.tiles;
-    const Index step = ceil_div(count, ceil_div(workers, std::ssize(groups)));
-    for (Index tile = 0; tile < count; tile += step) {
-      tasks_.push_back({group, {tile, std::min(tile + step, count)}});
-    }
+  reduced_.resize(tiles);
+  for (ReducedTile* next = reduced_.data(); const auto rows : groups) {
+    // Each task rounds its rows anew, so a group is cut only for workers that would be idle.
+    const Index count = adapters[rows[0]]->down.tiles;
+    add_group(rows, std::min(count, ceil_div(workers, std::ssize(groups))), next);
+    next += std::ssize(rows) * count;
   }
 }
 
-Index AdaptedRows::scratch_bytes(const Linear& linear) {
-  const Index row_bytes = prepared_size(kWords, ceil_div(linear.weights.inputs, kBlock));
-  return round_up(Reduction::kMostRows * row_bytes, 128);
-}
-
-void AdaptedRows::reduce(const Linear& linear, Index task, std::byte* scratch) const {
-  kernels().reduce(linear, tasks_[task], scratch);
+void AdaptedRows::add_group(std::span<const Index> rows, Index parts, ReducedTile* reduced) {
+  const Adapter& adapter = *adapters[rows[0]];
+  has_gains = has_gains || adapter.gains != nullptr;
+  for (Index i = 0; i < parts; ++i) {
+    tasks.push_back({&adapter, rows, part(adapter.down.tiles, i, parts),
+                     part(std::ssize(rows), i, parts), reduced});
+  }
+  for (const Index row : rows) {
+    for (size_t module = 0; module < ends.size(); ++module) {
+      const auto [begin, end] = adapter.modules[module];
+      expansions_[module * adapters.size() + row] = {
+          {reduced + begin, reduced + end}, adapter.up, adapter.up_tile_bytes(), row == rows[0]};
+    }
+    reduced += adapter.down.tiles;
+  }
 }
 
 }  // namespace kvd

@@ -17,12 +17,7 @@ inline constexpr Format kWords{Grid::integer, 16, 0, 32};
 
 // One adapter's change to a product, which may fuse several modules.
 struct Adapter {
-  struct Module {
-    Range columns;  // of the product, or of each of its tiles if it is gated
-    Range tiles;    // of `down`
-  };
-
-  std::vector<Module> modules;
+  std::vector<Range> modules;  // the tiles of `down` that each has, which may be none
   Matrix down;
   // For each tile of the product: [depth][8 pairs of ranks][16 columns][2], then 16 fp32 scales.
   const std::byte* up;
@@ -39,38 +34,55 @@ struct ReducedTile {
   float scale;
 };
 
-struct AdaptedRow {
-  const Adapter* adapter = nullptr;
-  ReducedTile* reduced = nullptr;
-};
-
 // A few rows of one adapter, times some tiles of its `down`.
 struct Reduction {
   static constexpr Index kMostRows = 12;
 
+  const Adapter* adapter;  // or null, if the rows are only to be prepared
   std::span<const Index> rows;
   Range tiles;
+  Range prepares;        // so many of those rows, for the product itself
+  ReducedTile* reduced;  // [rows][all the tiles of `down`]
+};
+
+// What one module adds to one row.
+struct Expansion {
+  std::span<const ReducedTile> reduced;
+  const std::byte* up = nullptr;  // null without an adapter
+  Index tile_bytes = 0;
+  bool fetches = false;  // for the next few rows of its adapter too
 };
 
 // The adapters of a product's rows, and the tasks that must end before it multiplies.
 class AdaptedRows {
  public:
-  // A row's adapter may be null. They all outlive this.
-  AdaptedRows(std::span<const Adapter* const> adapters, Index workers);
+  // Each row's adapter, or null, and where each module's columns end: in the product, or in each of
+  // its tiles if it is gated. They all outlive this.
+  AdaptedRows(std::span<const Adapter* const> adapters, std::span<const int32_t> ends,
+              Index workers);
   AdaptedRows(const AdaptedRows&) = delete;
   AdaptedRows& operator=(const AdaptedRows&) = delete;
 
-  const AdaptedRow& operator[](Index row) const { return rows_[row]; }
-  [[nodiscard]] Index tasks() const { return std::ssize(tasks_); }
+  [[nodiscard]] const Expansion* expansions(size_t module) const {
+    return &expansions_[module * adapters.size()];
+  }
   // What a worker needs for a task.
-  [[nodiscard]] static Index scratch_bytes(const Linear& linear);
-  void reduce(const Linear& linear, Index task, std::byte* scratch) const;
+  [[nodiscard]] static Index scratch_bytes(const Linear& linear) {
+    const Index row_bytes = prepared_size(kWords, ceil_div(linear.weights.inputs, kBlock));
+    return round_up(Reduction::kMostRows * row_bytes, 128);
+  }
+
+  std::span<const Adapter* const> adapters;
+  std::span<const int32_t> ends;
+  std::vector<Reduction> tasks;
+  bool has_gains = false;
 
  private:
-  std::vector<AdaptedRow> rows_;
-  std::vector<Index> order_;  // the rows that have an adapter, by adapter
+  void add_group(std::span<const Index> rows, Index parts, ReducedTile* reduced);
+
+  std::vector<Index> order_;  // the rows, by adapter
   std::vector<ReducedTile> reduced_;
-  std::vector<Reduction> tasks_;
+  std::vector<Expansion> expansions_;
 };
 
 }  // namespace kvd

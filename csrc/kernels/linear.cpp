@@ -13,10 +13,6 @@ constexpr Index kRowsPerGroup = 24;  // a multiple of every register tile's heig
 constexpr Index kTilesPerGroup = 2;  // and of its width, for many rows
 constexpr Index kTasksPerWorker = 8;
 
-Range part(Index total, Index index, Index parts) {
-  return {total * index / parts, total * (index + 1) / parts};
-}
-
 Range scaled(Range groups, Index size, Index total) {
   return {groups.begin * size, std::min(groups.end * size, total)};
 }
@@ -35,26 +31,24 @@ void Linear::run(const Workers& workers, Reservation& scratch) const {
   const bool is_copied = rows <= kRowsToCopy;
   const Index stride = round_up(rows * prepared_bytes(), 128);
   const Index size = (is_copied ? workers.count() : 1) * stride;
-  const Index reductions = adapted != nullptr ? adapted->tasks() : 0;
   const Index room = adapted != nullptr ? AdaptedRows::scratch_bytes(*this) : 0;
   auto* prepared = scratch.at_least<std::byte>(size + workers.count() * room);
-  const auto reduce = [&](Index task, Index worker) {
-    adapted->reduce(*this, task, prepared + size + worker * room);
-  };
+  if (adapted != nullptr) {
+    workers.share(std::ssize(adapted->tasks), [&](Index task, Index worker) {
+      simd.reduce(*this, adapted->tasks[task], is_copied ? nullptr : prepared,
+                  prepared + size + worker * room);
+    });
+  }
   if (is_copied) {
-    workers.share(reductions, reduce);
     return workers.share(
         workers.count() * steps,
         [&](Index worker) { simd.prepare(*this, {0, rows}, prepared + worker * stride); },
         [&](Index task, Index worker) { stream(task, prepared + worker * stride); });
   }
 
-  // Both kinds of work are spread evenly over one list.
-  const Index tasks = std::max(rows, reductions);
-  workers.share(tasks, [&](Index task, Index worker) {
-    simd.prepare(*this, part(rows, task, tasks), prepared);
-    if (const Range own = part(reductions, task, tasks); own.size() > 0) reduce(own.begin, worker);
-  });
+  if (adapted == nullptr) {
+    workers.share(rows, [&](Index row, Index) { simd.prepare(*this, {row, row + 1}, prepared); });
+  }
   if (rows <= few_rows(*weights.format)) {
     return workers.share(workers.count() * steps,
                          [&](Index task, Index) { stream(task, prepared); });

@@ -58,8 +58,9 @@ struct Kernels {
   // Writes these rows of the input into their places in `prepared`.
   void (*prepare)(const Linear& linear, Range rows, std::byte* prepared);
   void (*multiply)(const Linear& linear, const std::byte* prepared, Range rows, Tiles tiles);
-  // Writes these rows' reduced tiles. It rounds the rows into `prepared`.
-  void (*reduce)(const Linear& linear, const Reduction& task, std::byte* prepared);
+  // Writes a task's reduced tiles, and its rows into `prepared` unless that is null.
+  void (*reduce)(const Linear& linear, const Reduction& task, std::byte* prepared,
+                 std::byte* scratch);
 
   // Writes one head's key and value into a slot of a page.
   void (*remember)(HeadLayout head, const float* key, const float* value, std::byte* page,

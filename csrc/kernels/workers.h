@@ -6,6 +6,11 @@
 
 namespace kvd {
 
+// One of so many nearly equal parts of a count.
+inline Range part(Index total, Index index, Index parts) {
+  return {total * index / parts, total * (index + 1) / parts};
+}
+
 class Workers {
  public:
   // The calling thread alone.

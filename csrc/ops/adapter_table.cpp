@@ -38,18 +38,16 @@ class Entry {
   bool has_gains_;
 };
 
-Adapter adapter_of(Entry entry, std::span<const int32_t> ends, const Matrix& weights) {
+Adapter adapter_of(Entry entry, const Matrix& weights) {
   Adapter adapter{{}, {kWordsFormat, weights.inputs, 0, nullptr}, nullptr, 0, nullptr};
-  adapter.modules.reserve(ends.size());
-  for (size_t i = 0; i < ends.size(); ++i) {
-    const Index tiles = ceil_div(entry.ranks[i], kTile);
-    if (tiles == 0) continue;
-    adapter.modules.push_back(
-        {{i > 0 ? ends[i - 1] : 0, ends[i]}, {adapter.down.tiles, adapter.down.tiles + tiles}});
+  adapter.modules.reserve(entry.ranks.size());
+  for (const Index rank : entry.ranks) {
+    const Index tiles = ceil_div(rank, kTile);
+    adapter.modules.push_back({adapter.down.tiles, adapter.down.tiles + tiles});
     adapter.down.tiles += tiles;
     adapter.depth = std::max(adapter.depth, tiles);
   }
-  if (adapter.modules.empty()) return adapter;
+  if (adapter.depth == 0) return adapter;
   adapter.down.data = entry.next(adapter.down.bytes());
   adapter.up = entry.next(weights.tiles * adapter.up_tile_bytes());
   adapter.gains = entry.gains(weights.tiles * kTile);
@@ -74,23 +72,22 @@ AdapterTable::AdapterTable(Attributes& given) : numbers_(given.optional_operand(
   data_ = given.operand("adapter_data");
 }
 
-std::vector<const Adapter*> AdapterTable::for_product(const Step& step, const Linear& linear,
-                                                      std::map<Index, Adapter>& used) const {
-  std::vector<const Adapter*> adapters;
-  if (numbers_.number == Operand::kAbsent) return adapters;
+void AdapterTable::for_product(const Step& step, const Linear& linear,
+                               ProductAdapters& found) const {
+  if (numbers_.number == Operand::kAbsent) return;
   const auto numbers = step.integers(numbers_, linear.rows);
-  const auto ends = step.integers(ends_);
+  const auto ends = step.integers(ends_, linear.gated ? 2 : kAnySize);
   const ort::Tensor table = step.input(table_, ort::Type::int32, {kAnySize, 2 + std::ssize(ends)});
   const ort::Tensor data = step.input(data_, ort::Type::uint8, {kAnySize});
   for (Index row = 0; row < linear.rows; ++row) {
     if (numbers[row] == 0) continue;
-    const auto [place, is_new] = used.try_emplace(numbers[row]);
-    if (is_new) place->second = adapter_of({table, data, numbers[row]}, ends, linear.weights);
-    if (place->second.modules.empty()) continue;
-    adapters.resize(linear.rows);
-    adapters[row] = &place->second;
+    const auto [place, is_new] = found.used.try_emplace(numbers[row]);
+    if (is_new) place->second = adapter_of({table, data, numbers[row]}, linear.weights);
+    if (place->second.depth == 0) continue;
+    found.of_rows.resize(linear.rows);
+    found.of_rows[row] = &place->second;
   }
-  return adapters;
+  if (!found.of_rows.empty()) found.rows.emplace(found.of_rows, ends, step.workers.count());
 }
 
 std::vector<LookupAdapter> AdapterTable::for_lookup(const Step& step, Index rows, Index ids,

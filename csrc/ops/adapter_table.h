@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "kernels/adapters.h"
 #include "ops/stage.h"
@@ -18,13 +19,18 @@ struct LookupAdapter {
   void apply(Index id, std::span<float> row) const;
 };
 
+struct ProductAdapters {
+  std::map<Index, Adapter> used;
+  std::vector<const Adapter*> of_rows;
+  std::optional<AdaptedRows> rows;
+};
+
 class AdapterTable {
  public:
   explicit AdapterTable(Attributes& given);
 
-  // Each row's adapter or null, or nothing if no row has one. They live in `used`.
-  [[nodiscard]] std::vector<const Adapter*> for_product(const Step& step, const Linear& linear,
-                                                        std::map<Index, Adapter>& used) const;
+  // Fills `found`, if some row has an adapter that changes this product.
+  void for_product(const Step& step, const Linear& linear, ProductAdapters& found) const;
   // One for each of so many rows, or nothing if the stage has no adapters.
   [[nodiscard]] std::vector<LookupAdapter> for_lookup(const Step& step, Index rows, Index ids,
                                                       Index width) const;

@@ -1,6 +1,4 @@
 // The stages over one packed matrix.
-#include <optional>
-
 #include "kernels/projection.h"
 #include "ops/adapter_table.h"
 #include "ops/packed.h"
@@ -68,11 +66,9 @@ class ProjectStage : public Stage {
     linear.post_norm = step.floats(post_norm_, {linear.outputs});
     linear.residual = step.floats(residual_, {linear.rows, linear.outputs});
     linear.output = step.result({linear.rows, linear.outputs});
-    std::map<Index, Adapter> used;
-    std::optional<AdaptedRows> adapted;
-    if (const auto adapters = adapters_.for_product(step, linear, used); !adapters.empty()) {
-      linear.adapted = &adapted.emplace(adapters, step.workers.count());
-    }
+    ProductAdapters adapters;
+    adapters_.for_product(step, linear, adapters);
+    if (adapters.rows) linear.adapted = &*adapters.rows;
     linear.project(step.workers, step.scratch);
   }
 

@@ -36,7 +36,7 @@ def test_a_batch_mixes_adapters(device, tuned, form):
 def test_a_step_that_ran_ahead_serves_only_its_adapter(device, tuned):
     base, each = tuned
     with load(base, device, "paged", adapters=folders(each)) as llm:
-        runner, sampler = llm._loop.runner, Sampler()
+        runner, sampler = llm._loop.runner, Sampler([], 0, 0, 1, 0, 1, 0, 0, {}, 0, [], 0)
         for adapter in (1, 2):
             (token,) = runner.step_ahead([Row([7], 0, [0], 1, sampler, adapter=1)])
             assert runner.is_ahead

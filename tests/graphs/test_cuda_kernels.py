@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -21,10 +22,13 @@ import onnxruntime
 import pytest
 from checkpoints import GPU_GPT2, GPU_LLAMA, tiny, tiny_gpt2, tiny_llama
 from quantised_rows import mixed_llama
+from request_adapters import folders, tune_each
 
 from kvdecode.files import locate
 from kvdecode.graphs import prepare
+from kvdecode.graphs.adapters import adapted
 from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
+from kvdecode.weights.unmerged import read_unmerged
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi/libonnxruntime_providers_cuda.so"
 RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
@@ -97,6 +101,25 @@ def test_every_node_has_a_cuda_kernel_that_accepts_its_inputs(tmp_path, inspect,
         assert report["copies"] == [], case
         written = onnx.load(graph, load_external_data=False).graph.node
         # A missing kernel can also be hidden by a cast to another type, or by an op's expansion.
+        assert sorted(report["CUDAExecutionProvider"]) == sorted(n.op_type for n in written)
+
+
+def test_the_nodes_of_adapters_have_cuda_kernels(tmp_path, inspect, monkeypatch):
+    monkeypatch.setenv("KVDECODE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    base = tmp_path / "base"
+    tuned = folders(tune_each(MODELS["llama"](base), tmp_path)).values()
+    adapters = [read_unmerged(locate(folder), locate(base)) for folder in tuned]
+    for precision, target in zip(["auto", "int4"], TWO, strict=True):
+        plain = graph_for(base, precision, target)
+        shutil.copy(plain.with_name("manifest.json"), tmp_path)
+        (signature,) = Manifest.read(plain.parent).graphs.values()
+        with adapted(plain, signature, adapters) as made:
+            (graph := made.data_folder / "adapted.onnx").write_bytes(made.graph)
+            report = inspect([graph])[graph]
+        assert report.keys() == {"copies", "launches", "CUDAExecutionProvider"}, report
+        assert report["copies"] == []
+        written = onnx.load_from_string(made.graph).graph.node
         assert sorted(report["CUDAExecutionProvider"]) == sorted(n.op_type for n in written)
 
 

@@ -7,6 +7,8 @@ from itertools import cycle
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from checkpoints import add_tokenizer, tiny, tiny_llama
 from fastapi.testclient import TestClient
 from quantised_rows import mixed_llama
@@ -16,7 +18,7 @@ from typer.testing import CliRunner
 from kvdecode import LLM, AsyncLLM, ModelError, RequestError, SamplingParams, cli
 from kvdecode.files import locate
 from kvdecode.server import create_app
-from kvdecode.weights import build
+from kvdecode.weights import build, readers
 
 IDS = np.random.default_rng(0).integers(3, 300, 110).tolist()
 NAMES = [None, *KINDS]
@@ -76,8 +78,13 @@ def test_other_families(family, targets, tmp_path):
         assert error(llm.logits(IDS), own.logits(IDS)) > 0.05
 
 
-def test_a_base_whose_matrices_have_foreign_formats(tuned, tmp_path):
-    folder, model = mixed_llama(tmp_path)
+def test_a_base_whose_matrices_have_foreign_formats(tmp_path):
+    folder, floats = mixed_llama(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source")
+    weights, _ = readers.open_weights(locate(floats), "auto")
+    matrices = (name for name, shape in weights.shapes.items() if shape[1:])
+    for name, values in zip(matrices, (p for p in model.parameters() if p.ndim == 2), strict=True):
+        values.data = torch.tensor(weights.rows(name, 0, len(values)).floats())
     own = tune(model, tmp_path / "own", r=8, target_modules="all-linear", use_dora=True)
     with LLM(folder, adapters={"own": own.folder}, device="cpu") as llm:
         rounding = error(llm.logits(IDS), Tuned(folder, model).logits(IDS))
@@ -117,7 +124,7 @@ def test_each_row_has_the_bits_that_it_has_alone(base, tuned, precision):
 
 def test_the_int4_copy_drafts_with_the_adapter(base, tuned, llm, monkeypatch):
     with LLM(base.folder, adapters=folders(tuned), speculate="self", device="cpu") as drafted:
-        runner, rows = drafted._loop.speculator.model.runner, []
+        runner, rows = drafted._loop.speculator.drafter.runner, []
         step = runner.step
         monkeypatch.setattr(runner, "step", lambda given: rows.extend(given) or step(given))
         settings = {"adapter": "dora", "max_tokens": 60, "ignore_eos": True, "logprobs": 1}

@@ -105,6 +105,14 @@ def test_weights_that_were_quantised_elsewhere_open_with_their_values(folder):
         assert np.isfinite(llm.logits(EXPORT_IDS)).all()
 
 
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/adapter/")))
+def test_a_context_opens_with_the_adapter_that_it_was_saved_with(folder):
+    with LLM(folder.with_name("bf16"), adapters={"own": folder}) as llm:
+        logits = llm.restore(folder.with_suffix(".safetensors")).logits()
+        assert llm.stats().computed_tokens == 1
+    np.testing.assert_allclose(logits, json.loads(folder.with_suffix(".json").read_text()), atol=0.02)
+
+
 def digests(weights):
     matrices = {name: shape[0] for name, shape in weights.shapes.items() if shape[1:]}
     return {
@@ -149,6 +157,20 @@ def write(release):
     write_other_layers(release)
     write_rotated(release)
     write_foreign(release)
+    write_adapter(release, model)
+
+
+def write_adapter(release, model):
+    from request_adapters import KINDS, tune
+
+    folder = release / "adapter"
+    logits = tune(model, folder, **KINDS["dora"]).logits(EXPORT_IDS)[-1]
+    (folder / "README.md").unlink()
+    folder.with_suffix(".json").write_text(json.dumps(logits.astype(float).round(5).tolist()))
+    with LLM(release / "bf16", adapters={"own": folder}) as llm:
+        context = llm.context(adapter="own")
+        context.append(EXPORT_IDS)
+        context.save(folder.with_suffix(".safetensors"))
 
 
 def write_foreign(release):

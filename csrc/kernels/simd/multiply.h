@@ -19,7 +19,7 @@ namespace kvd::KVD_ISA {
   Floats scales =
       linear.weights.format->takes_words() ? load(linear.weights.scales(tile)) : splat(1);
   if (linear.adapted != nullptr) [[unlikely]] {
-    adapt_tile(linear, sums, scales, rows, tile);
+    adapt_tile(linear, sums, rows, tile);
     scales = splat(1);
   }
   for (Index row = rows.begin; row < rows.end; ++row, sums += kTile) {

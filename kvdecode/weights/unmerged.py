@@ -1,0 +1,1 @@
+def read_unmerged(adapter, base): raise NotImplementedError
