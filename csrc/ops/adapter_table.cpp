@@ -1,6 +1,7 @@
 #include "ops/adapter_table.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace kvd::ops {
 namespace {
