@@ -4,6 +4,12 @@
 #include <numeric>
 
 namespace kvd {
+namespace {
+
+// While the base's weights stream in, one request for a line is often lost.
+constexpr Index kFetchingRows = 4;
+
+}  // namespace
 
 AdaptedRows::AdaptedRows(std::span<const Adapter* const> adapters, std::span<const int32_t> ends,
                          Index workers)
@@ -44,11 +50,12 @@ void AdaptedRows::add_group(std::span<const Index> rows, Index parts, ReducedTil
     tasks.push_back({&adapter, rows, part(adapter.down.tiles, i, parts),
                      part(std::ssize(rows), i, parts), reduced});
   }
-  for (const Index row : rows) {
+  for (Index place = 0; const Index row : rows) {
+    const bool fetches = place++ < kFetchingRows;
     for (size_t module = 0; module < ends.size(); ++module) {
       const auto [begin, end] = adapter.modules[module];
       expansions_[module * adapters.size() + row] = {
-          {reduced + begin, reduced + end}, adapter.up, adapter.up_tile_bytes(), row == rows[0]};
+          {reduced + begin, reduced + end}, adapter.up, adapter.up_tile_bytes(), fetches};
     }
     reduced += adapter.down.tiles;
   }
