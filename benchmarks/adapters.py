@@ -58,7 +58,9 @@ def _speed(llm: LLM, requests: int, prompt: int, tokens: int) -> float:
 def table(model: str, precisions: list[str], count: int, rank: int, rounds: int) -> None:
     print(f"| Precision | {' | '.join(_WORK)} |\n{'|---' * (1 + len(_WORK))}|")
     with TemporaryDirectory() as folder:
-        adapters = {f"{i}": write_adapter(model, Path(folder, f"{i}"), rank, i) for i in range(count)}
+        adapters = {
+            f"{i}": write_adapter(model, Path(folder, f"{i}"), rank, i) for i in range(count)
+        }
         for precision in precisions:
             same = {"precision": precision, "device": "cpu", "speculate": None}
             with (

@@ -180,7 +180,13 @@ class LLM:
         self._loop.edit(lambda: self._loop.scheduler.keep(sequence))
         return Context(self._loops, self._loops.main, sequence, Conversation())
 
-    def restore(self, path: str | os.PathLike[str], *, cache_salt: str | None = None, adapter: str | None = None) -> Context:
+    def restore(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        cache_salt: str | None = None,
+        adapter: str | None = None,
+    ) -> Context:
         """The context that `Context.save` wrote with this model.
 
         It has the adapter that it had, which must be loaded, and be `adapter` if that is given.

@@ -94,7 +94,9 @@ def load(
     refuse_adapter(source)
     tuned = {name: locate(path) for name, path in (adapters or {}).items()}
     unmerged = _read_adapters(tuned, source, variant) if tuned else {}
-    request = _Request(source, options, precision, calibration, rewrite, tokenizer, drafts, audit, unmerged)
+    request = _Request(
+        source, options, precision, calibration, rewrite, tokenizer, drafts, audit, unmerged
+    )
 
     def load_on(device: runtime.Device) -> Loaded:
         export = None
@@ -176,7 +178,11 @@ def _checkpoint_candidate(request: _Request, device: runtime.Device) -> Candidat
 
 
 def _open_built(
-    folder: Path, options: runtime.Options, device: runtime.Device, words: bool, adapters: Sequence[Unmerged] = ()
+    folder: Path,
+    options: runtime.Options,
+    device: runtime.Device,
+    words: bool,
+    adapters: Sequence[Unmerged] = (),
 ) -> runtime.Runner:
     try:
         return runtime.open_built(folder, options, device, fast_words=words, adapters=adapters)

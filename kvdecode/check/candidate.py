@@ -71,7 +71,11 @@ class Candidate(Generic[T]):
     ) -> Reference:
         """It is noted, so another driver, setting or size of cache costs only the steps."""
         built = self.manifest()
-        kind = [built and built.precision, self.device.gpu is None, *(a.digest for a in self.adapters)]
+        kind = [
+            built and built.precision,
+            self.device.gpu is None,
+            *(a.digest for a in self.adapters),
+        ]
         key = {"reference for": self.model, "kind": kind, "plan": [plan.sequences, plan.places]}
         note = None
         with suppress(msgspec.ValidationError):
@@ -91,7 +95,9 @@ class Candidate(Generic[T]):
         if self.weights is not None:
             from kvdecode.check.numpy_reference import reference
 
-            logits, usual, worst = reference(self.weights(), plan, options.thread_count(), self.adapters)
+            logits, usual, worst = reference(
+                self.weights(), plan, options.thread_count(), self.adapters
+            )
             return _Note(logits.astype("<f4").tobytes(), usual, worst)
         assert self.on_cpu is not None
         length = max(map(len, plan.sequences))

@@ -23,7 +23,9 @@ from kvdecode.weights.low_rank import LowRank, Unmerged
 from kvdecode.weights.rows import Array, slabs
 
 
-def reference(weights: Weights, plan: Plan, threads: int, adapters: Sequence[Unmerged] = ()) -> tuple[Array, float, float | None]:
+def reference(
+    weights: Weights, plan: Plan, threads: int, adapters: Sequence[Unmerged] = ()
+) -> tuple[Array, float, float | None]:
     """The logits, and how far bf16 moves a usual row and, without experts, the worst."""
     with workers(threads) as run, np.errstate(all="ignore"):
         ops = _TwinOps(weights, plan, run, adapters)
@@ -38,11 +40,15 @@ def reference(weights: Weights, plan: Plan, threads: int, adapters: Sequence[Unm
 class _TwinOps(NumpyOps):
     """The plan's sequences, and then their twins, whose values are rounded after each operation."""
 
-    def __init__(self, weights: Weights, plan: Plan, run: Run, adapters: Sequence[Unmerged]) -> None:
+    def __init__(
+        self, weights: Weights, plan: Plan, run: Run, adapters: Sequence[Unmerged]
+    ) -> None:
         super().__init__(weights, plan.sequences * 2, run, self._expert)
         self._twins, self._columns = sum(map(len, plan.sequences)), plan.columns
         numbers = [plan.adapter_of(number) for number in range(len(plan.sequences))] * 2
-        self._adapters = [(span, adapters[n - 1]) for span, n in zip(self._spans, numbers, strict=True) if n]
+        self._adapters = [
+            (span, adapters[n - 1]) for span, n in zip(self._spans, numbers, strict=True) if n
+        ]
 
     def norm(self, x: Lazy, norm: Norm) -> Lazy:
         return self._rounded(super().norm(x, norm))

@@ -84,7 +84,9 @@ class Plan:
         if _pool(runner.limits) * runner.limits.page_tokens < _LONG:
             return None
         steps = [[Feed("long context", 0, at, at + 1, 1)] for at in range(_LONG - _RESULTS, _LONG)]
-        return Plan([_ids(tokenizer, runner.vocab_size, 0, _LONG)], steps, self.columns, self.adapters)
+        return Plan(
+            [_ids(tokenizer, runner.vocab_size, 0, _LONG)], steps, self.columns, self.adapters
+        )
 
     def as_prompts(self, limits: runtime.Limits) -> list[list[Feed]]:
         """Other steps for a `long` plan."""
@@ -113,7 +115,14 @@ class Plan:
                 # The last pages, where an index is likeliest to overflow.
                 pages = [pool - 1 - ends[number] - i for i in range(-(-stop // size))]
                 tokens = _fed(self.sequences[number][start:stop], runner.hidden_size)
-                row = runtime.Row(tokens, start, pages, results, slot=slots[number], adapter=self.adapter_of(number))
+                row = runtime.Row(
+                    tokens,
+                    start,
+                    pages,
+                    results,
+                    slot=slots[number],
+                    adapter=self.adapter_of(number),
+                )
                 if runner.signature.states:  # Each sequence takes turns with two slots.
                     slots[number] = 2 * number + (row.slot == 2 * number)
                     row = row._replace(saves=[(stop, slots[number])])

@@ -80,7 +80,9 @@ class DraftModel(Drafter):
         """The draft's sequence, with pages for all that is unread."""
         request, theirs = draft.request, draft.task.sequence
         if request not in self._shadows:
-            self._shadows[request] = _Shadow(TokenSequence([], theirs.namespace._replace(adapter=None)))
+            self._shadows[request] = _Shadow(
+                TokenSequence([], theirs.namespace._replace(adapter=None))
+            )
         shadow = self._shadows[request]
         knows_all = bool(draft.guesses) or self._align(shadow, theirs.tokens)
         sequence, length = shadow.sequence, len(shadow.sequence.tokens)

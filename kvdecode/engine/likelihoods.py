@@ -45,7 +45,9 @@ class _Question:
         return whole + 1 + sum(own)
 
 
-def score(loop: Loop, pairs: Sequence[Pair], namespace: Namespace) -> Iterator[tuple[int, float, bool]]:
+def score(
+    loop: Loop, pairs: Sequence[Pair], namespace: Namespace
+) -> Iterator[tuple[int, float, bool]]:
     """Yield each pair's index, its log-probability, and whether greedy decoding would give it."""
     choices: defaultdict[tuple[int, ...], list[_Continuation]] = defaultdict(list)
     for index, (context, tokens) in enumerate(pairs):
@@ -54,7 +56,9 @@ def score(loop: Loop, pairs: Sequence[Pair], namespace: Namespace) -> Iterator[t
         else:
             yield index, 0.0, True
     # In this order, contexts that start alike find each other in the prefix cache.
-    questions = (_Question(TokenSequence(list(ids), namespace), choices.pop(ids)) for ids in sorted(choices))
+    questions = (
+        _Question(TokenSequence(list(ids), namespace), choices.pop(ids)) for ids in sorted(choices)
+    )
     for wave in _waves(questions, loop.runner.limits):
         _answer(loop, wave)
         for choice in (choice for question in wave for choice in question.choices):

@@ -28,7 +28,9 @@ class SelfDraft(Drafter):
         if manifest.fingerprint != target.fingerprint:
             raise ModelError(f"{folder} is a copy of other weights. Delete it.")
         self.price = _OVERHEAD * manifest.weight_bytes / original.weight_bytes
-        self.runner = runtime.open_built(folder, options, owner=target, adapters=distinct(model.adapters))
+        self.runner = runtime.open_built(
+            folder, options, owner=target, adapters=distinct(model.adapters)
+        )
         self.is_wanted = False
 
     def is_ready(self, fed: int) -> bool:

@@ -39,7 +39,9 @@ def add(
         for adapter in adapters:
             own = [adapter.modules.get(module) for module in site.modules]
             has_gains = any(each and each.gains is not None for each in own)
-            table.append([end // _LINE, has_gains, *(len(each.down) if each else 0 for each in own)])
+            table.append(
+                [end // _LINE, has_gains, *(len(each.down) if each else 0 for each in own)]
+            )
             for array in _arrays(site, own, has_gains):
                 end = parts.put(end, array.ravel())
             end = parts.put(end, np.zeros(-end % _LINE, np.uint8))

@@ -32,7 +32,7 @@ def add(
     for node in graph.node:
         parts.nodes.append(node)
         if found := by_output.get(node.output[0]):
-            node.output[0] += ".base"
+            node.name = node.output[0] = f"{node.output[0]}.base"
             _adapt(parts, *found, adapters, masks)
     del graph.node[:]
     graph.node.extend(parts.nodes)
@@ -49,7 +49,7 @@ def _adapt(
 
     def stored(name: str, values: Array) -> str:
         name, start = f"{site.output}.{name}", parts.next_offset()
-        values = narrowed(values, PRECISIONS[site.dtype], f"adapter of {[*site.modules][0]}")
+        values = narrowed(values, PRECISIONS[site.dtype], f"adapter of {min(site.modules)}")
         parts.put(start, values)
         parts.external(name, values.dtype, values.shape, start)
         return name

@@ -51,7 +51,14 @@ class Session(_core.NativeSession):
             super().__init__(graph, ours, optimize, config, self.device.gpu, capture, theirs)
 
     @classmethod
-    def built(cls, graph: Path, options: Options, device: Device, manifest: Manifest, changed: tuple[bytes, Path] | None = None) -> "Session":
+    def built(
+        cls,
+        graph: Path,
+        options: Options,
+        device: Device,
+        manifest: Manifest,
+        changed: tuple[bytes, Path] | None = None,
+    ) -> "Session":
         """A graph that kvdecode built, with capture where the provider can do that.
 
         `changed` is a version of it to load instead, and the folder of its data.

@@ -38,7 +38,9 @@ class Service:
         self._any_name = name is None
         self.adapters = llm.adapters
         if self.name in self.adapters:
-            raise RequestError(f"The model and an adapter are both called {self.name!r}. Rename one.")
+            raise RequestError(
+                f"The model and an adapter are both called {self.name!r}. Rename one."
+            )
         self._llm = llm
         self._max_body = max_body
         self._admission = Admission(llm.stats().max_batch + max_queue, self.metrics.refused.inc)
@@ -91,7 +93,9 @@ class Service:
             self.check_name(body.model)
             adapter = body.model if body.model in self.adapters else None
             name = adapter or self.name
-            return prepare(Order(self._llm, self._driver, name, adapter, caller, client.claim), body)
+            return prepare(
+                Order(self._llm, self._driver, name, adapter, caller, client.claim), body
+            )
 
         threads = self._large if len(raw) > _LARGE_BODY else self._small
         with self._admission.preparing(generates=issubclass(shape, Sampled)):

@@ -179,7 +179,7 @@ def test_other_files_are_refused_with_the_reason(folder, talker, saved):
         cold(folder).restore(folder / "model.safetensors")
     with pytest.raises(ModelError, match="no saved context"):
         cold(folder).restore(saved.with_name("missing"))
-    saved.write_bytes(saved.read_bytes().replace(b'"version":"2"', b'"version":"3"'))
+    saved.write_bytes(saved.read_bytes().replace(b'"version":"2"', b'"version":"4"'))
     with pytest.raises(ModelError, match="Upgrade"):
         cold(folder).restore(saved)
 

@@ -1,6 +1,7 @@
 // Linear in every format, norm and activation, over shapes that leave tiles and blocks part full.
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "checks.h"
 
@@ -9,6 +10,7 @@ namespace {
 
 constexpr Index kRows = 27;  // two of the tallest register tile, and a remainder
 constexpr float kLinearTolerance = 3e-6F;
+constexpr float kAdaptedTolerance = 3e-4F;  // a last bit can move a 16-bit integer by one
 constexpr float kUnwritten = 12345;
 
 struct Shape {
@@ -130,6 +132,26 @@ class Layer {
     linear_.residual = perhaps(residual_, kRows * shape.outputs, 1);
   }
 
+  // Two rows in three get one of two adapters, of which one has gains and leaves a module alone.
+  void adapt(Random& random) {
+    const Index tiles = linear_.weights.tiles;
+    ends_ = {int32_t(shape_.outputs / 3), int32_t(shape_.outputs)};
+    if (linear_.gated) ends_ = {kTile / 2, kTile};
+    const Format* words = std::ranges::find(kFormats, kWords);
+    Matrix down{words, shape_.inputs, 3, nullptr};
+    down_ = random_weights(down, random);
+    down.data = down_.data();
+    up_ = random_weights({words, 3 * kBlock / 2, tiles, nullptr}, random);
+    gains_ = random.reals(tiles * kTile, 2);
+    // A tile of two blocks has the layout of one of depth 4.
+    adapters_ = {{{{0, 1}, {1, 3}}, down, up_.data(), 4, nullptr},
+                 {{{0, 0}, {0, 3}}, down, up_.data(), 4, gains_.data()}};
+    for (Index row = 0; row < kRows; ++row) {
+      of_rows_.push_back(row % 3 == 0 ? nullptr : &adapters_[row % 3 - 1]);
+    }
+    name_ += ", adapted";
+  }
+
   Values run(const Kernels& set, Range rows, Index workers) {
     Linear linear = linear_;
     linear.rows = rows.end - rows.begin;
@@ -137,6 +159,11 @@ class Layer {
     if (linear.residual != nullptr) linear.residual += rows.begin * shape_.outputs;
     Values output(linear.rows * shape_.outputs + kTile, kUnwritten);
     linear.output = output.data();
+    std::optional<AdaptedRows> adapted;
+    if (!adapters_.empty()) {
+      const auto own = std::span(of_rows_).subspan(rows.begin, rows.size());
+      linear.adapted = &adapted.emplace(own, ends_, workers);
+    }
     use(set);
     linear.run(threads(workers), scratch_);
     expect(std::count(output.end() - kTile, output.end(), kUnwritten) == kTile,
@@ -148,7 +175,8 @@ class Layer {
   // Compares all rows with the reference, and returns them.
   Values check_whole(const Kernels& tested) {
     const Values whole = run(tested, {0, kRows}, 1);
-    expect_close(whole, run(reference(), {0, kRows}, 1), kLinearTolerance, name_);
+    expect_close(whole, run(reference(), {0, kRows}, 1),
+                 adapters_.empty() ? kLinearTolerance : kAdaptedTolerance, name_);
     for (const float value : rows_of(whole, {kNanRow, kNanRow + 1})) {
       expect(std::isnan(value), name_ + ": a NaN was lost");
     }
@@ -174,6 +202,11 @@ class Layer {
   std::vector<std::byte> weights_;
   std::vector<int32_t> order_;
   Values input_, norm_weight_, norm_bias_, bias_, residual_;
+  std::vector<Adapter> adapters_;
+  std::vector<const Adapter*> of_rows_;
+  std::vector<int32_t> ends_;
+  std::vector<std::byte> down_, up_;
+  Values gains_;
   Reservation scratch_;
 };
 
@@ -213,6 +246,15 @@ void check_slabs(const Kernels& tested, const Format& format, Random& random) {
   for (const Index rows : {1, 3, 7}) layer.check_part(tested, whole, {9, 9 + rows}, 1);
 }
 
+void check_adapters(const Kernels& tested, const Format& format, Random& random) {
+  for (const bool gated : {false, true}) {
+    Layer layer(format, Norm::none, Activation::silu, gated, {300, 77}, random);
+    layer.adapt(random);
+    const Values whole = layer.check_whole(tested);
+    for (const Index rows : {1, 2, 3, 7, 20}) layer.check_part(tested, whole, {1, 1 + rows}, 3);
+  }
+}
+
 }  // namespace
 
 void check_linear(const Kernels& tested) {
@@ -222,6 +264,7 @@ void check_linear(const Kernels& tested) {
     check_tiles(tested, format, random);
     check_slabs(tested, format, random);
   }
+  for (const Format& format : std::span(kFormats).first(5)) check_adapters(tested, format, random);
 }
 
 }  // namespace kvd::test

@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 from kvdecode import LLM, AsyncLLM, ModelError, RequestError, SamplingParams, cli
 from kvdecode.files import locate
+from kvdecode.runtime import Row
 from kvdecode.server import create_app
 from kvdecode.weights import build, readers
 
@@ -130,7 +131,7 @@ def test_the_int4_copy_drafts_with_the_adapter(base, tuned, llm, monkeypatch):
         settings = {"adapter": "dora", "max_tokens": 60, "ignore_eos": True, "logprobs": 1}
         assert drafted.generate(IDS, **settings).logprobs == llm.generate(IDS, **settings).logprobs
         assert {row.adapter for row in rows} == {3}
-        step([rows[0]._replace(tokens=IDS[:20], position=0, results=20, sampler=None)])
+        step([Row(IDS[:20], 0, [0], 20, adapter=3)])
         assert error(runner.logits[:20], tuned["dora"].logits(IDS[:20])) < 0.5
         assert error(runner.logits[:20], tuned[None].logits(IDS[:20])) > 0.5
 
@@ -168,7 +169,10 @@ def test_a_context_keeps_its_adapter(base, tuned, llm, tmp_path):
         assert other.stats().computed_tokens == 1
     changed = tune(base.model, tmp_path / "changed", seed=1, **KINDS["dora"])
     for adapters in ({"dora": changed.folder}, None):
-        with LLM(base.folder, adapters=adapters) as other, pytest.raises(ModelError, match="adapter"):
+        with (
+            LLM(base.folder, adapters=adapters) as other,
+            pytest.raises(ModelError, match="adapter"),
+        ):
             other.restore(path)
     llm.context().save(path)
     with pytest.raises(ModelError, match="without an adapter"):
@@ -192,7 +196,11 @@ def test_the_server_chooses_by_model(llm):
         body = {"model": name or "base", "temperature": 0, "n": 2, **SHORT}
         answer = client.post("/v1/completions", json=body | {"prompt": IDS}).json()
         text = llm.generate(IDS, adapter=name, **SHORT).text
-        assert [answer["model"], *(c["text"] for c in answer["choices"])] == [body["model"], text, text]
+        assert [answer["model"], *(c["text"] for c in answer["choices"])] == [
+            body["model"],
+            text,
+            text,
+        ]
         answer = client.post("/v1/chat/completions", json=body | {"messages": chat}).json()
         text = llm.generate(chat, adapter=name, **SHORT).text
         assert answer["choices"][1]["message"]["content"] == text
@@ -216,12 +224,14 @@ def test_the_commands(base, tuned, llm, tmp_path):
     assert found == [texts["all"], texts["dora"]]
     assert isinstance(run(*job, f"d={tuned['uneven'].folder}").exception, RequestError)
     assert "Two adapters" in str(run(*job, own).exception)
-    assert "NAME=PATH" in str(CliRunner().invoke(cli._app, ["serve", "m", "--adapter", "a"]).exception)
+    assert "NAME=PATH" in str(
+        CliRunner().invoke(cli._app, ["serve", "m", "--adapter", "a"]).exception
+    )
 
 
 def test_bad_arguments(base, llm):
     for call in (llm.generate, llm.logits, llm.score):
-        with pytest.raises(RequestError, match="no adapter 'other'. This model has 'all', "):
+        with pytest.raises(RequestError, match=r"no adapter 'other'\. This model has 'all', "):
             call(IDS, adapter="other")
     for adapters in ("path", ["path"], {"": "path"}, {None: "path"}, {"a": 3}):
         with pytest.raises(RequestError, match="adapters must map"):

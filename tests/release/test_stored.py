@@ -110,7 +110,9 @@ def test_a_context_opens_with_the_adapter_that_it_was_saved_with(folder):
     with LLM(folder.with_name("bf16"), adapters={"own": folder}) as llm:
         logits = llm.restore(folder.with_suffix(".safetensors")).logits()
         assert llm.stats().computed_tokens == 1
-    np.testing.assert_allclose(logits, json.loads(folder.with_suffix(".json").read_text()), atol=0.02)
+    np.testing.assert_allclose(
+        logits, json.loads(folder.with_suffix(".json").read_text()), atol=0.02
+    )
 
 
 def digests(weights):

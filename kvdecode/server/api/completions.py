@@ -48,7 +48,12 @@ def create_completion(order: Order, body: CompletionBody) -> Answer:
     given, n = _prompts_of(body), body.n or 1
     prompts, scores = order.llm.engine.prompts, body.logprobs if body.echo else None
     params = params_of(
-        body, prompts.config, order.caller, adapter=order.adapter, logprobs=body.logprobs, prompt_logprobs=scores
+        body,
+        prompts.config,
+        order.caller,
+        adapter=order.adapter,
+        logprobs=body.logprobs,
+        prompt_logprobs=scores,
     )
     # The prompt's logprobs come first in the answer, but last from the engine.
     streams = bool(body.stream) and scores is None
