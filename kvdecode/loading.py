@@ -16,7 +16,7 @@ from kvdecode.exports import rewriting
 from kvdecode.exports.files.choice import exports_beside, find_export
 from kvdecode.exports.files.export import Export
 from kvdecode.exports.files.identity import origin, stored_precision, weight_files
-from kvdecode.files import Source, Watch, digest, refuse_adapter
+from kvdecode.files import Source, Watch, digest, locate, refuse_adapter
 from kvdecode.gguf_files import Needs, find_model, find_text
 from kvdecode.graphs import prepare, stored_dtype
 from kvdecode.graphs.low_bit_copy import made_meanwhile
@@ -123,9 +123,9 @@ def load(
 def _read_adapters(
     adapters: Mapping[str | None, Source], base: Source, variant: str | None
 ) -> dict[str | None, Unmerged]:
-    from kvdecode.weights.unmerged import read_unmerged
+    from kvdecode.weights.adapters.unmerged import read_unmerged
 
-    if base.graph is not None or variant is not None:
+    if variant is not None or (base.graph or "").lower().endswith(".onnx"):
         raise ModelError("An ONNX export cannot take adapters. Give the model's checkpoint.")
     return {name: read_unmerged(adapter, base) for name, adapter in adapters.items()}
 

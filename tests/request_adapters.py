@@ -16,6 +16,7 @@ KINDS = {
         "use_rslora": True,
         "target_modules": ["k_proj", "v_proj", "up_proj", "down_proj", *HEAD_AND_EMBEDDING],
         "rank_pattern": {"v_proj": 37, "layers.1.mlp.up_proj": 20},
+        "alpha_pattern": {"down_proj": 2},
     },
     "dora": {
         "r": 8,

@@ -28,7 +28,7 @@ from kvdecode.files import locate
 from kvdecode.graphs import prepare
 from kvdecode.graphs.adapters import adapted
 from kvdecode.graphs.manifest import GpuTarget, Manifest, graph_file
-from kvdecode.weights.unmerged import read_unmerged
+from kvdecode.weights.adapters.unmerged import read_unmerged
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi/libonnxruntime_providers_cuda.so"
 RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:2]))

@@ -13,6 +13,7 @@ from checkpoints import add_tokenizer, tiny, tiny_llama
 from fastapi.testclient import TestClient
 from quantised_rows import mixed_llama
 from request_adapters import KINDS, Tuned, folders, tune, tune_each
+from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 from kvdecode import LLM, AsyncLLM, ModelError, RequestError, SamplingParams, cli
@@ -246,7 +247,15 @@ def test_what_cannot_be_served_per_request_is_refused(base, tuned, tmp_path):
             LLM(base.folder, adapters={"own": folder})
 
     saved = tune(base.model, tmp_path / "a", target_modules=["q_proj"], modules_to_save=["lm_head"])
-    refused(saved.folder, "replaces .*head")
+    refused(saved.folder, "lm_head")
+    with_copies = tuned["uneven"]
+    with_copies.model.save_pretrained(tmp_path / "c", save_embedding_layers=True)
+    with LLM(base.folder, adapters={"own": tmp_path / "c"}, device="cpu") as llm:
+        assert error(llm.logits(IDS, adapter="own"), with_copies.logits(IDS)) < 3e-4
+    tensors = load_file(path := tmp_path / "c/adapter_model.safetensors")
+    tensors["base_model.model.model.embed_tokens.base_layer.weight"][7] *= -1
+    save_file(tensors, path)
+    refused(path.parent, "embed_tokens")
     own = shutil.copytree(tuned["all"].folder, tmp_path / "b")
     add_tokenizer(own)
     LLM(base.folder, adapters={"own": own}).close()
@@ -257,3 +266,13 @@ def test_what_cannot_be_served_per_request_is_refused(base, tuned, tmp_path):
     definition = (own / "tokenizer.json").read_text()
     (own / "tokenizer.json").write_text(definition.replace("<|turn|>", "<|mine|>"))
     refused(own, "tokenizer")
+
+
+def test_adapters_of_experts_or_of_another_base_are_refused(base, tuned, tmp_path):
+    model = tiny("qwen3_moe", tmp_path / "moe")
+    own = tune(model, tmp_path / "own", target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(ModelError, match=r"experts.*LLM\("):
+        LLM(tmp_path / "moe", adapters={"own": own.folder})
+    tiny_llama(tmp_path / "other", intermediate_size=64)
+    with pytest.raises(ModelError, match="does not fit its base"):
+        LLM(tmp_path / "other", adapters=folders(tuned))
