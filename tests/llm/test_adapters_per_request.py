@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 from itertools import cycle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from typer.testing import CliRunner
 
 from kvdecode import LLM, AsyncLLM, ModelError, RequestError, SamplingParams, cli
 from kvdecode.files import locate
+from kvdecode.gguf_files import find_model
 from kvdecode.runtime import Row
 from kvdecode.server import create_app
 from kvdecode.weights import build, readers
@@ -80,18 +82,29 @@ def test_other_families(family, targets, tmp_path):
         assert error(llm.logits(IDS), own.logits(IDS)) > 0.05
 
 
-def test_a_base_whose_matrices_have_foreign_formats(tmp_path):
-    folder, floats = mixed_llama(tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source")
-    weights, _ = readers.open_weights(locate(floats), "auto")
-    matrices = (name for name, shape in weights.shapes.items() if shape[1:])
-    for name, values in zip(matrices, (p for p in model.parameters() if p.ndim == 2), strict=True):
-        values.data = torch.tensor(weights.rows(name, 0, len(values)).floats())
+def in_transformers(source):
+    """A quantised model's values, as floats."""
+    _, config, architecture = readers.read_description(source)
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    config = transformers.AutoConfig.for_model(**config)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    weights, _ = readers.open_weights(source, "auto")
+    for name, (rows, *more) in weights.shapes.items():
+        values = weights.rows(name, 0, rows).floats() if more else weights.vector(name)
+        model.get_parameter(architecture.locations[name].names[0]).data = torch.tensor(values)
+    return model.eval()
+
+
+@pytest.mark.parametrize("stored", [None, "converted/llama.gguf", "quantised/gptq-4"])
+def test_a_base_in_a_foreign_format(stored, tmp_path):
+    folder = Path(__file__).parents[1] / "weights" / stored if stored else mixed_llama(tmp_path)[0]
+    model = in_transformers(find_model(folder)[0])
+    ids = [token % model.config.vocab_size for token in IDS[:30]]
     own = tune(model, tmp_path / "own", r=8, target_modules="all-linear", use_dora=True)
     with LLM(folder, adapters={"own": own.folder}, device="cpu") as llm:
-        rounding = error(llm.logits(IDS), Tuned(folder, model).logits(IDS))
-        assert error(llm.logits(IDS, adapter="own"), own.logits(IDS)) < 2 * rounding
-        assert error(llm.logits(IDS), own.logits(IDS)) > 5 * rounding
+        rounding = max(error(llm.logits(ids), Tuned(folder, model).logits(ids)), 1e-3)
+        assert error(llm.logits(ids, adapter="own"), own.logits(ids)) < 2 * rounding
+        assert error(llm.logits(ids), own.logits(ids)) > 5 * rounding
 
 
 def test_no_weights_are_built_again(base, tuned, tmp_path, monkeypatch):
