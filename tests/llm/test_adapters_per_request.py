@@ -260,7 +260,7 @@ def test_what_cannot_be_served_per_request_is_refused(base, tuned, tmp_path):
             LLM(base.folder, adapters={"own": folder})
 
     saved = tune(base.model, tmp_path / "a", target_modules=["q_proj"], modules_to_save=["lm_head"])
-    refused(saved.folder, "lm_head")
+    refused(saved.folder, "replaces head")
     with_copies = tuned["uneven"]
     with_copies.model.save_pretrained(tmp_path / "c", save_embedding_layers=True)
     with LLM(base.folder, adapters={"own": tmp_path / "c"}, device="cpu") as llm:
@@ -268,7 +268,7 @@ def test_what_cannot_be_served_per_request_is_refused(base, tuned, tmp_path):
     tensors = load_file(path := tmp_path / "c/adapter_model.safetensors")
     tensors["base_model.model.model.embed_tokens.base_layer.weight"][7] *= -1
     save_file(tensors, path)
-    refused(path.parent, "embed_tokens")
+    refused(path.parent, "replaces embedding")
     own = shutil.copytree(tuned["all"].folder, tmp_path / "b")
     add_tokenizer(own)
     LLM(base.folder, adapters={"own": own}).close()

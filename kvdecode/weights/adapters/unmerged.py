@@ -73,7 +73,7 @@ def _obstacle(adapter: Adapter, source: Source, spec: Spec, base: Source) -> str
     for name, stored in adapter.replaced.items():
         may_be_copy = name in (EMBEDDING, HEAD) and not settings.modules_to_save
         if not (may_be_copy and _is_unchanged(stored, name, base)):
-            return f"replaces {stored.pieces[0].name}"
+            return f"replaces {name}"
     return None if adapter.updates else "has no factors"
 
 
