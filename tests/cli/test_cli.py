@@ -184,11 +184,11 @@ def test_version():
 @pytest.mark.parametrize(
     ("group", "target", "python_only"),
     [
-        (ModelOptions, LLM, {"model"}),
+        (ModelOptions, LLM, {"model", "adapters"}),
         (
             SamplingOptions,
             SamplingParams,
-            {"logprobs", "prompt_logprobs", "logits_processor", "cache_salt"},
+            {"logprobs", "prompt_logprobs", "logits_processor", "cache_salt", "adapter"},
         ),
     ],
 )
