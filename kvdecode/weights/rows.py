@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -111,13 +110,15 @@ def bit_planes(levels: Array, bits: int) -> Array:
     A block has a plane of its values' low 4 bits, or 2 if they have fewer, and then one of any
     others. In a plane of n bits, byte i has those of value i lowest, then of i + 4n, and so on.
     """
-    planes, blocks = [], levels.reshape(len(levels), -1, BLOCK)
+    planes, rest = [], np.ascontiguousarray(levels).reshape(-1)
     for width in _plane_widths(bits):
-        fields = (blocks & (1 << width) - 1).reshape(*blocks.shape[:2], 8 // width, -1)
-        planes.append(
-            reduce(np.bitwise_or, (fields[:, :, i] << i * width for i in range(8 // width)))
-        )
-        blocks = blocks >> width
+        # Each field is copied as one item, since numpy is slow over short runs of bytes.
+        fields = (rest & (1 << width) - 1).view(f"V{4 * width}").reshape(-1, 8 // width)
+        plane = fields[:, 0].copy().view(np.uint8)
+        for i in range(1, 8 // width):
+            plane |= fields[:, i].copy().view(np.uint8) * (1 << i * width)
+        planes.append(plane.reshape(len(levels), -1, 4 * width))
+        rest = rest >> width
     return np.concatenate(planes, axis=2).reshape(len(levels), -1)
 
 

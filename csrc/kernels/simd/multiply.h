@@ -45,6 +45,7 @@ struct Slab {
   Index pass;
   Range blocks;
   Prefetch prefetch;
+  const std::byte* unpacked = nullptr;
 };
 
 template <Format F>
@@ -60,14 +61,17 @@ class Product {
     if (tiles.count == 0) return;
     const Product product(linear, prepared);
     if (rows.size() > kFewRows || tiles.count > kStreams) return product.revisit(rows, tiles);
-    if constexpr (kIsCommon) {
-      if (rows.size() == 1 && tiles.count == 3) return product.stream<1, 3>(rows.begin, tiles);
+    if constexpr (kAccumulators >= kStreams) {
+      if constexpr (kIsCommon) {
+        if (rows.size() == 1 && tiles.count == 3) return product.stream<1, 3>(rows.begin, tiles);
+      }
+      if (rows.size() <= kRowsAtOnce && tiles.count == kStreams) {
+        return with_constant<kRowsAtOnce>(rows.size(), [&](auto height) {
+          product.template stream<height(), kStreams>(rows.begin, tiles);
+        });
+      }
     }
-    if (rows.size() > kRowsAtOnce || tiles.count < kStreams)
-      return product.stream_in_turns(rows, tiles);
-    with_constant<kRowsAtOnce>(rows.size(), [&](auto height) {
-      product.template stream<height(), kStreams>(rows.begin, tiles);
-    });
+    product.stream_in_turns(rows, tiles);
   }
 
  private:
@@ -80,6 +84,11 @@ class Product {
                  : std::max((F.takes_bytes() ? kQuantizedSums : kAccumulators - 1) / kStreams, 1);
   static constexpr Index kFewRows = few_rows(F);
   static constexpr Index kRunBlocks = kRun / F.block();
+  // With AVX2, unpacking is a fifth of the work. So many rows repay doing it once for a slab.
+  static constexpr bool kUnpacks =
+      kHasShortSums && F.bits < 8 && !F.rotated && (kIsCommon || F.bits > 4);
+  static constexpr Index kRowsToUnpack = 16;
+  static constexpr Index kUnpackedBlocks = 32;
 
   // For rows that fit one register tile beside all the streams.
   template <int Rows, int Width>
@@ -111,7 +120,8 @@ class Product {
   // For many rows. A slab stays in the L1 cache while all rows pass it and fetch the next, and
   // their inputs for it stay in L2 for a strip of tiles.
   void revisit(Range rows, Tiles tiles) const {
-    const Index slabs = ceil_div(kAbreast * tile_bytes(), kSlabBytes);
+    const Index slabs = unpacks(rows) ? ceil_div(blocks_, kUnpackedBlocks)
+                                      : ceil_div(kAbreast * tile_bytes(), kSlabBytes);
     const Index depth = round_up(ceil_div(blocks_, slabs), kRunBlocks);
     const Index strip = depth >= blocks_ ? kAbreast : kStripTiles;
     const Index rounds = Fetcher<F, kAbreast>::kRounds * ceil_div(rows.size(), kMostRows);
@@ -145,17 +155,34 @@ class Product {
   // All the rows, for the first kAbreast tiles. Returns how far prefetching has come.
   [[gnu::noinline]] const std::byte* pass_rows(Range rows, Tiles tiles, Slab slab,
                                                float* sums) const {
-    for (Index row = rows.begin; row < rows.end; row += kMostRows, sums += kMostRows * kTile) {
+    Index row = rows.begin;
+    const auto advance = [&] {
+      row += kMostRows;
+      sums += kMostRows * kTile;
+      slab.prefetch.start +=
+          slab.blocks.size() * Fetcher<F, kAbreast>::kRounds * slab.prefetch.pace;
+    };
+    if constexpr (kUnpacks) {
+      if (unpacks(rows)) {
+        std::array<Unpacked<F>, kUnpackedBlocks * F.parts()> parts;
+        unpack<F>(weights(tiles.first, slab.blocks.begin), slab.blocks.size(), parts.data());
+        slab.unpacked = reinterpret_cast<const std::byte*>(parts.data());
+        for (; row + kMostRows <= rows.end; advance()) {
+          compute<kMostRows, 1, true>(row, tiles, slab, sums, rows.size() * kTile);
+        }
+      }
+    }
+    for (; row < rows.end; advance()) {
       with_constant<kMostRows>(rows.end - row, [&](auto height) {
         with_constant<kAbreast>(tiles.count, [&](auto width) {
           compute<height(), width()>(row, tiles, slab, sums, rows.size() * kTile);
         });
       });
-      slab.prefetch.start +=
-          slab.blocks.size() * Fetcher<F, kAbreast>::kRounds * slab.prefetch.pace;
     }
     return slab.prefetch.start;
   }
+
+  static bool unpacks(Range rows) { return kUnpacks && rows.size() >= kRowsToUnpack; }
 
   [[nodiscard]] Index tile_bytes() const { return F.bytes_of(blocks_) + F.trailer_bytes(); }
   [[nodiscard]] const std::byte* weights(Index tile, Index block) const {
@@ -163,7 +190,7 @@ class Product {
   }
 
   // The first `Width` of the tiles, for `Rows` rows. After the last slab, it writes their output.
-  template <int Rows, int Width>
+  template <int Rows, int Width, bool IsUnpacked = false>
   void compute(Index row, Tiles tiles, const Slab& slab, float* sums, Index stride) const {
     const bool is_last = slab.pass + 1 == linear_.weights.passes && slab.blocks.end == blocks_;
     // Another core most likely touched these lines last, and they can arrive while we compute.
@@ -176,10 +203,11 @@ class Product {
       keep_order();
     }
     const Index before = slab.pass * blocks_ + slab.blocks.begin;
-    add_tile<F, Rows, Width>({prepared_ + row * row_bytes_ + prepared_size(F, before), row_bytes_,
-                              weights(tiles.first, slab.blocks.begin), tiles.step * tile_bytes(),
-                              slab.blocks.size(), slab.prefetch},
-                             {sums, stride, before == 0});
+    add_tile<F, Rows, Width, IsUnpacked>(
+        {prepared_ + row * row_bytes_ + prepared_size(F, before), row_bytes_,
+         IsUnpacked ? slab.unpacked : weights(tiles.first, slab.blocks.begin),
+         tiles.step * tile_bytes(), slab.blocks.size(), slab.prefetch},
+        {sums, stride, before == 0});
     for (Index i = 0; is_last && i < Width; ++i) {
       finish_tile(linear_, sums + i * stride, {row, row + Rows}, tiles.first + i * tiles.step);
     }

@@ -177,6 +177,14 @@ KVD_INLINE inline Floats numbers_of(const std::byte* factors, const std::byte* h
 
 // Scales the dot products of one part of a block, and adds them to a sum.
 template <Format F>
+KVD_INLINE inline Floats add_scaled(Floats sum, Floats dots, const Floats& scales,
+                                    const Floats& minimums, const BlockOf<F>& input) {
+  if constexpr (F.minimum) sum = fma(minimums, splat(std::bit_cast<float>(input.correction)), sum);
+  return fma(dots, scales * splat(input.scale), sum);
+}
+
+// The same, from the part's header.
+template <Format F>
 KVD_INLINE inline Floats add_scaled(Floats sum, Floats dots, const std::byte* factors,
                                     const std::byte* header, const BlockOf<F>& input) {
   if constexpr (F.zero_point) {
@@ -184,11 +192,9 @@ KVD_INLINE inline Floats add_scaled(Floats sum, Floats dots, const std::byte* fa
     const Floats zeros = load(reinterpret_cast<const int8_t*>(header + F.scale_bytes()));
     dots = fma(zeros * splat(1.0F / F.offset()), splat(static_cast<float>(input.correction)), dots);
   }
-  if constexpr (F.minimum) {
-    sum = fma(numbers_of<F>(factors, header, kTile), splat(std::bit_cast<float>(input.correction)),
-              sum);
-  }
-  return fma(dots, numbers_of<F>(factors, header, 0) * splat(input.scale), sum);
+  const Floats scales = numbers_of<F>(factors, header, 0);
+  return add_scaled<F>(sum, dots, scales,
+                       F.minimum ? numbers_of<F>(factors, header, kTile) : scales, input);
 }
 
 // `Abreast` tiles at a time share each broadcast of the inputs.
@@ -248,6 +254,57 @@ KVD_INLINE inline void add_quantized(const Operands& in, Sums<Rows, Width>& sums
   }
 }
 
+// One part of a block, as add_quantized has it just before it multiplies.
+template <Format F>
+struct Unpacked {
+  std::array<typename DotOf<F>::Weights, F.group / 4> weights;
+  Floats scales;
+  Floats minimums;
+};
+
+template <Format F>
+[[gnu::flatten, gnu::noinline]] void unpack(const std::byte* tile, Index blocks, Unpacked<F>* to) {
+  for (Index index = 0; index < blocks; ++index) {
+    const std::byte* block = tile + F.block_at(index);
+    unroll<F.parts()>([&](int part) KVD_INLINE {
+      unroll<F.group / 4>([&](int i) KVD_INLINE {
+        to->weights[i] = from_planes<F>(block + F.values_start(), part * F.group / 4 + i);
+      });
+      const std::byte* header = block + part * F.header_bytes();
+      to->scales = numbers_of<F>(tile + F.factors_at(index), header, 0);
+      if constexpr (F.minimum)
+        to->minimums = numbers_of<F>(tile + F.factors_at(index), header, kTile);
+      ++to;
+    });
+  }
+}
+
+// It gives the same bits as add_quantized.
+template <Format F, int Rows>
+KVD_INLINE inline void add_unpacked(const Operands& in, Sums<Rows, 1>& sums) {
+  const auto* parts = reinterpret_cast<const Unpacked<F>*>(in.weights);
+  Fetcher<F, 1> fetch(in);
+  for (Index index = 0; index < in.blocks * F.parts(); ++index) {
+    if (index % F.parts() == 0) unroll<Fetcher<F, 1>::kTurns>([&](int i) KVD_INLINE { fetch(i); });
+    const auto input = [&](int row) KVD_INLINE -> const QuantizedBlock& {
+      return reinterpret_cast<const QuantizedBlock*>(in.rows + row * in.row_bytes)[index];
+    };
+    std::array<DotOf<F>, Rows> dots;
+    unroll<Rows>([&](int row)
+                     KVD_INLINE { dots[row] = DotOf<F>(F.minimum ? 0 : input(row).correction); });
+    unroll<F.group / 4>([&](Index group) KVD_INLINE {
+      const auto& weights = parts[index].weights[group];
+      unroll<Rows>([&](int row)
+                       KVD_INLINE { dots[row].add(weights, &input(row).values[4 * group]); });
+    });
+    unroll<Rows>([&](int row) KVD_INLINE {
+      sums[row][0] = add_scaled<F>(sums[row][0], dots[row].total(), parts[index].scales,
+                                   parts[index].minimums, input(row));
+    });
+    keep_order();
+  }
+}
+
 // Where sums are kept: [tile][row][16], with tiles `stride` floats apart.
 struct Totals {
   float* data;
@@ -255,7 +312,7 @@ struct Totals {
   bool are_new;  // then they count as zeros
 };
 
-template <Format F, int Rows, int Width>
+template <Format F, int Rows, int Width, bool IsUnpacked>
 [[gnu::flatten, gnu::noinline]] void add_tile(const Operands in, const Totals totals) {
   const auto place = [&](int n) KVD_INLINE {
     return totals.data + n / Rows * totals.stride + n % Rows * kTile;
@@ -263,7 +320,9 @@ template <Format F, int Rows, int Width>
   Sums<Rows, Width> sums{};
   if (!totals.are_new)
     unroll<Rows * Width>([&](int n) KVD_INLINE { sums[n % Rows][n / Rows] = load(place(n)); });
-  if constexpr (F.takes_bytes()) {
+  if constexpr (IsUnpacked) {
+    add_unpacked<F, Rows>(in, sums);
+  } else if constexpr (F.takes_bytes()) {
     constexpr int abreast = Rows > 2 ? kAbreast : kAbreastForFew;
     add_quantized<F, Rows, Width, Width % abreast == 0 ? abreast : 1>(in, sums);
   } else if constexpr (F.takes_words()) {
