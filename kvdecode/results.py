@@ -1,7 +1,7 @@
 """What the public calls return."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
@@ -16,9 +16,32 @@ class TokenLogprob:
     """The most likely tokens at this position, best first."""
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    """Nine letters and digits, which every chat template takes."""
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """A call's first has its `id` and `name`. Their `arguments` join to its arguments' JSON."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
 @dataclass(slots=True, kw_only=True)
 class Completion:
     text: str
+    """The whole reply, of which the next three are parts."""
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0
     token_ids: list[int]
     """The new tokens, with the EOS or stop token that ended them."""
     finish_reason: FinishReason
@@ -51,6 +74,10 @@ class Delta:
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason | None = None
     completion: Completion | None = None
+    content: str = ""
+    """What it adds to that part of the completion, like the next two."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
