@@ -312,7 +312,7 @@ struct Totals {
   bool are_new;  // then they count as zeros
 };
 
-template <Format F, int Rows, int Width, bool IsUnpacked>
+template <Format F, int Rows, int Width, bool IsUnpacked = false>
 [[gnu::flatten, gnu::noinline]] void add_tile(const Operands in, const Totals totals) {
   const auto place = [&](int n) KVD_INLINE {
     return totals.data + n / Rows * totals.stride + n % Rows * kTile;
