@@ -32,6 +32,7 @@ def calibration_for(
     threads: int | None = None,
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> Calibration | None:
     """What the `calibration` argument asks for. A file is read now, and the model only later."""
     if setting is None:
@@ -43,7 +44,9 @@ def calibration_for(
     options = runtime.Options(device="cpu", max_batch=16, threads=threads)
 
     def sequences() -> list[list[int]]:
-        loaded = load(model, options, precision="int8", revision=revision, tokenizer=tokenizer)
+        loaded = load(
+            model, options, precision="int8", revision=revision, tokenizer=tokenizer, base=base
+        )
         runner = loaded.runner
         with closing(Loop(runner, prefix_cache=False, speculator=None)) as loop:
             length = min(TOKENS, runner.limits.max_length)

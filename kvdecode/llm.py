@@ -54,6 +54,7 @@ class LLM:
         revision: str | None = None,
         variant: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        base: str | os.PathLike[str] | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         options = runtime.Options(
@@ -77,11 +78,12 @@ class LLM:
             model,
             options,
             precision=precision,
-            calibration=calibration_for(model, calibration, threads, revision, tokenizer),
+            calibration=calibration_for(model, calibration, threads, revision, tokenizer, base),
             rewrite=rewrite,
             revision=revision,
             variant=variant,
             tokenizer=tokenizer,
+            base=base,
             adapters=_named(adapters),
             drafts=speculate in ("auto", "self"),
         )

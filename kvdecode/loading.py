@@ -16,14 +16,14 @@ from kvdecode.exports import rewriting
 from kvdecode.exports.files.choice import exports_beside, find_export
 from kvdecode.exports.files.export import Export
 from kvdecode.exports.files.identity import origin, stored_precision, weight_files
-from kvdecode.files import Source, Watch, digest, locate, refuse_adapter
-from kvdecode.gguf_files import Needs, find_model, find_text
+from kvdecode.files import Source, Watch, digest, locate
+from kvdecode.gguf_files import Needs, find_text
 from kvdecode.graphs import prepare, stored_dtype
 from kvdecode.graphs.low_bit_copy import made_meanwhile
 from kvdecode.graphs.signature import Signature
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
 from kvdecode.text.differences import difference
-from kvdecode.weights import Calibration, DeviceMemory, calibrated, check_fits
+from kvdecode.weights import Calibration, DeviceMemory, calibrated, check_fits, find_tuned
 from kvdecode.weights.formats import INT4, PRECISIONS
 from kvdecode.weights.low_rank import Unmerged, distinct
 
@@ -76,6 +76,7 @@ def load(
     revision: str | None = None,
     variant: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    base: str | os.PathLike[str] | None = None,
     adapters: Mapping[str | None, str | os.PathLike[str]] | None = None,
     drafts: bool = False,
     audit: list[Trial] | None = None,
@@ -90,8 +91,7 @@ def load(
             "checkpoint. Leave one of them out."
         )
     needs: Needs = "both" if tokenizer is None else "weights"
-    source, variant = find_model(model, revision, variant, needs)
-    refuse_adapter(source)
+    source, variant = find_tuned(model, revision, variant, needs, base)
     tuned = {name: locate(path) for name, path in (adapters or {}).items()}
     unmerged = _read_adapters(tuned, source, variant) if tuned else {}
     request = _Request(

@@ -27,7 +27,8 @@ def _list(as_json: AsJson = False) -> None:
         return
     width = max((len(entry.kind) for entry in found), default=0)
     for entry in found:
-        name = entry.model if entry.model.isprintable() else ascii(entry.model)
+        name = entry.model + f" on {entry.base}" * (entry.base not in ("", entry.model))
+        name = name if name.isprintable() else ascii(name)
         echo(f"{size(entry.bytes):>10}  {entry.kind:{width}}  {name or entry.folder.name}")
     echo(f"{_total(found)} in {location()}", err=True)
 
@@ -53,7 +54,8 @@ def _clear(
 def _is_of(entry: "Entry", model: str) -> bool:
     if not model:
         return False  # an unset shell variable, which as a path would mean the working folder
-    return entry.model == model or Path(entry.model).is_relative_to(Path(model).resolve())
+    names = entry.model, entry.base
+    return model in names or any(Path(n).is_relative_to(Path(model).resolve()) for n in names)
 
 
 def _total(entries: "list[Entry]") -> str:

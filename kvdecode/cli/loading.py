@@ -17,11 +17,17 @@ def load_runner(
         runtime.Options(**{k: v for k, v in asdict(options).items() if k in shaping}),
         precision=options.precision,
         calibration=calibration_for(
-            model, options.calibration, options.threads, options.revision, options.tokenizer
+            model,
+            options.calibration,
+            options.threads,
+            options.revision,
+            options.tokenizer,
+            options.base,
         ),
         rewrite=options.rewrite,
         revision=options.revision,
         variant=options.variant,
         tokenizer=options.tokenizer,
+        base=options.base,
         audit=audit,
     )

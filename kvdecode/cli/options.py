@@ -27,6 +27,7 @@ Calibration = Annotated[
     Option(help="For int4: self, or a text file. A slower build with far less error."),
 ]
 Threads = Annotated[int | None, Option(help="By default, one for each usable core.")]
+Base = Annotated[str | None, Option(help="The model under an adapter, if not the one it names.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
 Variant = Annotated[str | None, Option(help="Which GGUF file, ONNX file or subfolder to use.")]
 Adapter = Annotated[
@@ -59,6 +60,7 @@ class ModelOptions:
     revision: Revision = None
     variant: Variant = None
     tokenizer: Annotated[str | None, Option(help="Another source for the tokenizer.")] = None
+    base: Base = None
 
     def load(self, model: str, adapters: Mapping[str, str] | None = None) -> "LLM":
         from kvdecode.llm import LLM

@@ -2,6 +2,7 @@
 
 from kvdecode.files.adapters import (
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     BASE_CURE,
     MERGE_CURE,
     fetch_adapter,
@@ -23,6 +24,7 @@ from kvdecode.files.versions import Stamp, Watch, digest, read_digest
 
 __all__ = [
     "ADAPTER_CONFIG",
+    "ADAPTER_WEIGHTS",
     "BASE_CURE",
     "MERGE_CURE",
     "QUANTISER_FILES",

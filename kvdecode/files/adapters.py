@@ -1,4 +1,4 @@
-"""Adapters cannot be run, and the weights beside one must not run in its place unnoticed."""
+"""An adapter's files. The weights beside one that cannot run must not run in its place."""
 
 import re
 import warnings
@@ -9,7 +9,8 @@ from kvdecode.errors import ModelError
 from kvdecode.files.source import Source
 
 ADAPTER_CONFIG = "adapter_config.json"
-_WEIGHTS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_PICKLE = "adapter_model.bin"
 MERGE_CURE = (
     "Merge it into its base with peft's merge_and_unload(), and give the folder that "
     "save_pretrained then writes."
@@ -24,25 +25,23 @@ _TENSOR = re.compile(
     r"(^|[._])(loras?|adapters?|lokr|hada|ia3|[bh]?oft|vera|(prompt|prefix)_(encoder|embeddings)"
     r"|base_layer|modules_to_save)([._]|$)"
 )
-_CURE = (
-    "kvdecode cannot run adapters. Merge it into its base with peft's merge_and_unload(), and "
-    "give the folder that save_pretrained then writes."
-)
 
 
 def fetch_adapter(source: Source) -> Path:
     """The file with an adapter's tensors."""
-    if _WEIGHTS not in (files := source.files()) and _PICKLE in files:
+    if ADAPTER_WEIGHTS not in (files := source.files()) and _PICKLE in files:
         raise ModelError(
             f"{source.name} has only a pickled adapter, which can run code when loaded. If you "
             "trust it, convert it in its folder: safetensors.torch.save_file(torch.load("
-            f"{_PICKLE!r}, 'cpu', weights_only=True), {_WEIGHTS!r})"
+            f"{_PICKLE!r}, 'cpu', weights_only=True), {ADAPTER_WEIGHTS!r})"
         )
-    return source.fetch([_WEIGHTS]) / _WEIGHTS
+    return source.fetch([ADAPTER_WEIGHTS]) / ADAPTER_WEIGHTS
 
 
 def refuse_adapter(source: Source) -> None:
-    """One in a subfolder, or beside an ONNX file that was named, is not what was asked for."""
+    """For a source that is no PEFT adapter. One in a subfolder, or beside an ONNX file that was
+    named, is not what was asked for.
+    """
     if source.folder is not None and source.graph is not None:
         names = [path.name for path in source.folder.glob("*")]
     else:
@@ -51,13 +50,17 @@ def refuse_adapter(source: Source) -> None:
     found = sorted(filter(_FILE.search, names), key=lambda name: "/" in name)
     if found and "/" not in found[0] and source.graph is None:
         raise ModelError(
-            f"{source.name} holds an adapter ({found[0]}). {_CURE} To run weights that lie beside "
-            "it without it, move the adapter's files away."
+            f"{source.name} holds an adapter ({found[0]}), but no {ADAPTER_CONFIG}. Give the "
+            "folder that peft's save_pretrained wrote. To run weights that lie beside it without "
+            "it, move the adapter's files away."
         )
     if found:
-        warnings.warn(f"{source.name} runs without the adapter {found[0]}. {_CURE}", stacklevel=2)
+        message = f"{source.name} runs without the adapter {found[0]}. To run it, give its folder."
+        warnings.warn(message, stacklevel=2)
 
 
 def refuse_adapter_tensors(names: Iterable[str], where: str) -> None:
     if name := next(filter(_TENSOR.search, names), None):
-        raise ModelError(f"{where} holds an adapter that is not merged, such as {name}. {_CURE}")
+        raise ModelError(
+            f"{where} holds an adapter that is not merged, such as {name}. {MERGE_CURE}"
+        )

@@ -36,6 +36,8 @@ class Origin:
     """Versions on different branches of one model do not replace each other."""
     watch: Watch = field(default_factory=Watch, compare=False, repr=False)
     """The files that `version` was read from."""
+    base: str = ""
+    """If `model` is an adapter, the model under it."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Entry:
     kind: str
     bytes: int
     folder: Path
+    base: str = ""
 
 
 def cached(
@@ -59,6 +62,7 @@ def cached(
     if _is_whole(entry):
         return entry
     record = {"key": key, "kind": kind, "version": origin.version, "branch": origin.branch}
+    record["base"] = origin.base
     try:
         _build(entry, {**record, **notes.provenance(origin.model)}, make, origin.watch)
     except OSError as error:
@@ -77,9 +81,8 @@ def entries() -> list[Entry]:
     for folder, facts in _records():
         with suppress(FileNotFoundError):  # another process is removing it
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-            found.append(
-                Entry(str(facts.get("model", "")), str(facts.get("kind", "")), size, folder)
-            )
+            model, kind, base = (str(facts.get(key, "")) for key in ("model", "kind", "base"))
+            found.append(Entry(model, kind, size, folder, base))
     return sorted(found, key=lambda entry: (entry.model, entry.kind, entry.folder))
 
 

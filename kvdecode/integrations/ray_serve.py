@@ -21,7 +21,17 @@ from kvdecode.server import create_app
 __all__ = ["application", "build"]
 
 _SERVING = [name for name in inspect.signature(create_app).parameters if name != "llm"]
-_TEXT = ["model", "name", "api_key", "calibration", "speculate", "revision", "variant", "tokenizer"]
+_TEXT = [
+    "model",
+    "name",
+    "api_key",
+    "calibration",
+    "speculate",
+    "revision",
+    "variant",
+    "tokenizer",
+    "base",
+]
 _USUAL_BATCH = 64
 _ANY_NUMBER = 1 << 20
 

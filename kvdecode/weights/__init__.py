@@ -5,12 +5,13 @@ Every start imports this module, so it imports the readers only when there is so
 
 from pathlib import Path
 
-from kvdecode.files import Source, Watch, refuse_adapter
+from kvdecode.files import Source, Watch
+from kvdecode.weights.adapters.source import find_tuned
 from kvdecode.weights.built_record import check_precision_name
 from kvdecode.weights.calibration import Calibration, calibrated
 from kvdecode.weights.footprint import DeviceMemory, check_fits
 
-__all__ = ["Calibration", "DeviceMemory", "build", "calibrated", "check_fits"]
+__all__ = ["Calibration", "DeviceMemory", "build", "calibrated", "check_fits", "find_tuned"]
 
 
 def build(
@@ -20,7 +21,6 @@ def build(
     from kvdecode.weights import built_folder, readers
 
     check_precision_name(precision)
-    refuse_adapter(source)
     watch = Watch(source.local_files())
     with built_folder.replacing(output) as staging:
         if calibration is not None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kvdecode.errors import ModelError
 from kvdecode.files import Source, recall, remember
 from kvdecode.gguf_files import GgufSource
+from kvdecode.weights.adapters.source import Adapted
 from kvdecode.weights.built_record import RECORD_FILE, check_precision_name
 from kvdecode.weights.formats import BF16, HELD_BITS, PRECISIONS, Format
 from kvdecode.weights.quantiser_files import may_be_quantised
@@ -76,6 +77,10 @@ def _sizes(source: Source, rotates: bool) -> dict[str, float]:
     from kvdecode.weights import readers, tensor_files
     from kvdecode.weights.quantised_formats import expected_formats
 
+    if isinstance(source, Adapted):  # Merging widens a quantised base.
+        readers.read_description(source)
+        sizes = _sizes(source.base, rotates)
+        return sizes | {"auto": max(sizes["auto"], sizes["fp16"])}
     if isinstance(source, GgufSource):
         return _gguf_sizes(source, rotates)
     record, config, architecture = readers.read_description(source)

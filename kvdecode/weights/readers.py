@@ -1,13 +1,23 @@
-"""Open a source of any kind: a checkpoint, a GGUF file or a built folder."""
+"""Open a source of any kind: a checkpoint, a GGUF file, a built folder or an adapter."""
 
 import shutil
 from pathlib import Path
 from typing import Any
 
 from kvdecode.errors import ModelError
-from kvdecode.files import Source, read_json, refuse_lfs_pointer, text_files_among, text_files_in
+from kvdecode.files import (
+    BASE_CURE,
+    Source,
+    read_json,
+    refuse_lfs_pointer,
+    text_files_among,
+    text_files_in,
+)
 from kvdecode.gguf_files import GgufSource
 from kvdecode.models import Architecture, describe
+from kvdecode.weights.adapters.merged import Merged, merged_config
+from kvdecode.weights.adapters.reader import read_adapter
+from kvdecode.weights.adapters.source import Adapted
 from kvdecode.weights.built_folder import WEIGHTS_FILE, BuiltFolder
 from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
 from kvdecode.weights.checkpoint import Checkpoint
@@ -19,6 +29,13 @@ _CONFIG = "config.json"
 
 def read_description(source: Source) -> tuple[BuiltRecord | None, dict[str, Any], Architecture]:
     """A built folder's record, the config, and what that describes."""
+    if isinstance(source, Adapted):
+        try:
+            return read_description(source.base)
+        except ModelError as error:
+            raise ModelError(
+                f"The base of {source.name} cannot run. {error} {BASE_CURE}"
+            ) from error
     files = source.files()
     record = BuiltRecord.read(source.fetch([RECORD_FILE])) if RECORD_FILE in files else None
     if _CONFIG not in files and source.folder is not None:
@@ -36,6 +53,10 @@ def open_weights(source: Source, precision: str, *, rotates: bool = True) -> tup
     The small files are judged first, so that nobody downloads weights that would be refused.
     """
     record, config, architecture = read_description(source)
+    if isinstance(source, Adapted):
+        adapter = read_adapter(source.adapter, architecture)
+        merged = Merged(open_weights(source.base, "auto")[0], adapter, precision, rotates=rotates)
+        return merged, source.text_folder(merged_config(config, architecture.spec, merged.spec))
     if isinstance(source, GgufSource):
         from kvdecode.weights.gguf.reader import GgufWeights
 

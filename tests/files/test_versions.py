@@ -13,6 +13,7 @@ from huggingface_hub import constants, hf_hub_download
 from mock_hub import FIRST, REPO, SECOND
 
 from kvdecode import LLM, ModelError
+from kvdecode.cli.build import build as build_command
 from kvdecode.files import cache, digest, locate, versions
 from kvdecode.weights import build
 
@@ -213,7 +214,6 @@ def test_a_401_says_what_to_do(commits, monkeypatch, token, cure):
 @pytest.mark.parametrize(
     "name",
     [
-        "adapter_config.json",
         "adapter_model.safetensors",
         "adapter_model.bin",
         "adapter_0.pt",
@@ -222,7 +222,7 @@ def test_a_401_says_what_to_do(commits, monkeypatch, token, cure):
         "adapter_model-00001-of-00002.safetensors",
     ],
 )
-def test_an_adapter_is_refused_by_every_road(commits, saves, tmp_path, name):
+def test_an_adapter_without_its_config_is_refused_by_every_road(commits, saves, tmp_path, name):
     folder = shutil.copytree(saves[0], tmp_path / "model")
     logits(folder), logits(REPO)
     export = shutil.copytree(EXPORT, tmp_path / "export")
@@ -231,10 +231,10 @@ def test_an_adapter_is_refused_by_every_road(commits, saves, tmp_path, name):
         (place / name).write_text("{}")
     commits.commits[SECOND][name], commits.main = b"{}", SECOND
     for model in (folder, export, alone, REPO):
-        with pytest.raises(ModelError, match=f"adapter .{name}.*merge_and_unload"):
+        with pytest.raises(ModelError, match=f"adapter .{name}.*no adapter_config"):
             logits(model)
     with pytest.raises(ModelError, match="adapter"):
-        build(locate(folder), tmp_path / "out", "auto")
+        build_command(str(folder), tmp_path / "out")
 
 
 @pytest.mark.parametrize("is_link", [False, True])

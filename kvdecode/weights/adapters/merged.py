@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -106,6 +108,20 @@ class Merged(Conversion):
             np.array_equal(read(HEAD, *rows).floats(), read(EMBEDDING, *rows).floats())
             for rows in slabs(self.spec.vocab_size, self.spec.width)
         )
+
+
+def merged_config(config: dict[str, Any], before: Spec, after: Spec) -> dict[str, Any] | None:
+    """The base's config, if it must change to describe the merged model."""
+    if before.modules == after.modules:
+        return None
+    config = deepcopy(config)
+    text = config.get("text_config") or config
+    text["vocab_size"] = after.vocab_size
+    if "vocab_size_per_layer_input" in text:
+        text["vocab_size_per_layer_input"] = after.vocab_size
+    if not any(_is_mxfp4(after, name) for name in after.modules):
+        config.pop("quantization_config", None)
+    return config
 
 
 def _is_mxfp4(spec: Spec, name: str) -> bool:
