@@ -24,6 +24,7 @@ from kvdecode.graphs.signature import Signature
 from kvdecode.text import GenerationConfig, Tokenizer, read_generation_config
 from kvdecode.text.differences import difference
 from kvdecode.weights import Calibration, DeviceMemory, calibrated, check_fits, find_tuned
+from kvdecode.weights.adapters.source import Adapted
 from kvdecode.weights.formats import INT4, PRECISIONS
 from kvdecode.weights.low_rank import Unmerged, distinct
 
@@ -64,6 +65,8 @@ class _Request:
     drafts: bool
     audit: list[Trial] | None
     adapters: Mapping[str | None, Unmerged]
+    text_folder: Path | None
+    """If it is not that of the build."""
 
 
 def load(
@@ -94,8 +97,12 @@ def load(
     source, variant = find_tuned(model, revision, variant, needs, base)
     tuned = {name: locate(path) for name, path in (adapters or {}).items()}
     unmerged = _read_adapters(tuned, source, variant) if tuned else {}
+    values, text = source, None
+    may_stay_apart = precision == "auto" and not tuned
+    if isinstance(source, Adapted) and may_stay_apart and (own := _apart(source)):
+        values, text, unmerged = source.base, source.text_folder(), {None: own}
     request = _Request(
-        source, options, precision, calibration, rewrite, tokenizer, drafts, audit, unmerged
+        values, options, precision, calibration, rewrite, tokenizer, drafts, audit, unmerged, text
     )
 
     def load_on(device: runtime.Device) -> Loaded:
@@ -128,6 +135,15 @@ def _read_adapters(
     if variant is not None or (base.graph or "").lower().endswith(".onnx"):
         raise ModelError("An ONNX export cannot take adapters. Give the model's checkpoint.")
     return {name: read_unmerged(adapter, base) for name, adapter in adapters.items()}
+
+
+def _apart(source: Adapted) -> Unmerged | None:
+    """Merging would widen a quantised base, so the adapter runs beside one if it can."""
+    if not source.has_quantised_base():
+        return None
+    from kvdecode.weights.adapters.unmerged import unmerged_if_possible
+
+    return unmerged_if_possible(source.adapter, source.base)
 
 
 def _check_text(adapter: Source, loaded: Loaded) -> None:
@@ -164,9 +180,10 @@ def _checkpoint_candidate(request: _Request, device: runtime.Device) -> Candidat
     def open_it() -> Loaded:
         runner = _open_built(folder, options, device, words, adapters)
         with suppress(ModelError):
-            return Loaded(runner, *_text(request, runner, [folder]), [folder], source=source)
+            text = _text(request, runner, [request.text_folder or folder])
+            return Loaded(runner, *text, [folder], source=source)
         # Those were the cache's copies. The error must name the files that the user can correct.
-        text = _text(request, runner, [source.text_folder()])
+        text = _text(request, runner, [request.text_folder or source.text_folder()])
         return Loaded(runner, *text, [folder], source=source)
 
     def weights() -> "Weights":

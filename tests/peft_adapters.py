@@ -18,7 +18,9 @@ def tune(base, folder, *, seed=0, size=0.1, saves_embeddings="auto", **config):
         model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**config))
         for name, values in sorted(model.named_parameters()):
             noise = size * torch.randn(values.shape, generator=generator)
-            if "lora_" in name and "magnitude" not in name:
+            if "magnitude" in name:
+                values.data.mul_(1 + noise)
+            elif "lora_" in name:
                 values.data.copy_(noise)
             elif values.requires_grad:
                 values.data.add_(noise)

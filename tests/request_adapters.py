@@ -1,11 +1,9 @@
 """Adapters that peft writes for a tiny model, with peft's own logits."""
 
-import copy
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-import peft
+import peft_adapters
 import torch
 
 HEAD_AND_EMBEDDING = ["embed_tokens", "lm_head"]
@@ -32,23 +30,13 @@ class Tuned:
     model: torch.nn.Module
 
     def logits(self, ids):
-        with torch.no_grad():
-            return self.model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+        return peft_adapters.logits_of(self.model, ids)
 
 
 def tune(base, folder, seed=0, **config):
     """Its values are large enough to move the logits about as far as they are spread."""
-    generator = torch.Generator().manual_seed(seed)
-    with warnings.catch_warnings(action="ignore"):
-        model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(lora_alpha=4, **config))
-        for name, values in sorted(model.named_parameters()):
-            noise = torch.randn(values.shape, generator=generator)
-            if "magnitude" in name:
-                values.data = values.data * (1 + 0.1 * noise)
-            elif "lora_" in name:
-                values.data = 0.1 * noise
-        model.save_pretrained(folder, save_embedding_layers=False)
-    return Tuned(folder, model.eval())
+    config |= {"lora_alpha": 4, "saves_embeddings": False}
+    return Tuned(folder, peft_adapters.tune(base, folder, seed=seed, **config))
 
 
 def tune_each(base, folder):

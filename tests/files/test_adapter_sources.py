@@ -94,7 +94,7 @@ def test_a_wrong_base_is_not_downloaded(server, base, adapter, tmp_path, change,
     config = json.loads((base / "config.json").read_text()) | change
     files = {"config.json": json.dumps(config).encode(), "onnx/model.onnx": b""}
     server.commits[FIRST] = files_of(base) | files
-    edit_settings(adapter, base_model_name_or_path=REPO)
+    edit_settings(adapter, base_model_name_or_path=REPO, target_modules=["up_proj"])
     with pytest.raises(ModelError, match=rf"{cause}.*base= or --base\.$"):
         load(adapter)
     assert not [*(tmp_path / "HF_HUB_CACHE").rglob("model.safetensors")]

@@ -33,6 +33,13 @@ def test_a_batch_mixes_adapters(device, tuned, form):
         assert distance(r.rows, expected) < TOLERANCE
 
 
+def test_one_adapter_is_merged_and_checked_at_first_use(device, tuned, monkeypatch):
+    monkeypatch.setenv("KVDECODE_CHECK", "1")
+    (base, each), prompt = tuned, ids(40, 0)
+    with load(each["all"].folder, device, base=base) as llm:
+        assert distance(llm.logits(prompt), each["all"].logits(prompt)) < TOLERANCE
+
+
 def test_a_step_that_ran_ahead_serves_only_its_adapter(device, tuned):
     base, each = tuned
     with load(base, device, "paged", adapters=folders(each)) as llm:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import add_tokenizer, tiny_gpt2, tiny_llama
+from peft_adapters import edit_settings, tune
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,8 +29,11 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
     models = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny_llama, "openai-community/gpt2": tiny_gpt2}
     for name, make in models.items():
-        make(folder / name)
+        model = make(folder / name)
         add_tokenizer(folder / name)
+        if make is tiny_llama:
+            tune(model, folder / "my-lora")
+            edit_settings(folder / "my-lora", base_model_name_or_path=str(folder / name))
     for name in ("gpt2-onnx", "exports/gpt2", "path/to"):
         export = shutil.copytree(ROOT / "tests/exports/data/optimum-merged-gpt2", folder / name)
         (export / "decoder_model_merged.onnx").rename(export / "model.onnx")

@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
+import safetensors
 import torch
 import transformers
 from checkpoints import FAMILIES, VOCAB_SIZE, save, tiny, tiny_llama, tiny_mxfp4
@@ -162,8 +164,6 @@ def test_new_tokens_without_their_rows_are_refused(llama, tmp_path):
 
 def test_experts_that_were_trained_one_by_one(tmp_path, monkeypatch):
     """As transformers 4 held them. peft fuses such an adapter as it loads it."""
-    import peft
-
     base, folder = tiny("mixtral", tmp_path / "base"), tmp_path / "adapter"
     tune(base, folder, target_modules=["q_proj"])
     edit_settings(folder, target_modules=["q_proj", "gate", "w1", "w2", "w3"])
@@ -188,7 +188,9 @@ def test_a_tower_is_passed_over(tmp_path):
     text = FAMILIES["gemma3_text"] | {"vocab_size": VOCAB_SIZE}
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 16, "patch_size": 8}
-    config = transformers.Gemma3Config(text, vision, mm_tokens_per_image=4)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
     base, folder = tmp_path / "base", tmp_path / "adapter"
     whole = save(transformers.Gemma3ForConditionalGeneration(config), base)
     model = tune(whole, folder, modules_to_save=["multi_modal_projector"])
@@ -213,12 +215,6 @@ def test_a_small_adapter_survives_a_base_in_bf16(tmp_path, monkeypatch, words):
         got = logits(tmp_path / "adapter", base=tmp_path / "base", **options)
         return np.std(got - expected) / np.std(logits_of(base) - expected)
 
-    print(
-        lost(),
-        lost(precision="bf16"),
-        np.std(logits_of(base) - expected),
-        np.std(logits(tmp_path / "base") - logits_of(base)),
-    )
     assert lost() < 0.15 < 0.4 < lost(precision="bf16")
     weights, _ = open_weights(find_tuned(tmp_path / "adapter", base=tmp_path / "base")[0], "auto")
     assert {weights.format(n) for n, shape in weights.shapes.items() if shape[1:]} == {FP16}
@@ -259,8 +255,13 @@ def test_a_base_that_is_no_plain_checkpoint(llama, tmp_path, kind):
     np.testing.assert_allclose(got, expected, atol=1e-3)
     build(str(tmp_path / "adapter"), tmp_path / "built", base=str(base))
     assert np.std(logits(tmp_path / "built", ids) - expected) < 0.005 * expected.std()
-    error = np.std(logits(tmp_path / "adapter", ids, base=base) - expected)
-    assert error < 0.05 * np.std(logits_of(model, ids) - expected)
+    (tmp_path / "adapter/generation_config.json").write_text('{"max_new_tokens": 2}')
+    with LLM(tmp_path / "adapter", base=base, device="cpu") as llm:
+        assert llm.stats().precision == weights.precision
+        assert np.std(llm.logits(ids) - expected) < 0.05 * np.std(logits_of(model, ids) - expected)
+        assert len(llm.generate([5], ignore_eos=True).token_ids) == 2
+    expected = logits_of(tune(model, tmp_path / "wider", modules_to_save=["norm"]), ids)
+    assert np.std(logits(tmp_path / "wider", ids, base=base) - expected) < 0.005 * expected.std()
 
 
 def test_quantising_calibrating_and_drafting_follow_the_adapter(llama, plain):
@@ -272,7 +273,8 @@ def test_quantising_calibrating_and_drafting_follow_the_adapter(llama, plain):
     assert np.std(got - expected) < 0.5 * moved
     with LLM(folder, base=base, speculate="self", device="cpu") as llm:
         drafter = llm._loop.speculator.drafter.runner
-        assert drafter is not llm._loop.runner
+        drafter.step([runtime.Row(IDS[:16], 0, [0], 16)])
+        assert np.std(drafter.logits[:16] - expected[:16]) < 0.5 * moved
         greedy = model.generate(torch.tensor([IDS]), max_new_tokens=12, do_sample=False)
         tokens = llm.generate(IDS, max_tokens=12, temperature=0).token_ids
         assert list(tokens) == greedy[0, len(IDS) :].tolist()
@@ -338,8 +340,6 @@ def test_a_truncated_file_is_refused(llama, adapter):
 
 
 def test_the_cure_for_a_pickle_works(llama, plain, adapter, monkeypatch):
-    import safetensors
-
     (adapter / WEIGHTS).unlink()
     plain[1].save_pretrained(adapter, safe_serialization=False)
     with pytest.raises(ModelError, match="pickled") as refusal:

@@ -170,13 +170,12 @@ class _Reader:
 
     def _check_depth(self, adapted: set[str]) -> None:
         """A shallower model of the same width gives itself away only by what it leaves out."""
-        if not self._settings.targets_every_layer():
-            return
         for kind in sorted({_LAYER.sub("#", stored, count=1) for stored in adapted}):
             for layer in range(len(self.spec.blocks)):
                 stored = kind.replace("#", str(layer))
-                if stored not in adapted and self._targets.within(stored):
-                    raise self._misfit(f"It targets every layer, but has nothing for {stored}")
+                is_wanted = self._targets.within(stored) and self._settings.surely_targets(stored)
+                if is_wanted and stored not in adapted:
+                    raise self._misfit(f"It has nothing for {stored}, which it targets")
 
     def _replacements(self, stored: str, tensor: Tensor) -> Iterator[tuple[str, Stored]]:
         targets = self._targets.within(stored)

@@ -75,7 +75,7 @@ class Settings:
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def targets_parameter(self, name: str) -> bool:
-        return any(f".{name}".endswith(f".{end}") for end in self.target_parameters or ())
+        return _ends_with(name, self.target_parameters)
 
     def copies(self, module: str) -> bool:
         """Whether a copy of it was trained, which is then tied to nothing."""
@@ -86,12 +86,14 @@ class Settings:
             return next((own for end, own in indices.items() if module.endswith(end)), [])
         return indices or []
 
-    def targets_every_layer(self) -> bool:
-        if isinstance(self.target_modules, str) and self.target_modules != "all-linear":
+    def surely_targets(self, name: str) -> bool:
+        """False where a pattern or an exception would have to be followed."""
+        if self.exclude_modules or self.layers_to_transform is not None:
             return False
-        names = [*(self.target_modules or ()), *(self.target_parameters or ())]
-        is_limited = self.exclude_modules or self.layers_to_transform is not None
-        return not is_limited and not any(re.search(r"\b\d+\b", name) for name in names)
+        if isinstance(self.target_modules, str):
+            return self.target_modules == "all-linear"
+        module = name.removesuffix(".weight")
+        return _ends_with(module, self.target_modules) or self.targets_parameter(name)
 
     def lasting(self) -> dict[str, object]:
         """What gives the tensors their meaning. Saved contexts record it: never change it."""
@@ -129,6 +131,10 @@ def _refuse_other_kinds(values: dict[str, Any], path: Path) -> None:
                 f"{path} sets {key!r}, which kvdecode does not know. {MERGE_CURE} If the key "
                 "changes no result, remove it."
             )
+
+
+def _ends_with(name: str, ends: list[str] | None) -> bool:
+    return any(f".{name}".endswith(f".{end}") for end in ends or ())
 
 
 def _matches(pattern: str, target: str) -> bool:

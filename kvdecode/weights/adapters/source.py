@@ -22,9 +22,11 @@ from kvdecode.files import (
     refuse_adapter,
     text_files_among,
 )
-from kvdecode.gguf_files import Needs, find_model
+from kvdecode.gguf_files import GgufSource, Needs, find_model
 from kvdecode.weights.adapters.text import VOCABULARIES, write_text
-from kvdecode.weights.built_record import RECORD_FILE
+from kvdecode.weights.built_record import RECORD_FILE, BuiltRecord
+from kvdecode.weights.formats import FLOATS
+from kvdecode.weights.quantiser_files import with_quantiser_files
 
 VERSION = 1
 """Raise it when the same adapter and base would give other weights or text files."""
@@ -69,6 +71,17 @@ class Adapted(Source):
 
         key = {"text over": text_files_among(self.files()), "config": config}
         return cached(self.origin(), key, write, "adapter's text")
+
+    def has_quantised_base(self) -> bool:
+        """Any GGUF file counts, since only its tensors would tell."""
+        if isinstance(self.base, GgufSource):
+            return True
+        if RECORD_FILE in (files := self.files()):
+            return BuiltRecord.read(self.fetch([RECORD_FILE])).precision not in map(str, FLOATS)
+        config = (
+            read_json(self.fetch(["config.json"]) / "config.json") if "config.json" in files else {}
+        )
+        return bool(with_quantiser_files(self.base, config).get("quantization_config"))
 
     def keep(self) -> None:
         self.adapter.keep()

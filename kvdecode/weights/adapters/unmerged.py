@@ -1,5 +1,6 @@
 """An adapter as factors that are multiplied beside its base, if they are all that it changes."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,6 +57,17 @@ def read_unmerged(source: Source, base: Source) -> Unmerged:
                 modules[name], up=gains[:, None] * modules[name].up, gains=gains
             )
     return Unmerged(digest, modules)
+
+
+def unmerged_if_possible(source: Source, base: Source) -> Unmerged | None:
+    """None leaves it to merging, which also says what is wrong with an adapter.
+
+    Over a quantised base, a saved embedding that was trained can pass for one that was not.
+    """
+    with suppress(ModelError):
+        if not read_adapter(source, readers.read_description(base)[2]).replaced:
+            return read_unmerged(source, base)
+    return None
 
 
 def _obstacle(adapter: Adapter, source: Source, spec: Spec, base: Source) -> str | None:
