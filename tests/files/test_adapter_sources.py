@@ -158,7 +158,7 @@ def test_its_own_generation_config_wins(base, adapter):
         with load(adapter) as llm:
             assert len(llm.generate(IDS, ignore_eos=True).token_ids) == count
     (adapter / "generation_config.json").write_text("{")
-    with pytest.raises(ModelError, match="adapter/generation_config.json is not valid"):
+    with pytest.raises(ModelError, match=r"adapter/generation_config\.json is not valid"):
         load(adapter)
 
 
