@@ -31,6 +31,7 @@ class SamplingParams:
 
     max_tokens: int | None = None
     min_tokens: int | None = None
+    max_reasoning_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -126,7 +127,7 @@ _FLAG = "True or False", lambda x: isinstance(x, bool)
 _NAME = "a string that is not empty", lambda x: isinstance(x, str) and x != ""
 _VALID: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "no_repeat_ngram_size"), _COUNT),
-    **dict.fromkeys(("logprobs", "prompt_logprobs"), _COUNT),
+    **dict.fromkeys(("logprobs", "prompt_logprobs", "max_reasoning_tokens"), _COUNT),
     "temperature": ("a finite number of 0 or more", lambda x: _is_real(x) and 0 <= x < 1e30),
     "top_p": ("above 0 and at most 1", lambda x: _is_real(x) and 0 < x <= 1),
     "min_p": ("from 0 to 1", lambda x: _is_real(x) and 0 <= x <= 1),

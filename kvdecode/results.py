@@ -57,6 +57,23 @@ class Completion:
     total_time: float
 
     @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in self.tool_calls
+            ]
+        return message
+
+    @property
     def tokens_per_second(self) -> float | None:
         """The rate of decoding after the first token, if there was a second."""
         if self.time_to_first_token is None or len(self.token_ids) < 2:

@@ -9,6 +9,7 @@ from kvdecode import runtime
 from kvdecode.engine.ending import Ending
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
+from kvdecode.engine.reply import Reply
 from kvdecode.engine.sampling import make_sampler
 from kvdecode.engine.task import Logits, Task, shifted_out
 from kvdecode.errors import NumericsError, RequestError
@@ -81,6 +82,7 @@ class Generation(Task):
         """How many of the new tokens are from steps that count."""
         self._guide: Guide | None = None
         self._text: TextStream | None = None
+        self._call_ids: list[str] = []
         self._start()
         self._submitted = time.perf_counter()
         self._first_token: float | None = None
@@ -159,6 +161,10 @@ class Generation(Task):
         delta = self._streaming and Delta(
             self.id, self._pieces[-1], [token], self._logprobs[-1:] or None
         )
+        if delta:
+            delta.content = delta.text
+            if self._reply is not None:
+                self._reply.fill(delta, -1)
         self.wanted, self.end, self._counted = self.end, self.end + 1, self._counted + 1
         if delta:
             self._outbox.append(delta)
@@ -166,7 +172,7 @@ class Generation(Task):
 
     def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
         if self._text is not None:
-            self._pieces.append(self._text.flush())
+            self._add(self._text.flush(), last=True)
         params, posted = self._params, self._counted if self._streaming else 0
         logprobs = None if params.logprobs is None else self._logprobs
         completion = Completion(
@@ -184,6 +190,9 @@ class Generation(Task):
         text, tokens = "".join(self._pieces[posted:]), self._tokens[posted:]
         logprobs = None if logprobs is None else logprobs[posted:]
         delta = Delta(self.id, text, tokens, logprobs, reason, completion)
+        delta.content, completion.content = text, completion.text
+        if self._reply is not None:
+            self._reply.fill(delta, posted)
         self.completion, self.error, self.finish_reason = completion, error, reason
         self._outbox.append(delta)
         if self._guide is not None:  # A grammar's state can take megabytes.
@@ -222,6 +231,7 @@ class Generation(Task):
         before = self._prompt if self._guide is None else prompts.tokenizer.encode("a")
         if prompts.has_text or self._ending.stop:
             self._text = prompts.tokenizer.stream(before, self._ending.stop, self._shown)
+        self._reply = self.calling and Reply(self.calling, self._call_ids)
         self._sampler = self._new_sampler(self._guide)
         self.sampler = self._sampler if params.logits_processor is None else None
 
@@ -231,6 +241,11 @@ class Generation(Task):
             params, config, prompt, self._ending, self._rules, self._seed, guide, self._tokens
         )
 
+    def _add(self, piece: str, last: bool = False) -> None:
+        self._pieces.append(piece)
+        if self._reply is not None:
+            self._reply.push(piece, last)
+
     def _accept(self, token: int) -> FinishReason | None:
         tokens, text, ending = self._tokens, self._text, self._ending
         tokens.append(token)
@@ -238,10 +253,10 @@ class Generation(Task):
         length = len(tokens)
         may_stop = length >= (self._params.min_tokens or 0)
         if token in ending.stop_ids:
-            self._pieces.append("" if text is None else text.push_unseen(token, may_stop))
+            self._add("" if text is None else text.push_unseen(token, may_stop))
             was_cut = length == ending.max_tokens and length - 1 in ending.forced
             return "length" if was_cut else "stop"
-        self._pieces.append("" if text is None else text.push(token, may_stop))
+        self._add("" if text is None else text.push(token, may_stop))
         if text is not None and text.stopped:
             return "stop"
         if (guide := self._guide) is not None and guide.mask is None:
