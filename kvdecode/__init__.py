@@ -13,6 +13,7 @@ from kvdecode.errors import (
     KVDecodeError,
     ModelError,
     NumericsError,
+    PromptTooLongError,
     RequestError,
 )
 from kvdecode.params import SamplingParams
@@ -34,6 +35,7 @@ __all__ = [
     "KVDecodeError",
     "ModelError",
     "NumericsError",
+    "PromptTooLongError",
     "RequestError",
     "SamplingParams",
     "Stats",

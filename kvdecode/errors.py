@@ -17,6 +17,17 @@ class ContextOverflowError(RequestError):
     """A sequence is longer than the model, as loaded, can hold."""
 
 
+class PromptTooLongError(ContextOverflowError):
+    """A prompt has `tokens`, or more if it is too huge to count, and at most `limit` would fit."""
+
+    def __init__(self, message: str, tokens: int, limit: int) -> None:
+        super().__init__(message)
+        self.tokens, self.limit = tokens, limit
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.tokens, self.limit)
+
+
 class DeviceError(KVDecodeError):
     """A device, or ONNX Runtime itself, cannot be used."""
 

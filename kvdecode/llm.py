@@ -115,7 +115,8 @@ class LLM:
     ) -> Completion:
         """Complete one prompt, or raise the request's error.
 
-        `settings` are fields of `SamplingParams` and, with messages, `tools` and `template_args`.
+        `settings` are fields of `SamplingParams` and, with messages, `tools`, `template_args` and
+        `continue_final_message`.
         """
         task = calls.request(self._prompts, prompt, params, settings, deque(), streaming=False)
         return calls.generate(self._loop, task)
@@ -153,7 +154,8 @@ class LLM:
         ):
             for index, result in results:
                 if isinstance(result, Exception):
-                    raise type(result)(f"Prompt {index}: {result}") from None
+                    result.args = (f"Prompt {index}: {result}",)
+                    raise result from None
                 completions[index] = result
                 advance(1)
         return [completions[index] for index in range(len(prompts))]
@@ -202,8 +204,11 @@ class LLM:
         *,
         tools: Sequence[Message] | None = None,
         template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
-        return self._prompts.encode(prompt, tools, template_args, any_length=True)
+        return self._prompts.encode(
+            prompt, tools, template_args, continue_final_message, any_length=True
+        )
 
     def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         if not isinstance(ids, Iterable):

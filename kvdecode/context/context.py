@@ -110,6 +110,7 @@ class Context:
         *,
         tools: Sequence[Message] | None = None,
         template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> None:
         """Add text, ids or messages, and compute their KV.
 
@@ -117,12 +118,13 @@ class Context:
         assistant's message. `tools` and `template_args` are remembered for later turns.
         """
         tokens = self._sequence.tokens
+        template = tools, template_args, continue_final_message
         if is_chat(prompt):
             self._conversation, ids = self._conversation.extended(
-                self._prompts, tokens, cast(Sequence[Message], prompt), tools, template_args
+                self._prompts, tokens, cast(Sequence[Message], prompt), *template
             )
         else:
-            added = self._prompts.encode(prompt, tools, template_args, continues=bool(tokens))
+            added = self._prompts.encode(prompt, *template, continues=bool(tokens))
             ids = tokens + added
         self._prompts.check_length(len(ids))
         self._become(ids)

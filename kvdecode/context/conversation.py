@@ -7,7 +7,7 @@ from typing import Any
 from kvdecode.engine.prompts import Prompts
 from kvdecode.params import Message
 from kvdecode.text import Tokenizer
-from kvdecode.text.chat.messages import plain
+from kvdecode.text.chat.messages import plain, with_more_text
 
 _OPENS_CHANNEL = {"<|channel|>", "<|channel>"}
 _STARTS_MESSAGE = {"<|message|>", "<channel|>"}
@@ -25,6 +25,8 @@ class Conversation:
     """Lengths in tokens and in messages after each append. What follows the last is a reply."""
     tools: Sequence[Message] | None = None
     template_args: Mapping[str, Any] | None = None
+    is_open: bool = False
+    """Whether what follows the last mark continues the last message, and is not a new one."""
 
     def extended(
         self,
@@ -33,20 +35,24 @@ class Conversation:
         messages: Sequence[Message],
         tools: Sequence[Message] | None,
         template_args: Mapping[str, Any] | None,
+        is_open: bool,
     ) -> tuple["Conversation", list[int]]:
         """The conversation with the reply so far and these messages, and all of its tokens."""
         messages = [*self._with_reply(prompts, tokens), *messages]
         tools = self.tools if tools is None else tools
         template_args = self.template_args if template_args is None else template_args
-        rendered = prompts.encode(messages, tools, template_args, continues=True)
+        rendered = prompts.encode(messages, tools, template_args, is_open, continues=True)
         start = len(tokens) if self.start is None else self.start
         if start and rendered[:1] == tokens[:1] == [prompts.config.bos_id] and prompts.adds_bos:
             del rendered[0]
         ids = tokens[:start] + rendered
         kept = common_length(tokens, ids)
-        marks = [mark for mark in self.marks if mark[0] <= kept] + [(len(ids), len(messages))]
+        marks = (
+            [*self.marks[:-1], (len(tokens), len(self.messages))] if self.is_open else self.marks
+        )
+        marks = [mark for mark in marks if mark[0] <= kept] + [(len(ids), len(messages))]
         messages, tools, template_args = plain((messages, tools, template_args), "chat", str)
-        return Conversation(start, messages, marks, tools, template_args), ids
+        return Conversation(start, messages, marks, tools, template_args, bool(is_open)), ids
 
     def rewound(self, prompts: Prompts, tokens: list[int]) -> "Conversation":
         """The conversation of what is left of the tokens. A message that is cut is forgotten."""
@@ -59,7 +65,8 @@ class Conversation:
             if not is_reply or not prompts.eos_ids.isdisjoint(tokens[end:]):
                 count += is_reply
                 marks.append((len(tokens), count))
-        return replace(self, messages=self.messages[:count], marks=marks)
+        is_open = self.is_open and marks == self.marks
+        return replace(self, messages=self.messages[:count], marks=marks, is_open=is_open)
 
     def shifted(self, prompts: Prompts, whole: list[int], length: int) -> "Conversation":
         """The conversation once a shift has left only `length` of the `whole` tokens."""
@@ -73,7 +80,13 @@ class Conversation:
         if not reply:
             return self.messages
         answer = _answer(prompts.tokenizer, reply)
-        text = prompts.tokenizer.decode(token for token in answer if token not in prompts.eos_ids)
+        said = [token for token in answer if token not in prompts.eos_ids]
+        text = prompts.tokenizer.decode(said)
+        if self.is_open:
+            # Some tokenizers drop the space that starts a text.
+            stream = prompts.tokenizer.stream(tokens[: -len(reply)], ())
+            text = "".join(stream.push(token, False) for token in said) + stream.flush()
+            return [*self.messages[:-1], with_more_text(self.messages[-1], text)]
         return [*self.messages, {"role": "assistant", "content": text}]
 
 

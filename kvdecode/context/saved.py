@@ -20,8 +20,9 @@ from kvdecode.weights.formats import dtype_named
 
 FORMAT = "kvdecode-context"
 VERSION = 3
-_WITHOUT_ADAPTER = 2
-"""Only a context with an adapter needs a reader that knows of them."""
+_PLAIN = 2
+"""Only a context that uses what version 3 added needs a reader that knows of it."""
+_LATER_FLAGS = ("is_open",)
 
 _DTYPES = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL"}
 _DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
@@ -40,7 +41,7 @@ class Saved:
     embeddings: NDArray[np.float32] | None
     adapter: str | None = None
     """Its digest."""
-    version: int = _WITHOUT_ADAPTER
+    version: int = _PLAIN
 
     @property
     def is_whole(self) -> bool:
@@ -53,16 +54,18 @@ class Saved:
         tensors |= {f"kv.{name}": array for name, array in self.kv.items()}
         if self.embeddings is not None:
             tensors["embeddings"] = self.embeddings
+        conversation = asdict(self.conversation)
+        flags = {name: True for name in _LATER_FLAGS if conversation.pop(name)}
         metadata = {
             "format": FORMAT,
-            "version": str(self.version),
+            "version": str(VERSION if flags or self.adapter is not None else self.version),
             "fingerprint": self.fingerprint,
             "precision": self.precision,
             "kv_length": str(self.kv_length),
-            "conversation": json.dumps(asdict(self.conversation)),
+            "conversation": json.dumps(conversation | flags),
         }
         if self.adapter is not None:
-            metadata |= {"version": str(VERSION), "adapter": self.adapter}
+            metadata["adapter"] = self.adapter
         metadata["sha256"] = _checksum(metadata, tensors)
         try:
             with atomic_file(path) as staging:
@@ -140,4 +143,7 @@ def _conversation(fields: dict[str, Any], length: int) -> Conversation:
         raise ValueError("its conversation does not match its tokens")
     if not all(0 <= count <= len(messages) for _, count in marks):
         raise ValueError("its conversation lacks some messages")
-    return Conversation(start, messages, marks, fields["tools"], fields["template_args"])
+    flags = {name: fields.get(name) is True for name in _LATER_FLAGS}
+    if flags["is_open"] and not (marks and messages):
+        raise ValueError("its conversation lacks the message that is being continued")
+    return Conversation(start, messages, marks, fields["tools"], fields["template_args"], **flags)

@@ -34,11 +34,12 @@ def request(
     fields = dict(settings)
     tools, template_args = fields.pop("tools", None), fields.pop("template_args", None)
     choice, parallel = fields.pop("tool_choice", None), fields.pop("parallel_tool_calls", None)
+    is_open = fields.pop("continue_final_message", None)
     params = combine(params, fields)
     calling = None
     if choice not in (None, "none"):
         calling = Calling.read(prompts.tokenizer, tools, choice, parallel)
-    ids = prompts.started(prompts.encode(prompt, tools, template_args))
+    ids = prompts.started(prompts.encode(prompt, tools, template_args, is_open))
     sequence = TokenSequence(ids, prompts.namespace(params))
     return Generation(prompts, sequence, params, outbox, streaming=streaming, calling=calling)
 

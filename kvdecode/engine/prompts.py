@@ -8,7 +8,7 @@ import numpy as np
 
 from kvdecode.engine.bans import Bans
 from kvdecode.engine.pages import Namespace
-from kvdecode.errors import ContextOverflowError, RequestError
+from kvdecode.errors import PromptTooLongError, RequestError
 from kvdecode.loading import Loaded
 from kvdecode.params import Message, Prompt, SamplingParams, is_whole
 from kvdecode.text import Tokenizer
@@ -77,6 +77,7 @@ class Prompts:
         prompt: Prompt,
         tools: Sequence[Message] | None = None,
         template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool | None = None,
         *,
         continues: bool = False,
         any_length: bool = False,
@@ -85,6 +86,8 @@ class Prompts:
         self.check_takes_ids()
         capacity = None if any_length else self.max_length
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if not isinstance(continue_final_message, bool | None):
+            raise RequestError("continue_final_message must be True or False.")
         if is_chat(given):
             last = given[-1]
             ids = self.tokenizer.encode_chat(
@@ -94,10 +97,13 @@ class Prompts:
                 ),
                 tools=tools,
                 template_args=template_args,
+                continue_final_message=bool(continue_final_message),
                 capacity=capacity,
             )
         elif tools is not None or template_args is not None:
             raise RequestError("tools and template_args need a prompt that is a list of messages.")
+        elif continue_final_message:
+            raise RequestError("continue_final_message needs a prompt that is a list of messages.")
         elif isinstance(given, str):
             ids = self.tokenizer.encode(given, not continues, capacity)
         elif isinstance(given, Sequence) and not isinstance(given, bytes | bytearray):
@@ -143,8 +149,10 @@ class Prompts:
     def check_length(self, length: int, room: int = 0) -> None:
         if length + room > self.max_length:
             reason = "leaves no room for a new one in" if length == self.max_length else "exceeds"
-            raise ContextOverflowError(
+            raise PromptTooLongError(
                 f"The prompt has {length} tokens, which {reason} the capacity of "
                 f"{self.max_length}. Shorten it, or raise max_length or kv_memory if the model "
-                f"allows more. {self._why_limited}".rstrip()
+                f"allows more. {self._why_limited}".rstrip(),
+                length,
+                self.max_length - room,
             )

@@ -71,6 +71,7 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         capacity: int | None = None,
     ) -> list[int]:
         """The ids of a conversation. Only the template can write a special token."""
@@ -84,7 +85,9 @@ class Tokenizer:
                 from kvdecode.text.chat.encoder import ChatEncoder
 
             self._chat = ChatEncoder(self.backend, self.named, self.templates)
-        return self._chat.encode(messages, add_generation_prompt, tools, template_args, capacity)
+        return self._chat.encode(
+            messages, add_generation_prompt, tools, template_args, capacity, continue_final_message
+        )
 
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
         """The text of `ids`. Models pad their vocabularies; the ids of the padding have no text."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from kvdecode.errors import ContextOverflowError, RequestError
+from kvdecode.errors import PromptTooLongError, RequestError
 
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -74,7 +74,9 @@ class TokenizerJson:
         count, step = 0, min(8 * plenty, 1 << 16)
         for size in range(step, len(text), step):
             if (count := count + len(self.encode(text[size - step : size], False))) > plenty:
-                raise ContextOverflowError(
+                raise PromptTooLongError(
                     f"The prompt has {count} tokens in its first {size} of {len(text)} characters, "
-                    f"which exceeds the capacity of {capacity}. Shorten it."
+                    f"which exceeds the capacity of {capacity}. Shorten it.",
+                    count,
+                    capacity,
                 )

@@ -1,11 +1,13 @@
 """Refusing a text costs what the model's capacity does, however long the text is."""
 
+import copy
 import json
 import shutil
 
 import pytest
+from small_engines import small
 
-from kvdecode import LLM, ContextOverflowError
+from kvdecode import LLM, ContextOverflowError, PromptTooLongError
 from kvdecode.text.tokenizer_json import TokenizerJson
 
 HUGE = "the cat sat on the mat " * 450_000
@@ -42,3 +44,20 @@ def test_a_long_text_that_makes_few_tokens_is_taken(talker, tmp_path):
     llm = LLM(path.parent)
     done = llm.generate("the" + "_" * 300_000 + " cat", max_tokens=0)
     assert done.prompt_tokens == len(llm.tokenize("the cat"))
+
+
+def test_a_prompt_that_does_not_fit_says_by_how_much(talker):
+    llm = small(talker, 8, max_length=64)
+    for call, prompt, limit in (
+        (llm.generate, [5] * 64, 63),
+        (llm.generate_batch, [[5] * 70], 63),
+        (llm.context().append, [5] * 70, 64),
+        (llm.score, [5] * 70, 64),
+        (llm.generate, "the cat " * 10**5, 64),
+        (llm.generate, [{"role": "user", "content": "the cat " * 10**5}], 64),
+    ):
+        with pytest.raises(PromptTooLongError) as caught:
+            call(prompt)
+        error = copy.copy(caught.value)
+        assert error.tokens > error.limit == limit
+        assert f"has {error.tokens} tokens" in str(error)

@@ -15,7 +15,13 @@ from kvdecode.params import CONSTRAINTS, Prompt, SamplingParams, combine
 
 _SNIFFED_LINES = 32
 _DEEPEST = 64
-_CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "template_args")
+_CHAT_FIELDS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "template_args",
+    "continue_final_message",
+)
 
 
 class RowFormat(StrEnum):

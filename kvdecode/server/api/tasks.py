@@ -42,7 +42,8 @@ class Order:
                 firsts.append(self.driver.request(prompt, params, settings, streams))
             except RequestError as error:
                 place = f"Prompt {number}: " if len(prompts) > 1 else ""
-                raise type(error)(f"{place}{error}") from None
+                error.args = (f"{place}{error}",)
+                raise
             size.add(firsts[-1])
             self.claim.hold(size.fixed)
         if (max_tokens := size.max_tokens()) is not None:

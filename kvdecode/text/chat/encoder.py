@@ -8,12 +8,12 @@ from typing import Any
 from kvdecode.errors import RequestError
 from kvdecode.text.chat.escaping import Escaper
 from kvdecode.text.chat.messages import Message, check_messages, has_parts, join_parts, plain
-from kvdecode.text.chat.template import render
+from kvdecode.text.chat.template import render, render_open
 from kvdecode.text.chat.template_budget import RunawayError
 from kvdecode.text.chat.tool_prompt import spell_out
 from kvdecode.text.tokenizer_json import TokenizerJson
 
-_RESERVED = ("messages", "tools", "add_generation_prompt")
+_RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
 class ChatEncoder:
@@ -31,13 +31,18 @@ class ChatEncoder:
         tools: object,
         template_args: object,
         capacity: int | None,
+        is_open: bool = False,
     ) -> list[int]:
         checked = check_messages(messages)
         source = self._choose_template(tools is not None)
         given = _check_arguments(tools, template_args)
+        if is_open and checked[-1].get("tool_calls"):
+            raise RequestError("The final message has tool_calls, so it cannot be continued.")
         checked = spell_out(source, checked, tools)
 
-        def rendered(messages: list[Message], on_text: Callable[[str], str]) -> str:
+        def rendered(
+            messages: list[Message], on_text: Callable[[str], str], is_open: bool = is_open
+        ) -> str:
             variables = {
                 **self._named,
                 "documents": None,
@@ -46,16 +51,17 @@ class ChatEncoder:
                 "tools": plain(tools, "tools", on_text),
                 "add_generation_prompt": bool(add_generation_prompt),
             }
-            return render(source, variables)
+            return (render_open if is_open else render)(source, variables)
 
         if any(map(has_parts, checked)) and not _reads_parts(
-            partial(rendered, on_text=str), checked
+            partial(rendered, on_text=str, is_open=False), checked
         ):
             checked = [join_parts(message) for message in checked]
         try:
             return self._escaper.encode(partial(rendered, checked), capacity)
         except RequestError as error:  # Its reason may quote a message.
-            raise type(error)(self._escaper.reveal(str(error))) from None
+            error.args = (self._escaper.reveal(str(error)),)
+            raise error from None
 
     def _choose_template(self, with_tools: bool) -> str:
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"

@@ -77,6 +77,14 @@ def has_parts(message: Message) -> bool:
     return isinstance(message.get("content"), list | tuple)
 
 
+def with_more_text(message: Mapping[str, Any], text: str) -> Message:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return {**message, "content": content + text}
+    *parts, last = content
+    return {**message, "content": [*parts, {**last, "text": last["text"] + text}]}
+
+
 def join_parts(message: Message) -> Message:
     if not has_parts(message):
         return message

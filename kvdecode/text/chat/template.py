@@ -1,6 +1,7 @@
 """Chat templates, run in a sandbox with the dialect of Jinja that models are written for."""
 
 import json
+import secrets
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 
 from kvdecode.errors import ModelError, RequestError
+from kvdecode.text.chat.messages import with_more_text
 from kvdecode.text.chat.template_budget import Budget, budget
 from kvdecode.text.chat.template_sandbox import BoundedEnvironment
 
@@ -37,6 +39,22 @@ def render(source: str, variables: dict[str, Any]) -> str:
         ) from error
     finally:
         budget.reset(outer)
+
+
+def render_open(source: str, variables: dict[str, Any]) -> str:
+    """The text up to the end of the final message's content, for the model to continue."""
+    *earlier, last = variables["messages"]
+    mark = f"open{secrets.randbelow(10**24):024}"
+    messages = [*earlier, with_more_text(last, mark + " ")]
+    text = render(source, variables | {"messages": messages, "add_generation_prompt": False})
+    before, found, after = text.rpartition(mark)
+    if not found or mark in before:
+        raise RequestError(
+            "The model's chat template drops the last message or changes its text, so it cannot "
+            "be continued. Pass the prompt as a string."
+        )
+    # A template that trimmed the space after the mark would have trimmed the message's too.
+    return before if after.startswith(" ") else before.rstrip()
 
 
 class _GenerationTag(Extension):
