@@ -170,9 +170,15 @@ class _Reader:
 
     def _check_depth(self, adapted: set[str]) -> None:
         """A shallower model of the same width gives itself away only by what it leaves out."""
-        for kind in sorted({_LAYER.sub("#", stored, count=1) for stored in adapted}):
-            for layer in range(len(self.spec.blocks)):
-                stored = kind.replace("#", str(layer))
+        kinds = [type(block.feed_forward) for block in self.spec.blocks]
+        seen = {
+            (_LAYER.sub("#", stored, count=1), kinds[int(layer[0])])
+            for stored in adapted
+            if (layer := _LAYER.search(stored))
+        }
+        for layer_index, kind in enumerate(kinds):
+            for pattern in sorted(pattern for pattern, its in seen if its is kind):
+                stored = pattern.replace("#", str(layer_index))
                 is_wanted = self._targets.within(stored) and self._settings.surely_targets(stored)
                 if is_wanted and stored not in adapted:
                     raise self._misfit(f"It has nothing for {stored}, which it targets")
