@@ -33,6 +33,7 @@ def calibration_for(
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     base: str | os.PathLike[str] | None = None,
+    variant: str | None = None,
 ) -> Calibration | None:
     """What the `calibration` argument asks for. A file is read now, and the model only later."""
     if setting is None:
@@ -45,7 +46,13 @@ def calibration_for(
 
     def sequences() -> list[list[int]]:
         loaded = load(
-            model, options, precision="int8", revision=revision, tokenizer=tokenizer, base=base
+            model,
+            options,
+            precision="int8",
+            revision=revision,
+            variant=variant,
+            tokenizer=tokenizer,
+            base=base,
         )
         runner = loaded.runner
         with closing(Loop(runner, prefix_cache=False, speculator=None)) as loop:

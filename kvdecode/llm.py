@@ -33,7 +33,7 @@ from kvdecode.results import Completion, Delta, Stats
 class LLM:
     """A loaded model. It is thread-safe: calls from several threads share batches.
 
-    `model` is a hub id, a folder or an .onnx file. docs/python.md describes the other arguments.
+    `model` is a hub id, a folder, or an .onnx or .gguf file. docs/python.md describes the rest.
     """
 
     def __init__(
@@ -78,7 +78,9 @@ class LLM:
             model,
             options,
             precision=precision,
-            calibration=calibration_for(model, calibration, threads, revision, tokenizer, base),
+            calibration=calibration_for(
+                model, calibration, threads, revision, tokenizer, base, variant
+            ),
             rewrite=rewrite,
             revision=revision,
             variant=variant,

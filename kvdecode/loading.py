@@ -88,18 +88,17 @@ def load(
     any device is checked in full, and the list gets each trial.
     """
     device = runtime.open_device(options.device)
-    if calibration is not None and variant is not None:
-        raise RequestError(
-            "variant chooses an ONNX export or a GGUF file, and calibration needs the original "
-            "checkpoint. Leave one of them out."
-        )
     needs: Needs = "both" if tokenizer is None else "weights"
     source, variant = find_tuned(model, revision, variant, needs, base)
+    if calibration is not None and variant is not None:
+        raise RequestError(
+            f"{source.name} has no GGUF file of the variant {variant!r}, and calibration needs one "
+            "or the original checkpoint. Leave variant or calibration out."
+        )
     tuned = {name: locate(path) for name, path in (adapters or {}).items()}
     unmerged = _read_adapters(tuned, source, variant) if tuned else {}
     values, text = source, None
-    may_stay_apart = precision == "auto" and not tuned
-    if isinstance(source, Adapted) and may_stay_apart and (own := _apart(source)):
+    if isinstance(source, Adapted) and precision == "auto" and (own := _apart(source)):
         values, text, unmerged = source.base, source.text_folder(), {None: own}
     request = _Request(
         values, options, precision, calibration, rewrite, tokenizer, drafts, audit, unmerged, text
@@ -134,6 +133,12 @@ def _read_adapters(
 
     if variant is not None or (base.graph or "").lower().endswith(".onnx"):
         raise ModelError("An ONNX export cannot take adapters. Give the model's checkpoint.")
+    if isinstance(base, Adapted):
+        raise ModelError(
+            f"{base.name} is an adapter too. Give its base as the model, and it among the "
+            "adapters. If the others were trained on top of it, first write it as a model with "
+            "`kvdecode build`."
+        )
     return {name: read_unmerged(adapter, base) for name, adapter in adapters.items()}
 
 

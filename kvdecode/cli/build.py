@@ -26,15 +26,13 @@ def build(
     from kvdecode.gguf_files import GgufSource
     from kvdecode.weights import build, find_tuned
 
-    if calibration is not None and variant is not None:
-        raise RequestError("--calibration needs the original checkpoint. Leave --variant out.")
     source, unused = find_tuned(model, revision, variant, "weights", base)
     if unused is not None:
         raise RequestError(
             f"{source.name} has no GGUF file of the variant {unused!r}, and an ONNX export needs "
             "no build. Leave --variant out."
         )
-    samples = calibration_for(model, calibration, threads, revision, base=base)
+    samples = calibration_for(model, calibration, threads, revision, base=base, variant=variant)
     build(source, output, precision, samples)
     if isinstance(source, GgufSource) and "tokenizer.json" not in source.files():
         echo(f"{source.name} has no usable tokenizer. Run the folder with --tokenizer.", err=True)

@@ -23,6 +23,7 @@ def load_runner(
             options.revision,
             options.tokenizer,
             options.base,
+            options.variant,
         ),
         rewrite=options.rewrite,
         revision=options.revision,

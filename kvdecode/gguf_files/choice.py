@@ -9,7 +9,8 @@ from kvdecode.errors import ModelError, RequestError
 from kvdecode.files import Source, locate
 from kvdecode.gguf_files.source import GgufSource, Needs
 
-_WITH_VARIANT = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")
+_WITH_VARIANT = re.compile(r"(.+):([^:]+)")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"(^|/)(\._|mtp-)|mmproj|(^|/)imatrix[^/]*$|[-_.]imatrix\.gguf$", re.I)
 _TYPE = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d|B?FP?\d\d|MXFP4)(_[a-z\d]+)*(?![a-z\d])", re.I)
@@ -50,9 +51,11 @@ def find_text(name: str | os.PathLike[str]) -> Source:
 
 
 def _id_and_variant(name: str | os.PathLike[str]) -> re.Match[str] | None:
-    """`org/model:Q4_K_M`, as llama.cpp and Ollama write it."""
-    is_id = isinstance(name, str) and not os.path.lexists(name)
-    return _WITH_VARIANT.fullmatch(str(name)) if is_id else None
+    """`org/model:Q4_K_M`, as llama.cpp and Ollama write it, or the same with a folder."""
+    if not isinstance(name, str) or os.path.lexists(name):
+        return None
+    both = _WITH_VARIANT.fullmatch(name)
+    return both if both and (_HUB_ID.fullmatch(both[1]) or os.path.isdir(both[1])) else None  # noqa: PTH112
 
 
 def _choose(store: Source, variant: str | None) -> str | None:

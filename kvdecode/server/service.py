@@ -35,8 +35,8 @@ class Service:
         self._driver = engine_of(llm).async_driver()
         self.metrics = Metrics(llm)
         self.name = name or "kvdecode"
-        self._any_name = name is None
         self.adapters = llm.adapters
+        self._any_name = name is None and not self.adapters  # A typo must not get the base.
         if self.name in self.adapters:
             raise RequestError(
                 f"The model and an adapter are both called {self.name!r}. Rename one."

@@ -20,8 +20,9 @@ _CURE = "Build a new folder."
 
 def check_precision_name(precision: str) -> None:
     if precision not in ("auto", *PRECISIONS):
+        own = " A file that is stored so keeps it at auto." * (str(precision) in HELD_BITS)
         raise RequestError(
-            f"precision is {precision!r}. Use one of: auto, {', '.join(PRECISIONS)}."
+            f"precision is {precision!r}.{own} Use one of: auto, {', '.join(PRECISIONS)}."
         )
 
 

@@ -68,6 +68,7 @@ def folder(tmp_path):
 def test_a_variant_chooses_one_file(folder, variant, name):
     source, unused = find_model(folder, variant=variant)
     assert (source.local_files()[0], unused) == (folder / name, None)
+    assert find_model(f"{folder}:{variant}")[0].local_files() == source.local_files()
 
 
 def test_no_clear_choice_lists_the_choices(folder):
@@ -127,6 +128,13 @@ def test_another_tokenizer_is_the_cure_for_an_unknown_one(tmp_path):
         assert llm.tokenize("abb") == [2, 1]
     with pytest.raises(ModelError, match="'novel'"):
         tokens(model)
+
+
+def test_a_variant_is_calibrated_as_its_file_is(tmp_path):
+    path = rewritten(tmp_path / "m-F32.gguf")
+    (tmp_path / "m-Q4_0.gguf").touch()
+    settings = {"precision": "int4", "calibration": "self"}
+    assert tokens(tmp_path, variant="F32", **settings) == tokens(path, **settings)
 
 
 def test_build_takes_a_variant(tmp_path):

@@ -114,7 +114,9 @@ def test_a_real_vocabulary_gives_the_ids_of_the_original_and_of_llama_cpp(tmp_pa
     types = [3 if i in range(17) else 1 for i in range(len(tokens))]
     metadata = vocabulary(pre="smollm", tokens=tokens, merges=merges, token_type=types)
     path, text = write_gguf(tmp_path / "a.gguf", metadata), MARKS + TEXT
-    assert loaded(path)[0].encode(text) == llama_cpp(path, text) == original.encode(text).ids
+    tokenizer, lacking = loaded(path)[0], '"\x04.'  # That byte has no token.
+    assert tokenizer.encode(text) == llama_cpp(path, text) == original.encode(text).ids
+    assert tokenizer.encode(lacking) == original.encode(lacking).ids
 
 
 def test_gemma_4_always_starts_with_bos_and_falls_back_to_bytes(tmp_path):

@@ -218,7 +218,8 @@ def test_the_server_chooses_by_model(llm):
         answer = client.post("/v1/chat/completions", json=body | {"messages": chat}).json()
         text = llm.generate(chat, adapter=name, **SHORT).text
         assert answer["choices"][1]["message"]["content"] == text
-    assert client.post("/v1/completions", json={"model": "dor", "prompt": "a"}).status_code == 404
+    for each in (client, TestClient(create_app(llm))):
+        assert each.post("/v1/completions", json={"model": "dor", "prompt": "a"}).status_code == 404
     with pytest.raises(RequestError, match="both called 'all'"):
         create_app(llm, name="all")
 
@@ -243,7 +244,7 @@ def test_the_commands(base, tuned, llm, tmp_path):
     )
 
 
-def test_bad_arguments(base, llm):
+def test_bad_arguments(base, tuned, llm):
     for call in (llm.generate, llm.logits, llm.score):
         with pytest.raises(RequestError, match=r"no adapter 'other'\. This model has 'all', "):
             call(IDS, adapter="other")
@@ -252,6 +253,10 @@ def test_bad_arguments(base, llm):
             LLM(base.folder, adapters=adapters)
     with pytest.raises(ModelError, match=r"adapter_config\.json"):
         LLM(base.folder, adapters={"a": base.folder})
+    with pytest.raises(ModelError, match=r"llama\.gguf is a GGUF.*adapter's folder"):
+        LLM(base.folder, adapters={"a": Path(__file__).parents[1] / "weights/converted/llama.gguf"})
+    with pytest.raises(ModelError, match="is an adapter too"):
+        LLM(tuned["all"].folder, base=base.folder, adapters={"a": tuned["dora"].folder})
 
 
 def test_what_cannot_be_served_per_request_is_refused(base, tuned, tmp_path):
@@ -279,6 +284,20 @@ def test_what_cannot_be_served_per_request_is_refused(base, tuned, tmp_path):
     definition = (own / "tokenizer.json").read_text()
     (own / "tokenizer.json").write_text(definition.replace("<|turn|>", "<|mine|>"))
     refused(own, "tokenizer")
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_quantising_hides_no_trained_embedding(base, tuned, precision, tmp_path):
+    built, path = tmp_path / "built", tmp_path / "own/adapter_model.safetensors"
+    build(locate(base.folder), built, precision)
+    tuned["uneven"].model.save_pretrained(tmp_path / "frozen", save_embedding_layers=True)
+    LLM(built, adapters={"own": tmp_path / "frozen"}, device="cpu").close()
+    tuned["all"].model.save_pretrained(path.parent, save_embedding_layers=True)
+    tensors = load_file(path)
+    tensors["base_model.model.model.embed_tokens.weight"] *= 1.02
+    save_file(tensors, path)
+    with pytest.raises(ModelError, match=r"replaces (embedding|head).*LLM\("):
+        LLM(built, adapters={"own": path.parent})
 
 
 def test_adapters_of_experts_or_of_another_base_are_refused(base, tuned, tmp_path):

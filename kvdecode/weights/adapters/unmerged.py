@@ -24,6 +24,10 @@ _GAINS_FILE = "gains.safetensors"
 
 
 def read_unmerged(source: Source, base: Source) -> Unmerged:
+    if source.graph is not None:
+        raise ModelError(
+            f"{source.name} is a GGUF or ONNX file. Give the adapter's folder, as peft saved it."
+        )
     architecture = readers.read_description(base)[2]
     try:
         adapter = read_adapter(source, architecture)
@@ -84,16 +88,24 @@ def _obstacle(adapter: Adapter, source: Source, spec: Spec, base: Source) -> str
     settings = Settings.read(source.fetch([ADAPTER_CONFIG]) / ADAPTER_CONFIG)
     for name, stored in adapter.replaced.items():
         may_be_copy = name in (EMBEDDING, HEAD) and not settings.modules_to_save
-        if not (may_be_copy and _is_unchanged(stored, name, base)):
+        if not (may_be_copy and _is_unchanged(stored, name, adapter, base)):
             return f"replaces {name}"
     return None if adapter.updates else "has no factors"
 
 
-def _is_unchanged(copy: Stored, name: str, base: Source) -> bool:
-    """Beside a LoRA on the embedding or the head, peft saves both. Rounding may differ."""
+def _is_unchanged(copy: Stored, name: str, adapter: Adapter, base: Source) -> bool:
+    """Beside a LoRA on the embedding or the head, peft saves both. Rounding may differ.
+
+    Quantising moves a row further than training does. So over a quantised base, only such a LoRA,
+    which freezes what is under it, shows that the copy was not trained.
+    """
     weights, _ = readers.open_weights(base, "auto", rotates=False)
     held = name if name in weights.shapes else EMBEDDING
-    tolerance = 0.01 if weights.format(held).is_float else 0.5
+    format, ends = weights.format(held), (EMBEDDING, HEAD) if adapter.spec.tied else (name,)
+    is_frozen = any(adapter.spec.modules[end].name in adapter.updates for end in ends)
+    if not (format.is_float or is_frozen):
+        return False
+    tolerance = 0.005 if format.is_float else min(0.5, 2.0 ** (3 - format.bits))
     for span in slabs(*weights.shapes[held]):
         theirs, ours = copy.read(*span).astype(np.float32), weights.rows(held, *span).floats()
         change, length = (np.linalg.norm(x, axis=1) for x in (theirs - ours, ours))
