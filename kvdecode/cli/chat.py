@@ -107,20 +107,28 @@ class _Chat:
         """The turn runs on a fork, so a message that gets no reply leaves no trace."""
         opening = [] if self._context.token_ids else self._opening
         capacity = self._llm.stats().max_length
+        shifts = self._params.overflow == "shift"
         turn = self._context.fork()
         try:
-            turn.append([*opening, {"role": "user", "content": text}])
+            turn.append(
+                [*opening, {"role": "user", "content": text}], overflow=self._params.overflow
+            )
             with closing(turn.stream(self._params)) as deltas:
                 print_reply.show(self._adopting(turn, deltas))
         except ContextOverflowError:
+            reason = (
+                "too few even without the earlier turns. Shorten it"
+                if shifts
+                else f"and the chat has {len(self._context.token_ids)}. Shorten it, /save and "
+                "/reset, or run with --overflow shift"
+            )
             raise RequestError(
-                f"That message does not fit: the context holds {capacity} tokens, and the chat "
-                f"has {len(self._context.token_ids)}. Shorten it, or /save and /reset."
+                f"That message does not fit: the context holds {capacity} tokens, {reason}."
             ) from None
         finally:
             if turn is not self._context:
                 turn.close()
-        if len(turn.token_ids) >= capacity:
+        if len(turn.token_ids) >= capacity and not shifts:
             echo(f"The context is full, at {capacity} tokens. Use /reset to go on.", err=True)
 
     def _adopting(self, turn: "Context", deltas: Iterable[Delta]) -> Iterator[Delta]:

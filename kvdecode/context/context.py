@@ -7,20 +7,21 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvdecode.after_fork import on_fork, refuse_forked
-from kvdecode.context.conversation import Conversation, common_length
+from kvdecode.context.conversation import Conversation
 from kvdecode.context.embeddings import as_embeddings, stacked
 from kvdecode.context.loops import Home, Loops
 from kvdecode.context.saved import Arrays, Saved
 from kvdecode.engine import calls
 from kvdecode.engine.generation import Generation
+from kvdecode.engine.long_chats import common_length
 from kvdecode.engine.pages import Namespace, TokenSequence
 from kvdecode.engine.prompts import is_chat
 from kvdecode.engine.task import Forward
@@ -111,17 +112,22 @@ class Context:
         tools: Sequence[Message] | None = None,
         template_args: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        overflow: Literal["stop", "shift"] | None = None,
     ) -> None:
         """Add text, ids or messages, and compute their KV.
 
         Messages continue the conversation: what was generated since the last ones becomes the
         assistant's message. `tools` and `template_args` are remembered for later turns.
+        With `overflow="shift"`, the oldest turns make room. The default is the last reply's.
         """
+        shifts = self._conversation.shifts
+        if overflow is not None:
+            shifts = SamplingParams(overflow=overflow).overflow == "shift"
         tokens = self._sequence.tokens
         template = tools, template_args, continue_final_message
         if is_chat(prompt):
             self._conversation, ids = self._conversation.extended(
-                self._prompts, tokens, cast(Sequence[Message], prompt), *template
+                self._prompts, tokens, cast(Sequence[Message], prompt), *template, shifts
             )
         else:
             added = self._prompts.encode(prompt, *template, continues=bool(tokens))
@@ -288,10 +294,24 @@ class Context:
             )
         if not self._sequence.tokens:
             self._become(self._prompts.started([]))
+        head = self._make_room(params) if self._conversation.marks else 0
         outbox: deque[Delta] = deque()
-        task = Generation(self._prompts, self._sequence, params, outbox, streaming=streaming)
+        task = Generation(
+            self._prompts, self._sequence, params, outbox, streaming=streaming, head=head
+        )
         self._reply = _Reply(task, outbox)
         return self._reply
+
+    def _make_room(self, params: SamplingParams) -> int:
+        """Ready a conversation for a reply. Returns how many first tokens a shift should keep."""
+        self._conversation = replace(self._conversation, shifts=params.overflow == "shift")
+        if not self._conversation.shifts:
+            return 0
+        self._conversation, ids = self._conversation.with_room(
+            self._prompts, self._sequence.tokens.copy(), params.max_tokens
+        )
+        self._become(ids)
+        return self._conversation.chat(self._prompts, ids).head_length(ids)
 
     def _cancel_reply(self) -> None:
         if (reply := self._reply) is not None:
@@ -309,5 +329,5 @@ class Context:
         self._become(held)
         conversation = self._conversation
         if len(held) != len(whole):
-            conversation = conversation.shifted(self._prompts, whole, len(held))
+            conversation = conversation.shifted(self._prompts, whole, held)
         self._conversation, self._reply = conversation, None

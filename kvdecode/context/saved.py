@@ -22,7 +22,7 @@ FORMAT = "kvdecode-context"
 VERSION = 3
 _PLAIN = 2
 """Only a context that uses what version 3 added needs a reader that knows of it."""
-_LATER_FLAGS = ("is_open",)
+_LATER_FLAGS = ("is_open", "shifts")
 
 _DTYPES = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL"}
 _DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)

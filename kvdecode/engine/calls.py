@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from kvdecode.engine.generation import Generation
+from kvdecode.engine.long_chats import encode_to_fit
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
@@ -39,9 +40,11 @@ def request(
     calling = None
     if choice not in (None, "none"):
         calling = Calling.read(prompts.tokenizer, tools, choice, parallel)
-    ids = prompts.started(prompts.encode(prompt, tools, template_args, is_open))
+    ids, head = encode_to_fit(prompts, prompt, params, tools, template_args, is_open)
     sequence = TokenSequence(ids, prompts.namespace(params))
-    return Generation(prompts, sequence, params, outbox, streaming=streaming, calling=calling)
+    return Generation(
+        prompts, sequence, params, outbox, streaming=streaming, calling=calling, head=head
+    )
 
 
 def read(loop: Loop, tasks: list[Forward]) -> None:

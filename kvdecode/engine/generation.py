@@ -42,6 +42,7 @@ class Generation(Task):
         *,
         streaming: bool,
         calling: Calling | None = None,
+        head: int = 0,
     ) -> None:
         """Raises if the request is invalid. Without `streaming`, only the last delta is posted."""
         prompt = sequence.tokens
@@ -53,7 +54,8 @@ class Generation(Task):
         if params.prompt_logprobs is not None:
             self.wanted = 0
         if shifts:
-            self.kept_on_shift = min(len(prompt), prompts.max_length // 4)
+            quarter = prompts.max_length // 4  # More is kept for a chat's system message and tools.
+            self.kept_on_shift = min(len(prompt), max(quarter, head), 3 * quarter)
 
         self.id = next(_ids)
         self.completion: Completion | None = None
@@ -111,6 +113,7 @@ class Generation(Task):
             self._outbox,
             streaming=self._streaming,
             calling=self.calling,
+            head=self.kept_on_shift or 0,
         )
 
     def copy_sampler(self) -> runtime.Sampler:

@@ -70,6 +70,19 @@ def test_a_full_context_says_so_and_reset_recovers(talker):
     assert errors.count("does not fit") == 1
 
 
+def test_with_shifts_a_chat_outlives_its_context(talker, llm, tmp_path):
+    typed = "".join(f"q{i}\n" for i in range(12)) + f"{'a' * 99}\n/save {tmp_path}/chat\n"
+    options = "--max-length=96", "--max-tokens=4", "--overflow=shift", "--system=be"
+    said, errors = chat(talker, typed, *options)
+    assert len(said) == 12
+    assert errors.count("Error") == errors.count("even without the earlier turns") == 1
+    with llm.restore(tmp_path / "chat") as context:
+        kept = llm.detokenize(context.token_ids)
+    assert kept.startswith("system:be;user:q")
+    assert "q11" in kept
+    assert "q0" not in kept
+
+
 def test_ctrl_c_on_a_terminal_stops_the_reply_and_keeps_the_chat(talker, llm, tmp_path):
     keyboard, terminal = pty.openpty()
     with subprocess.Popen(

@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import datasets
 import lm_eval
@@ -222,6 +223,21 @@ def test_thinking_is_dropped_and_stops_nothing(llm):
     thought, end = whole[:4], whole[8:14]
     asked = requests(("Once", {"max_gen_toks": 30, "until": [thought]}))
     assert KVDecodeLM(llm, think_end_token=end).generate_until(asked) == [whole[14:].lstrip()]
+
+
+@pytest.mark.parametrize("end", ["<|turn|>", "b<|turn|>", 3, "3"])
+def test_a_special_token_can_end_the_thinking(llm, end):
+    encode = partial(llm.engine.prompts.tokenizer.encode, add_special_tokens=False)
+    script = iter([*encode("a.b"), 3, *encode("c.b"), 3, *encode(" yes.no"), 2])
+    asked = {"until": ["."], "logits_processor": lambda _, row: row.put(next(script), 1e4)}
+    lm = KVDecodeLM(llm, think_end_token=end, enable_thinking=True)
+    assert lm.generate_until(requests(("Once", asked))) == ["yes"]
+
+
+def test_thinking_needs_its_end(llm):
+    for bad in ({"enable_thinking": True}, {"think_end_token": 10**6}, {"think_end_token": 1.5}):
+        with pytest.raises(RequestError, match="think_end_token"):
+            KVDecodeLM(llm, **bad)
 
 
 def test_a_special_token_can_be_a_stop(llm):

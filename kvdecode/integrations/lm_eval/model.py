@@ -39,19 +39,33 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
         *,
         add_bos_token: bool = True,
         template_args: Mapping[str, Any] | None = None,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
         **loading: Any,
     ) -> None:
         super().__init__()
         llm_options.check_names(loading)
         if isinstance(pretrained, LLM) and loading:
             raise RequestError(f"This LLM is already loaded. Give {', '.join(loading)} to LLM().")
+        if not (think_end_token is None or type(think_end_token) in (str, int)):
+            raise RequestError(f"think_end_token is text or a token id, not {think_end_token!r}.")
+        if enable_thinking and think_end_token in (None, ""):
+            raise RequestError(
+                "With enable_thinking, the reasoning would be scored as the answer. Say what ends "
+                "it, as in think_end_token='</think>'."
+            )
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **loading)
         self.max_length = self.llm.stats().max_length
         self._tokenizer = self.llm.engine.prompts.tokenizer
         self._add_bos_token = add_bos_token
-        self._template_args = dict(template_args or {})
-        self._think_end_token = think_end_token
+        self._template_args = {**(chat_template_args or {}), **(template_args or {})}
+        if enable_thinking is not None:
+            self._template_args["enable_thinking"] = enable_thinking
+        self._think_end = None if think_end_token == "" else think_end_token
+        if isinstance(self._think_end, int) or (self._think_end or "").isdecimal():
+            given = [int(str(self._think_end))]
+            [self._think_end] = self.llm.engine.prompts.check_ids(given, "think_end_token")
 
     @classmethod
     def create_from_arg_obj(
@@ -169,13 +183,22 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
                 if result.finish_reason in ("error", "cancelled"):
                     raise result.error or RequestError(CANCELLED)
                 args = requests[index].args
-                # Decoded without its prompt, as the harness's answer filters expect.
-                text = self._tokenizer.decode(result.token_ids)
-                until = args[1].get("until")
-                texts[index] = postprocess_generated_text(text, until, self._think_end_token)
+                answer = self._answer(result.token_ids)
+                texts[index] = postprocess_generated_text(answer, args[1].get("until"), None)
                 self.cache_hook.add_partial("generate_until", args, texts[index])
                 advance(1)
         return texts
+
+    def _answer(self, ids: list[int]) -> str:
+        """What follows the thinking, decoded without its prompt as the harness's filters expect."""
+        end, decode = self._think_end, self._tokenizer.decode
+        if end is None:
+            return decode(ids)
+        if isinstance(end, int):
+            return decode(ids[len(ids) - ids[::-1].index(end) :] if end in ids else ids).lstrip()
+        specials = self._tokenizer.backend.specials
+        shown = [token for token in ids if specials.get(token, "") in end]
+        return decode(shown, skip_special=False).rpartition(end)[2].lstrip()
 
     def _score(self, pairs: list[Pair]) -> Iterator[tuple[int, float, bool]]:
         with progress("Scoring", len(pairs)) as advance:
@@ -199,7 +222,7 @@ class KVDecodeLM(TemplateLM):  # type: ignore[misc]
 
         until = [text for text in settings.pop("until") if text]
         # With thinking, they count only once that is over, except those that are special tokens.
-        settings["stop"] = until if self._think_end_token is None else []
+        settings["stop"] = until if self._think_end is None else []
         specials = self._tokenizer.backend.specials
         settings.setdefault("stop_token_ids", [i for i, text in specials.items() if text in until])
         # The harness seeds `random`, so a run repeats, while the samples within it differ.
