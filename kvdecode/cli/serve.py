@@ -37,7 +37,7 @@ def serve(
     ] = 30,
     loading: ModelOptions,
 ) -> None:
-    """Serve a model over HTTP, with the OpenAI protocol."""
+    """Serve a model over HTTP, with OpenAI's and Anthropic's protocols."""
     from kvdecode.server import create_app, process
     from kvdecode.server.access import Access
 

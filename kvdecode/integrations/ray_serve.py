@@ -1,4 +1,4 @@
-"""The OpenAI server as a Ray Serve application, with one engine in each replica."""
+"""The server as a Ray Serve application, with one engine in each replica."""
 
 import inspect
 import json

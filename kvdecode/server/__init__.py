@@ -1,4 +1,4 @@
-"""The OpenAI protocol over HTTP. docs/server.md describes it."""
+"""OpenAI's and Anthropic's protocols over HTTP. docs/server.md describes them."""
 
 from importlib.util import find_spec
 

@@ -46,11 +46,13 @@ class Access:
         if self._key is None:
             self._check_origin(headers)
             return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(key.strip()), self._key):
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        if not any(hmac.compare_digest(_digest(key.strip()), self._key) for key in keys):
             raise ApiError(
                 401,
-                "The API key is missing or wrong. Send it as Authorization: Bearer KEY.",
+                "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or as "
+                "x-api-key: KEY.",
                 code="invalid_api_key",
             )
 

@@ -16,13 +16,20 @@ from kvdecode.llm import LLM
 from kvdecode.params import is_whole
 from kvdecode.server.access import Access
 from kvdecode.server.api import chat, completions, schemas, tokenize
-from kvdecode.server.errors import as_api_error
+from kvdecode.server.api.anthropic.reply import count_tokens, create_message
+from kvdecode.server.api.anthropic.schemas import CountTokensBody, MessagesBody
+from kvdecode.server.api.responses.reply import create_response
+from kvdecode.server.api.responses.schemas import ResponsesBody
+from kvdecode.server.errors import as_api_error, speaks_anthropic
 from kvdecode.server.json_output import json_response
 from kvdecode.server.service import Prepare, Service
 
 _POSTS: dict[str, tuple[type[schemas.Body], Prepare[Any]]] = {
     "/v1/chat/completions": (schemas.ChatBody, chat.create_chat_completion),
     "/v1/completions": (schemas.CompletionBody, completions.create_completion),
+    "/v1/responses": (ResponsesBody, create_response),
+    "/v1/messages": (MessagesBody, create_message),
+    "/v1/messages/count_tokens": (CountTokensBody, count_tokens),
     "/tokenize": (schemas.TokenizeBody, tokenize.tokenize),
     "/detokenize": (schemas.DetokenizeBody, tokenize.detokenize),
 }
@@ -58,7 +65,7 @@ class _Guard:
             self._access.check(scope)
             await self._app(scope, receive, send)
         except Exception as error:
-            await as_api_error(error).response()(scope, receive, send)
+            await as_api_error(error).response(scope)(scope, receive, send)
 
 
 def create_app(
@@ -108,13 +115,18 @@ def create_app(
         route(service.endpoint(body, prepare))
 
     @app.get("/v1/models")
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card, *adapted.values()]})
+    async def list_models(request: Request) -> Response:
+        cards = [card, *adapted.values()]
+        if not speaks_anthropic(request.scope):
+            return json_response({"object": "list", "data": cards})
+        ends = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return json_response({"data": map(_anthropic_card, cards), **ends})
 
     @app.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str) -> Response:
+    async def retrieve_model(model: str, request: Request) -> Response:
         service.check_name(model)
-        return json_response(adapted.get(model, card))
+        found = adapted.get(model, card)
+        return json_response(_anthropic_card(found) if speaks_anthropic(request.scope) else found)
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
@@ -130,8 +142,19 @@ def create_app(
     return app
 
 
-async def _refuse(_request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+def _anthropic_card(card: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "id": card["id"],
+        "type": "model",
+        "display_name": card["id"],
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(card["created"])),
+        "lifecycle": "active",
+        "max_input_tokens": card["max_model_len"],
+    }
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response(request.scope)
 
 
 def _takes(body: type[schemas.Body]) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class Connection(H11Protocol):
         else:
             is_owed = self.cycle is None or bool(self.conn.trailing_data[0])
         if is_owed:
-            body = encode(error.body())
+            body = encode(error.body_for(self.cycle.scope) if self.has_request() else error.body())
             head = f"HTTP/1.1 {error.status} \r\nconnection: close\r\ncontent-length: {len(body)}"
             self.transport.write(f"{head}\r\ncontent-type: application/json\r\n\r\n{body}".encode())
 

@@ -14,7 +14,12 @@ _IMPERSONAL = re.compile(
     r"|(x-)?forwarded(-for|-port|-proto)?|x-real-(ip|port)|cf-(ray|connecting-ip|visitor)"
     r"|(x-)?b3(-.*)?|baggage|x-datadog-.*|x-amz-cf-id|x-azure-ref|x-envoy-(attempt|expected)-.*"
     r"|(.*-)?(trace(parent|state|-?id|-context)?|(request|correlation|call)-(id|start|timeout))"
-    r"|(x-)?idempotency-key",
+    r"|(x-)?idempotency-key"
+    # What Anthropic's clients and coding agents say of their versions, features and turns.
+    r"|(anthropic|openai)-(beta|version)|beta|x-app|originator|x-openai-subagent"
+    r"|x-codex-(turn-(metadata|state)|(window|parent-thread)-id|beta-features)"
+    r"|x-claude-code-((session|prompt|(parent-)?agent)-id|agent-type|request-class)"
+    r"|x-claude-code-(compaction|context-compacted|prev-tool-durations)",
     re.IGNORECASE,
 )
 # Cookies of load balancers and analytics, which change from one request to the next.

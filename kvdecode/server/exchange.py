@@ -11,7 +11,6 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from kvdecode.server.errors import ApiError, as_api_error
-from kvdecode.server.json_output import DONE, event
 from kvdecode.server.limits.memory import Claim, Memory
 
 _log = logging.getLogger("kvdecode.server")
@@ -44,6 +43,7 @@ class Client:
         self._patience = SENDER_PATIENCE
         self._started = False
         self._between_events = False
+        self._last_words: Callable[[ApiError], str] | None = None
 
     async def read(self, limit: int) -> bytes:
         """The body. It is counted as it comes, because a chunked one declares no length."""
@@ -68,7 +68,8 @@ class Client:
         self.has_body.set()
         return bytes(body)
 
-    async def start_stream(self) -> None:
+    async def start_stream(self, last_words: Callable[[ApiError], str]) -> None:
+        self._last_words = last_words
         await self._start(_STREAM_HEADERS.copy())
         self._between_events = True
 
@@ -94,9 +95,10 @@ class Client:
     async def fail(self, error: ApiError) -> None:
         """Amid a JSON value nothing can be said, and the connection breaks."""
         if not self._started:
-            await error.response()(self.request.scope, self.request.receive, self._post)
-        elif self._between_events:
-            await self.write((event(error.body()) + DONE).encode(), more=False)
+            scope = self.request.scope
+            await error.response(scope)(scope, self.request.receive, self._post)
+        elif self._between_events and self._last_words is not None:
+            await self.write(self._last_words(error).encode(), more=False)
         else:
             _log.warning("An answer was cut off: %s.", error.code or error.status)
 

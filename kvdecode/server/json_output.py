@@ -47,3 +47,7 @@ def json_response(
 
 def event(value: object) -> str:
     return f"data: {encode(value)}\n\n"
+
+
+def named_event(value: Mapping[str, object]) -> str:
+    return f"event: {value['type']}\n{event(value)}"

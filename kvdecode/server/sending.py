@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from kvdecode.engine.async_driver import Feed
 from kvdecode.results import Delta
 from kvdecode.server.api.answer import Answer, failure_of, scored_prompt
 from kvdecode.server.exchange import Client
-from kvdecode.server.json_output import BATCH, DONE
+from kvdecode.server.json_output import BATCH
 
+HEARTBEAT = 10.0
+"""Seconds of silence, in the queue, over a long prompt or a long call, before a sign of life."""
 _WRITE = 64 * 1024
 
 
@@ -52,19 +54,40 @@ async def send_whole(client: Client, answer: Answer, feed: Feed) -> None:
 
 async def send_stream(client: Client, answer: Answer, feed: Feed, pace: Pace) -> None:
     """One write for all that is ready. While a write waits, the feed goes on filling."""
-    await client.start_stream()
-    quiet_until = 0.0
-    while feed.unfinished:
-        deltas = await feed.take(quiet_until)
+    await client.start_stream(answer.last_words)
+    quiet_until, clock = 0.0, feed.events.time
+    deltas = await _first(client, answer, feed)
+    wrote_at = clock()
+    while True:
         if quiet_until and len(deltas) > 1:
             deltas = _merged(deltas)
         if error := next(filter(None, map(failure_of, deltas)), None):
             deltas = [delta for delta in deltas if not failure_of(delta)]
         if await send_pieces(client, answer.events(deltas), heavy=_heavy(deltas), ends=False):
-            quiet_until = pace.next_write(feed.events.time())
+            quiet_until = pace.next_write(wrote_at := clock())
+        elif clock() - wrote_at > HEARTBEAT:
+            await _beat(client, answer)
+            wrote_at = clock()
         if error:
             raise error
-    await client.write((answer.last_event() + DONE).encode(), more=False)
+        if not feed.unfinished:
+            break
+        deltas = await feed.take(quiet_until)
+    await client.write(answer.last_event().encode(), more=False)
+
+
+async def _first(client: Client, answer: Answer, feed: Feed) -> list[Delta]:
+    """Only this wait has a timer, so that later tokens do not pay for one."""
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HEARTBEAT):
+                return await feed.take()
+        await _beat(client, answer)
+
+
+async def _beat(client: Client, answer: Answer) -> None:
+    if text := answer.heartbeat():
+        await client.write(text.encode())
 
 
 async def send_pieces(
@@ -113,6 +136,9 @@ def _joined(run: list[Delta]) -> Delta:
         "".join([delta.text for delta in run]),
         [token for delta in run for token in delta.token_ids],
         run[0].logprobs and [entry for delta in run for entry in delta.logprobs or ()],
+        content="".join([delta.content for delta in run]),
+        reasoning="".join([delta.reasoning for delta in run]),
+        tool_calls=tuple(call for delta in run for call in delta.tool_calls),
     )
 
 

@@ -57,7 +57,8 @@ class Service:
             names = ", ".join(map(repr, [self.name, *self.adapters]))
             raise ApiError(
                 404,
-                f"There is no model {name!r:.80} here. This server has {names}.",
+                f"There is no model {name!r:.80} here. This server has {names}. Set that in the "
+                "client, or start the server with --name.",
                 param="model",
                 code="model_not_found",
             )

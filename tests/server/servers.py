@@ -10,12 +10,15 @@ import threading
 import time
 from contextlib import closing, contextmanager
 
+import anthropic
 import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 COMMAND = [sys.executable, "-m", "kvdecode", "serve"]
 PATIENCE = 120
 """Seconds after which a test gives up. Nothing is timed."""
@@ -40,6 +43,15 @@ def events(text):
     return [strict_json(event.removeprefix("data: ")) for event in found]
 
 
+def named_events(text):
+    """The same, where each event has its type as a name."""
+    *found, rest = text.split("\n\n")
+    pairs = [re.fullmatch(r"event: (.*)\ndata: (.*)", event).groups() for event in found]
+    values = [strict_json(data) for _, data in pairs]
+    assert (rest, [name for name, _ in pairs]) == ("", [value["type"] for value in values])
+    return values
+
+
 def strict_json(text):
     def refuse(constant):
         raise AssertionError(f"JSON cannot hold {constant}")
@@ -56,6 +68,11 @@ class Server:
     def client(self, api_key="none"):
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=PATIENCE
+        )
+
+    def anthropic(self, api_key="none"):
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=api_key, max_retries=0, timeout=PATIENCE
         )
 
     def begin(self, path, body=None, headers=(), method=None):

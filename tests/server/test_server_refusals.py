@@ -7,7 +7,7 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
 from schemathesis.checks import not_a_server_error
-from servers import CHAT, COMPLETIONS, events, strict_json, user
+from servers import CHAT, COMPLETIONS, MESSAGES, RESPONSES, events, named_events, strict_json, user
 
 HI = {"messages": user("hi"), "max_tokens": 1}
 MIB = 2**20
@@ -41,6 +41,10 @@ def tool(name="f", **fields):
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"template_args": {"eos_token": "a"}}, "template_args"),
         ({"tools": [tool('a"b')]}, "tools[0].function.name"),
+        ({"tools": [tool(paramters={"type": "object"})]}, "tools[0].function.paramters"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"chat_template_kwargs": {"eos_token": "a"}}, "chat_template_kwargs"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
     ],
 )
 def test_a_wrong_value_is_named(server, fields, param):
@@ -51,7 +55,13 @@ def test_a_wrong_value_is_named(server, fields, param):
 @pytest.mark.parametrize(
     ("path", "field"),
     [
-        (CHAT, {"reasoning_effort": "low"}),
+        (CHAT, {"typical_p": 0}),
+        (CHAT, {"web_search_options": {}}),
+        (CHAT, {"guided_json": {"type": "object"}}),
+        (CHAT, {"stop_sequences": ["a"]}),
+        (CHAT, {"add_generation_prompt": False}),
+        (CHAT, {"topP": 0.5}),
+        (COMPLETIONS, {"reasoning_effort": "low"}),
         (CHAT, {"modalities": ["text", "audio"]}),
         (CHAT, {"functions": [{"name": "f"}]}),
         (CHAT, {"temprature": 1}),
@@ -68,6 +78,10 @@ def test_what_would_change_the_result_is_never_ignored(server, path, field):
 
 def test_what_cannot_change_the_result_is_accepted(server):
     idle = {"user": "u", "store": False, "modalities": ["text"], "audio": None, "seed": None}
+    idle |= {"never_heard_of": 1, "typical_p": 1.0, "speed": "fast", "mirostat": 0, "top_k": -1}
+    idle["messages"] = [
+        {"role": "user", "id": 7, "content": [{"type": "text", "text": "hi", "id": 1}]}
+    ]
     assert server.json(CHAT, HI | idle)["choices"] == server.json(CHAT, HI)["choices"]
 
 
@@ -100,6 +114,7 @@ def test_a_prompt_that_is_too_long(client, stream):
     with pytest.raises(openai.BadRequestError, match="capacity of 2048") as caught:
         client.chat.completions.create(model="tiny", messages=user("a" * 2048), stream=stream)
     assert caught.value.code == "context_length_exceeded"
+    assert "This model's maximum context length is 2047 tokens" in caught.value.message
 
 
 def test_unknown_routes_and_methods(server):
@@ -177,14 +192,18 @@ def test_schemathesis_finds_no_fault(server):
     least = {
         CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
         COMPLETIONS: {"prompt": "a", "max_tokens": 2},
+        RESPONSES: {"input": "a", "max_output_tokens": 2},
+        MESSAGES: {"messages": user("a"), "max_tokens": 2},
+        f"{MESSAGES}/count_tokens": {"messages": user("a")},
         "/tokenize": {"prompt": "a"},
         "/detokenize": {"tokens": [5]},
     }
 
     def check(case):
-        if isinstance(case.body, dict) and case.path in (CHAT, COMPLETIONS):
+        if isinstance(case.body, dict):
             case.body.pop("model", None)
-            case.body |= {"max_tokens": 2, "max_completion_tokens": None}
+            case.body.pop("max_completion_tokens", None)
+            case.body |= {name: 2 for name in least[case.path] if name.startswith("max_")}
         send(case)
         # One bad field hides what the others would do, so each also goes alone in a good body.
         for name, value in case.body.items() if isinstance(case.body, dict) else ():
@@ -195,8 +214,9 @@ def test_schemathesis_finds_no_fault(server):
         response = case.call_and_validate(checks=[not_a_server_error])
         kind = response.headers["content-type"][0]
         if "event-stream" in kind:
-            for event in events(response.text):
-                assert event.get("error", {}).get("type") != "server_error"
+            read = events if case.path in (CHAT, COMPLETIONS) else named_events
+            for event in read(response.text):
+                assert event.get("error", {}).get("type") not in ("server_error", "api_error")
         elif "json" in kind:
             strict_json(response.text)
         if response.status_code == 200:
@@ -209,4 +229,4 @@ def test_schemathesis_finds_no_fault(server):
                 cases = operation.as_strategy(generation_mode=mode)
                 quick = settings(max_examples=20, suppress_health_check=list(HealthCheck))
                 quick(given(cases)(check))()
-    assert generated == {CHAT, COMPLETIONS, "/tokenize", "/detokenize"}
+    assert generated == set(least)

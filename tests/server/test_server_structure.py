@@ -2,16 +2,12 @@
 
 import json
 import re
-import shutil
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
-from servers import CHAT, threaded, user
-
-from kvdecode import LLM
-from kvdecode.server import create_app
+from servers import CHAT, user
 
 
 class Weather(pydantic.BaseModel):
@@ -31,10 +27,6 @@ WRITTEN = "\n".join(
     f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
     for name, arguments in CALLS
 )
-TEMPLATES = {
-    "llama": '<|start_header_id|>"parameters":',
-    "toolless": "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}",
-}
 
 
 def ask(client, stream, **options):
@@ -48,33 +40,6 @@ def ask(client, stream, **options):
 
 def calls_of(choice):
     return [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or ()]
-
-
-@pytest.fixture
-def says(chatter, tmp_path, request):
-    """A client of a model that writes the text that it is given, as far as a grammar lets it."""
-    if template := TEMPLATES.get(getattr(request, "param", None)):
-        chatter = shutil.copytree(chatter, tmp_path / "model")
-        (chatter / "chat_template.jinja").write_text(template)
-    with LLM(chatter, threads=1, speculate=None) as llm, threaded(create_app(llm)) as server:
-        run = llm._loop.runner.step
-
-        def says(text):
-            tokens = iter([*llm.tokenize(text), 2])
-
-            def step(rows):
-                (row,) = rows
-                (drawn,) = run([row._replace(sampler=None)])
-                if (sampler := row.sampler) is None:
-                    return [drawn]
-                logits = llm._loop.runner.logits[0].copy()
-                logits[next(tokens)] += 100
-                return [sampler.draw(logits)]
-
-            llm._loop.runner.step = step
-            return server.client()
-
-        yield says
 
 
 def test_the_client_parses_a_response_format(client):
@@ -141,13 +106,13 @@ def test_a_random_model_is_made_to_call(client, stream, name):
 def test_strict_tools_hold_where_the_model_may_choose(says, stream):
     """The model tries for 99 hours. The client's `parse` takes only strict tools."""
     wrong = "So.\n" + WRITTEN.split("</tool_call>\n")[1].replace("12", "99")
-    (loose,) = ask(says(wrong), stream, tools=TOOLS)
+    (loose,) = ask(says(wrong).client(), stream, tools=TOOLS)
     assert calls_of(loose) == [("Clock", '{"hours": 99}')]
-    (choice,) = ask(says(wrong), stream, tools=STRICT)
+    (choice,) = ask(says(wrong).client(), stream, tools=STRICT)
     ((name, arguments),) = calls_of(choice)
     assert (choice.message.content, name) == ("So.", "Clock")
     Clock.model_validate_json(arguments)
-    parse = says(WRITTEN).chat.completions.parse
+    parse = says(WRITTEN).client().chat.completions.parse
     (choice,) = parse(model="tiny", messages=user("hi"), tools=STRICT).choices
     assert choice.message.tool_calls[1].function.parsed_arguments == Clock(hours=12)
 
@@ -155,8 +120,8 @@ def test_strict_tools_hold_where_the_model_may_choose(says, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_response_format_beside_tools_allows_either(says, stream):
     options = {"tools": STRICT, "response_format": {"type": "json_object"}}
-    assert calls_of(ask(says(WRITTEN), stream, **options)[0]) == CALLS
-    (choice,) = ask(says('{"a": 1}'), stream, **options)
+    assert calls_of(ask(says(WRITTEN).client(), stream, **options)[0]) == CALLS
+    (choice,) = ask(says('{"a": 1}').client(), stream, **options)
     assert (choice.message.content, calls_of(choice)) == ('{"a": 1}', [])
 
 
@@ -166,7 +131,7 @@ def test_a_response_format_beside_tools_allows_either(says, stream):
 def test_calls_as_llama_3_writes_them(says, stream, wanted):
     written = '{{"name": "{}", "parameters": {}}}'.format(*CALLS[0])
     for text in (written, f"<|python_tag|>{written}"):
-        (choice,) = ask(says(text), stream, tools=TOOLS, tool_choice=wanted)
+        (choice,) = ask(says(text).client(), stream, tools=TOOLS, tool_choice=wanted)
         assert (calls_of(choice), choice.finish_reason) == (CALLS[:1], "tool_calls")
         assert not choice.message.content
 
@@ -175,11 +140,11 @@ def test_calls_as_llama_3_writes_them(says, stream, wanted):
 @pytest.mark.parametrize("says", ["toolless"], indirect=True)
 def test_calls_where_the_template_takes_no_tools(says, stream):
     for wanted in ("auto", "required"):
-        (choice,) = ask(says(WRITTEN), stream, tools=TOOLS, tool_choice=wanted)
+        (choice,) = ask(says(WRITTEN).client(), stream, tools=TOOLS, tool_choice=wanted)
         assert (calls_of(choice), choice.finish_reason) == (CALLS, "tool_calls")
     result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "Rain"}
     messages = [*user("hi"), choice.message, result]
-    (choice,) = ask(says("It rains."), stream, messages=messages, tools=TOOLS)
+    (choice,) = ask(says("It rains.").client(), stream, messages=messages, tools=TOOLS)
     assert (choice.message.content, choice.finish_reason) == ("It rains.", "stop")
 
 
@@ -189,7 +154,7 @@ def test_enforced_arguments_stream_in_pieces(client):
         model="tiny", messages=user("hi"), tools=TOOLS, tool_choice=named, stream=True
     )
     first, *rest = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-    assert (first.type, first.function.name, first.id[:5]) == ("function", "Weather", "call_")
+    assert (first.type, first.function.name, len(first.id)) == ("function", "Weather", 9)
     assert {(call.index, call.id, call.function.name) for call in rest} == {(0, None, None)}
     assert len(rest) > 10
 
@@ -197,7 +162,7 @@ def test_enforced_arguments_stream_in_pieces(client):
 @pytest.mark.parametrize("stream", [False, True])
 def test_calls_that_the_model_chooses(says, stream):
     def answer(text, **options):
-        (choice,) = ask(says(text), stream, tools=TOOLS, **options)
+        (choice,) = ask(says(text).client(), stream, tools=TOOLS, **options)
         return choice.message.content, calls_of(choice), choice.finish_reason
 
     assert answer(f"Wait.\n{WRITTEN}") == ("Wait.", CALLS, "tool_calls")
@@ -207,7 +172,7 @@ def test_calls_that_the_model_chooses(says, stream):
 
 
 def test_a_call_and_its_result_go_back_through_the_template(says, server):
-    (choice,) = ask(says(WRITTEN), False, tools=TOOLS)
+    (choice,) = ask(says(WRITTEN).client(), False, tools=TOOLS)
     first, second = choice.message.tool_calls
     assert first.id != second.id
     result = {"role": "tool", "tool_call_id": first.id, "content": "Rain"}

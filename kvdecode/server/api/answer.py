@@ -1,15 +1,42 @@
-"""One request's choices, and the envelope that they go out in."""
+"""What a route that generates gives, and the envelope that choices go out in."""
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from kvdecode.engine.generation import Generation
 from kvdecode.results import Completion, Delta
-from kvdecode.server.api.schemas import Sampled
-from kvdecode.server.errors import closed
-from kvdecode.server.json_output import BATCH, encode, event, pieces
+from kvdecode.server.api.schemas import Choosing
+from kvdecode.server.errors import ApiError, closed
+from kvdecode.server.json_output import BATCH, DONE, encode, event, pieces
+
+
+class Answer(ABC):
+    """Writes the deltas of a request's tasks in one protocol."""
+
+    last_words: Callable[[ApiError], str]
+    """The end of a stream that fails. It is called once the request is freed, so holds no task."""
+
+    def __init__(self, tasks: list[Generation], streams: bool) -> None:
+        self.tasks = tasks
+        self.streams = streams
+
+    @abstractmethod
+    def whole(self, deltas: Iterable[Delta]) -> Iterator[str]:
+        """The pieces of its JSON, from each task's only delta."""
+
+    @abstractmethod
+    def events(self, deltas: Iterable[Delta]) -> Iterator[str]:
+        """What to stream for the next deltas."""
+
+    @abstractmethod
+    def last_event(self) -> str: ...
+
+    def heartbeat(self) -> str:
+        """What tells a client that a silent stream is alive, if the protocol has such an event."""
+        return ""
 
 
 class Choice(Protocol):
@@ -28,10 +55,10 @@ class Kind(NamedTuple):
     chunk: str
 
 
-class Answer:
-    def __init__(self, kind: Kind, body: Sampled, model: str, choices: Sequence[Choice]) -> None:
-        self.streams = bool(body.stream)
-        self.tasks = [choice.task for choice in choices]
+class Choices(Answer):
+    def __init__(self, kind: Kind, body: Choosing, model: str, choices: Sequence[Choice]) -> None:
+        super().__init__([choice.task for choice in choices], bool(body.stream))
+        self.last_words = _failure
         self._choices = {choice.task.id: choice for choice in choices}
         self._n = body.n or 1
         self._counts = bool(body.stream_options and body.stream_options.include_usage)
@@ -67,8 +94,8 @@ class Answer:
 
     def last_event(self) -> str:
         if not self._counts:
-            return ""
-        return event(self._envelope | {"choices": [], "usage": self._usage()})
+            return DONE
+        return event(self._envelope | {"choices": [], "usage": self._usage()}) + DONE
 
     def _usage(self) -> dict[str, Any]:
         completions = [cast(Completion, task.completion) for task in self.tasks]
@@ -76,12 +103,18 @@ class Answer:
         prompt = sum(completion.prompt_tokens for completion in one_a_prompt)
         cached = sum(completion.cached_tokens for completion in one_a_prompt)
         new = sum(len(completion.token_ids) for completion in completions)
+        reasoning = sum(completion.reasoning_tokens for completion in completions)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,
             "total_tokens": prompt + new,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
+
+
+def _failure(error: ApiError) -> str:
+    return event(error.body()) + DONE
 
 
 def failure_of(delta: Delta) -> Exception | None:

@@ -6,9 +6,9 @@ from typing import Any, cast
 from kvdecode.engine.generation import Generation
 from kvdecode.params import Prompt
 from kvdecode.results import Completion, Delta
-from kvdecode.server.api.answer import Answer, Kind
+from kvdecode.server.api.answer import Answer, Choices, Kind
 from kvdecode.server.api.logprobs import Columns
-from kvdecode.server.api.sampling_params import params_of
+from kvdecode.server.api.sampling_params import params_of, response_schema
 from kvdecode.server.api.schemas import MAX_CHOICES, CompletionBody
 from kvdecode.server.api.tasks import Order
 from kvdecode.server.errors import ApiError
@@ -48,12 +48,7 @@ def create_completion(order: Order, body: CompletionBody) -> Answer:
     given, n = _prompts_of(body), body.n or 1
     prompts, scores = order.llm.engine.prompts, body.logprobs if body.echo else None
     params = params_of(
-        body,
-        prompts.config,
-        order.caller,
-        adapter=order.adapter,
-        logprobs=body.logprobs,
-        prompt_logprobs=scores,
+        order, body, n, response_schema(body), logprobs=body.logprobs, prompt_logprobs=scores
     )
     # The prompt's logprobs come first in the answer, but last from the engine.
     streams = bool(body.stream) and scores is None
@@ -67,7 +62,7 @@ def create_completion(order: Order, body: CompletionBody) -> Answer:
         for task in own:
             columns = None if body.logprobs is None else Columns(prompts.tokenizer)
             choices.append(_TextChoice(len(choices), task, echo, columns, prompts.has_text))
-    return Answer(_KIND, body, order.model, choices)
+    return Choices(_KIND, body, order.model, choices)
 
 
 def _prompts_of(body: CompletionBody) -> list[Prompt]:

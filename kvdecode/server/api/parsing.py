@@ -1,17 +1,25 @@
 """From a request's bytes to a checked model, within limits."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
+from pydantic_core import ErrorDetails, from_json
 
+from kvdecode.server.api.fields import UNSUPPORTED
 from kvdecode.server.errors import ApiError
 from kvdecode.server.json_output import encode
 
 _MAX_DEPTH = 64
 _MAX_CONTAINERS = 50_000
 _MAX_SCHEMA = 128 * 1024
+_CURES = {
+    "web_search.*": 'The server runs no tools: remove it (in Codex, web_search = "disabled")',
+    "item_reference": "The server keeps no items: send each whole, and set store to false",
+    "(input_)?(image|audio|video|file|document)(_url)?": "Only text is: leave it out",
+}
+"""By the type of a tool, an item or a block."""
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -70,16 +78,30 @@ def _explain(error: ValidationError, value: object) -> ApiError:
     """A union fails once for each of its members. The one that got furthest is the one meant."""
     if error.error_count() > 1000:
         return ApiError(400, f"The body has {error.error_count()} wrong values. Check its types.")
-    problems = error.errors(include_url=False, include_context=False, include_input=False)
-    paths = [_path(value, problem["loc"], problem["type"] == "missing") for problem in problems]
+    problems = error.errors(include_url=False, include_input=False)
+    paths = [_place(value, problem) for problem in problems]
     path = max((path for path in paths if path[:1] == paths[0][:1]), key=len)
     here = [problem for problem, own in zip(problems, paths, strict=True) if own == path]
     param = "".join(path).removeprefix(".")[:200]
-    if here[0]["type"] == "extra_forbidden":
-        message = f"{param} is not supported, and might have changed the result. Remove it."
-        return ApiError(400, message, param=param, code="unsupported_parameter")
+    if here[0]["type"] == UNSUPPORTED:
+        return ApiError(400, f"{param} {here[0]['msg']}.", param=param, code=UNSUPPORTED)
+    if here[0]["type"] == "union_tag_invalid":
+        tag, tags = here[0]["ctx"]["tag"], here[0]["ctx"]["expected_tags"]
+        cures = (cure for pattern, cure in _CURES.items() if re.fullmatch(pattern, tag))
+        cure = next(cures, f"Remove it. The supported types are {tags}")
+        message = f"{param} is {tag!r:.80}, which is not supported. {cure}."
+        return ApiError(400, message, param=param, code=UNSUPPORTED)
     reasons = "; or ".join(dict.fromkeys(problem["msg"][:200] for problem in here))
     return ApiError(400, f"{param or 'The body'}: {reasons}.", param=param or None)
+
+
+def _place(value: object, problem: ErrorDetails) -> list[str]:
+    kind, location = problem["type"], problem["loc"]
+    if kind == UNSUPPORTED:
+        return _path(value, (*location, problem["ctx"]["field"]), True)
+    if kind.startswith("union_tag"):
+        return _path(value, (*location, "type"), True)
+    return _path(value, location, kind == "missing")
 
 
 def _path(value: Any, location: Sequence[str | int], missing: bool) -> list[str]:

@@ -4,8 +4,10 @@ import dataclasses
 from typing import Any
 
 from kvdecode.params import CONSTRAINTS, SamplingParams
+from kvdecode.server.api.fields import Object
 from kvdecode.server.api.parsing import check_size
-from kvdecode.server.api.schemas import Sampled
+from kvdecode.server.api.schemas import Choosing, Sampled
+from kvdecode.server.api.tasks import Order
 from kvdecode.server.credentials import cache_scope
 from kvdecode.server.errors import ApiError
 from kvdecode.text import GenerationConfig
@@ -15,25 +17,46 @@ _NAMES = {field.name for field in dataclasses.fields(SamplingParams)} & set(Samp
 
 
 def params_of(
-    body: Sampled, config: GenerationConfig, caller: bytes, **more: Any
+    order: Order, body: Sampled, n: int, schema: Object | None, **more: Any
 ) -> SamplingParams:
+    """`schema` is from the protocol's own field for a format."""
+    config = order.llm.engine.prompts.config
     check_size("bad_words", body.bad_words)
     fields = {name: value for name in _NAMES if (value := getattr(body, name)) is not None}
-    fields |= _constraint(body)
-    fields["max_tokens"] = _max_tokens(body, config)
+    fields |= _constraint(body, schema)
+    if isinstance(body, Choosing):
+        fields["max_tokens"] = _max_tokens(body, config)
     fields["top_p"] = 1e-9 if body.top_p == 0 else body.top_p
-    fields["cache_salt"] = cache_scope(caller, body.cache_salt)
+    fields["cache_salt"] = cache_scope(order.caller, body.cache_salt)
     if body.logit_bias is not None:
         fields["logit_bias"] = {int(id_): bias for id_, bias in body.logit_bias.items()}
-    if (body.n or 1) > 1 and body.temperature is None:  # Greedy choices would all be the same.
+    if n > 1 and body.temperature is None:  # Greedy choices would all be the same.
         fields["temperature"] = config.sampling.get("temperature", 1.0)
-    return SamplingParams(**fields, **more)
+    if body.top_k == -1:  # It lifts the model's limit, but does not ask to sample, as 0 would.
+        asked = any(fields.get(name) is not None for name in ("temperature", "top_p", "min_p"))
+        fields["top_k"] = 0 if asked or config.do_sample else None
+    return SamplingParams(**fields, adapter=order.adapter, **more)
 
 
-def _constraint(body: Sampled) -> dict[str, Any]:
+def response_schema(body: Choosing) -> Object | None:
+    if (wanted := body.response_format) is None:
+        return None
+    given = None if wanted.json_schema is None else wanted.json_schema.schema_
+    return schema_of("response_format", wanted.type, given)
+
+
+def schema_of(param: str, kind: str, schema: Object | None) -> Object | None:
+    """What a format of OpenAI's asks for."""
+    if (kind == "json_schema") != (schema is not None):
+        message = f'{param} needs a schema if its type is "json_schema", and none otherwise.'
+        raise ApiError(400, message, param=param)
+    return {"type": "object"} if kind == "json_object" else schema
+
+
+def _constraint(body: Sampled, schema: Object | None) -> dict[str, Any]:
     """The one field of `SamplingParams` that gives the output a structure, if any does."""
     given = {name: value for name in CONSTRAINTS if (value := getattr(body, name)) is not None}
-    if (schema := _schema_of_format(body)) is not None:
+    if schema is not None:
         given["response_format"] = schema
     if len(given) > 1:
         raise ApiError(400, f"{' and '.join(given)} exclude each other. Give only one.")
@@ -42,21 +65,7 @@ def _constraint(body: Sampled) -> dict[str, Any]:
     return given if schema is None else {"json_schema": schema}
 
 
-def _schema_of_format(body: Sampled) -> dict[str, Any] | None:
-    if (wanted := body.response_format) is None:
-        return None
-    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        raise ApiError(
-            400,
-            'response_format needs a json_schema if its type is "json_schema", and none otherwise.',
-            param="response_format",
-        )
-    if wanted.json_schema is not None:
-        return wanted.json_schema.schema_
-    return {"type": "object"} if wanted.type == "json_object" else None
-
-
-def _max_tokens(body: Sampled, config: GenerationConfig) -> int | None:
+def _max_tokens(body: Choosing, config: GenerationConfig) -> int | None:
     older = body.max_tokens if "max_tokens" in body.model_fields_set else None
     if body.max_completion_tokens is None:
         if older is None and body.max_tokens and config.max_new_tokens:  # the protocol's default

@@ -1,160 +1,169 @@
-"""The bodies that clients may send. A field that is not here is refused, unless it is harmless."""
+"""What the bodies of all routes share, and those of chat, completions and tokenizing."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field
+
+from kvdecode.server.api.fields import GENERATING, List, Object, Shape, Table
 
 MAX_CHOICES = 128
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
 _MAX_LOGPROBS = 20
 
-T = TypeVar("T")
-List: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
-Object: TypeAlias = dict[str, Any]
 TokenId: TypeAlias = Annotated[int, Field(ge=0)]
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=2**63)]
 Penalty: TypeAlias = Annotated[float, Field(ge=-2, le=2)]
 Stop: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
+Stops: TypeAlias = Annotated[List[Stop], Field(max_length=32)]
 Word: TypeAlias = Annotated[str, Field(min_length=1, max_length=128)]
 Name: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 Bias: TypeAlias = dict[
     Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]
 ]
-
-_MAX_FIELDS = 100
-
-
-class ContentPart(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-    harmless: ClassVar[frozenset[str]] = frozenset({"cache_control", "prompt_cache_breakpoint"})
-    """Fields that cannot change the result."""
-    neutral: ClassVar[Object] = {}
-    """Fields that are not supported, each with the value that asks for nothing."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_idle_fields(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        if len(given) > _MAX_FIELDS:  # Each would be an error of its own.
-            raise ValueError(f"no object of the protocol has {len(given)} fields")
-        known = cls.model_fields
-        return {
-            key: value
-            for key, value in given.items()
-            if key in known or not (key in cls.harmless or value in (None, cls.neutral.get(key)))
-        }
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class Text(ContentPart):
-    type: Literal["text"]
+class Text(Shape):
+    type: Literal["text", "input_text", "output_text"]
     text: str
 
-    @field_validator("type", mode="before")
-    @classmethod
-    def _is_text(cls, given: object) -> object:
-        if given != "text":
-            raise ValueError("only text is supported, not images, audio or files")
-        return given
+
+class Refusal(Shape):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
 
 
-class CalledFunction(ContentPart):
-    harmless = frozenset({"parsed_arguments"})
+Texts: TypeAlias = List[Annotated[Text, Field(discriminator="type")]]
+Parts: TypeAlias = List[Annotated[Text | Refusal, Field(discriminator="type")]]
+
+
+class CalledFunction(Shape):
     name: str
-    arguments: str
+    arguments: str | Object | None = None
 
 
-class ToolCall(ContentPart):
-    harmless = frozenset({"index"})
+class ToolCall(Shape):
     id: str | None = None
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
     function: CalledFunction
 
 
-class Message(ContentPart):
-    harmless = ContentPart.harmless | {"annotations", "parsed"}
+class Message(Shape):
+    unsupported: ClassVar[Table] = dict.fromkeys(
+        ("audio", "function_call", "images", "partial", "prefix"), (False,)
+    )
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | List[Text] | None = None
+    content: str | Parts | None = None
+    refusal: str | None = None
     name: str | None = None
+    reasoning: str | Object | None = None
     reasoning_content: str | None = None
     tool_calls: List[ToolCall] | None = None
     tool_call_id: str | None = None
 
 
-class Function(ContentPart):
+class Function(Shape):
+    unsupported: ClassVar[Table] = {"input_schema": ()}
+    checks_spelling = True
     name: Name
     description: str | None = None
     parameters: Object | None = None
     strict: bool | None = None
 
 
-class Tool(ContentPart):
+class Tool(Shape):
     type: Literal["function"]
     function: Function
 
 
-class FunctionName(ContentPart):
+class FunctionName(Shape):
     name: Name
 
 
-class NamedTool(ContentPart):
+class NamedTool(Shape):
     type: Literal["function"]
     function: FunctionName
 
 
-class NamedSchema(ContentPart):
-    name: str | None = None
-    description: str | None = None
+class Allowed(Shape):
+    mode: Literal["auto", "required"]
+    tools: Annotated[List[NamedTool], Field(max_length=MAX_TOOLS)]
+
+
+class AllowedTools(Shape):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
+class NamedSchema(Shape):
     schema_: Object = Field(alias="schema")
-    strict: bool | None = None
 
 
-class ResponseFormat(ContentPart):
+class ResponseFormat(Shape):
+    unsupported: ClassVar[Table] = {"schema": ()}
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class StreamOptions(ContentPart):
-    harmless = frozenset({"include_obfuscation"})
+class StreamOptions(Shape):
+    checks_spelling = True
     include_usage: bool | None = None
 
 
-class Body(ContentPart):
-    harmless = frozenset(
-        {
-            "metadata",
-            "prediction",
-            "prompt_cache_key",
-            "prompt_cache_options",
-            "prompt_cache_retention",
-            "safety_identifier",
-            "service_tier",
-            "store",
-            "user",
-        }
-    )
+class Reasoning(Shape):
+    """OpenAI's, with what OpenRouter adds."""
+
+    unsupported: ClassVar[Table] = {"exclude": (False,), "mode": ("standard",)}
+    checks_spelling = True
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Count | None = None
+
+
+class Thinking(Shape):
+    """Anthropic's."""
+
+    checks_spelling = True
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+    budget_tokens: Count | None = None
+
+
+class Body(Shape):
+    checks_spelling = True
     model: str | None = None
 
 
-class Sampled(Body):
-    """What both routes that generate have in common."""
+class Conversing(Body):
+    """What every route that takes a conversation has, whichever protocol a field is from."""
 
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    unsupported: ClassVar[Table] = dict.fromkeys(("chat_template", "documents", "mcp_servers"), ())
+    template_args: Object | None = None
+    chat_template_kwargs: Object | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning | None = None
+    thinking: Thinking | None = None
+    max_reasoning_tokens: Count | None = None
+
+
+class Sampled(Body):
+    """What every route that generates has."""
+
+    unsupported: ClassVar[Table] = GENERATING
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
     max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Annotated[Bias, Field(max_length=2**16)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Stop | Annotated[List[Stop], Field(max_length=32)] | None = None
-    response_format: ResponseFormat | None = None
+    stop: Stop | Stops | None = None
 
     min_tokens: Count | None = None
-    top_k: Count | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     stop_token_ids: Annotated[List[TokenId], Field(max_length=256)] | None = None
@@ -169,28 +178,37 @@ class Sampled(Body):
     grammar: str | None = None
 
 
-Messages: TypeAlias = Annotated[List[Message], Field(min_length=1, max_length=4096)]
-Tools: TypeAlias = Annotated[List[Tool], Field(max_length=128)]
+class Choosing(Sampled):
+    """What both routes that give choices have."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stream_options: StreamOptions | None = None
+    max_completion_tokens: Count | None = None
+    response_format: ResponseFormat | None = None
 
 
-class ChatBody(Sampled):
-    neutral: ClassVar[Object] = {
-        "modalities": ["text"],
-        "verbosity": "medium",
-        "function_call": "none",
-        "functions": [],
-    }
+Messages: TypeAlias = Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+Tools: TypeAlias = Annotated[
+    List[Annotated[Tool, Field(discriminator="type")]], Field(max_length=MAX_TOOLS)
+]
+
+
+class ChatBody(Choosing, Conversing):
+    unsupported: ClassVar[Table] = GENERATING | {"add_special_tokens": (False,)}
     messages: Messages
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)] | None = None
     tools: Tools | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    tool_choice: (
+        Literal["none", "auto", "required"]
+        | Annotated[NamedTool | AllowedTools, Field(discriminator="type")]
+        | None
+    ) = None
     parallel_tool_calls: bool | None = None
-    template_args: Object | None = None
 
 
-class CompletionBody(Sampled):
-    neutral: ClassVar[Object] = {"suffix": ""}
+class CompletionBody(Choosing):
+    unsupported: ClassVar[Table] = GENERATING | {"add_special_tokens": (True,), "suffix": ()}
     prompt: str | List[TokenId] | List[str] | List[List[TokenId]]
     max_tokens: Count | None = 16
     echo: bool | None = None
@@ -198,12 +216,11 @@ class CompletionBody(Sampled):
     best_of: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
 
 
-class TokenizeBody(Body):
+class TokenizeBody(Conversing):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     messages: Messages | None = None
     tools: Tools | None = None
-    template_args: Object | None = None
 
 
 class DetokenizeBody(Body):

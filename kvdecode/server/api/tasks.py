@@ -34,9 +34,11 @@ class Order:
         settings: Mapping[str, Any],
         n: int,
         streams: bool,
+        held: int = 0,
     ) -> list[Generation]:
         """`n` for each prompt. Each is counted before the next is read, and all before any copy."""
         size, firsts = RequestSize(params, n, streams, self.claim.most), []
+        size.fixed += held
         for number, prompt in enumerate(prompts):
             try:
                 firsts.append(self.driver.request(prompt, params, settings, streams))

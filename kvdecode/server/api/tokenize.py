@@ -5,7 +5,8 @@ from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from kvdecode.server.api.messages import plain_arguments, plain_messages, plain_tools
+from kvdecode.server.api.chat import plain_messages
+from kvdecode.server.api.conversation import Conversation
 from kvdecode.server.api.schemas import DetokenizeBody, TokenizeBody
 from kvdecode.server.api.tasks import Order
 from kvdecode.server.errors import ApiError
@@ -15,16 +16,16 @@ _PART = 256 * 1024
 """Characters that are tokenized at once, which takes over 100 bytes for each."""
 _OVERLAPS = range(2048, 2048 + 128)
 """A run of one character splits by where it begins, so several beginnings are tried."""
+_OF_MESSAGES = "messages", "tools", "template_args", "chat_template_kwargs"
 
 
 def tokenize(order: Order, body: TokenizeBody) -> Iterator[str]:
     prompts = order.llm.engine.prompts
     if body.messages is not None and body.prompt is None and not body.add_special_tokens:
-        _check_conversation(body, max(2**20, 16 * prompts.max_length))
-        messages, tools = plain_messages(body.messages), plain_tools(body.tools)
-        arguments = plain_arguments(body.template_args)
-        ids = array("i", order.llm.tokenize(messages, tools=tools, template_args=arguments))
-    elif body.prompt is not None and not (body.messages or body.tools or body.template_args):
+        functions = [tool.function for tool in body.tools or ()]
+        chat = Conversation(body=body, messages=plain_messages(body.messages), functions=functions)
+        ids = array("i", chat.tokens(order))
+    elif body.prompt is not None and not any(getattr(body, name) for name in _OF_MESSAGES):
         continues = body.add_special_tokens is False
         ids = in_parts(partial(prompts.encode, continues=continues, any_length=True), body.prompt)
     else:
@@ -65,15 +66,3 @@ def in_parts(encode: Callable[[str], list[int]], text: str, part: int = _PART) -
 def _uncuttable(cut: int) -> ApiError:
     message = f"The prompt is too long to tokenize whole, and cannot be cut at character {cut}."
     return ApiError(413, f"{message} Send it in parts.", param="prompt", code="request_too_large")
-
-
-def _check_conversation(body: TokenizeBody, most: int) -> None:
-    """A template takes it whole."""
-    if (size := len(body.model_dump_json(exclude_none=True).encode())) > most:
-        raise ApiError(
-            413,
-            f"The conversation takes {size} bytes, and the limit for tokenizing one is {most}. "
-            "Send fewer messages, or their text as prompt.",
-            param="messages",
-            code="request_too_large",
-        )
