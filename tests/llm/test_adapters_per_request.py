@@ -218,6 +218,8 @@ def test_the_server_chooses_by_model(llm):
         answer = client.post("/v1/chat/completions", json=body | {"messages": chat}).json()
         text = llm.generate(chat, adapter=name, **SHORT).text
         assert answer["choices"][1]["message"]["content"] == text
+        answer = client.post("/v1/messages", json=body | {"messages": chat, "n": 1}).json()
+        assert (answer["model"], answer["content"][0]["text"]) == (body["model"], text)
     for each in (client, TestClient(create_app(llm))):
         assert each.post("/v1/completions", json={"model": "dor", "prompt": "a"}).status_code == 404
     with pytest.raises(RequestError, match="both called 'all'"):

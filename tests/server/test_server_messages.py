@@ -91,7 +91,7 @@ def test_a_request_as_claude_code_sends_it_and_its_count(says):
         ({"max_tokens": None}, "max_tokens"),
         ({"messages": user([{"type": "image", "source": {}}])}, r"content\[0\].type.*Only text"),
         ({"messages": user([{"type": "thinking", "thinking": "a"}])}, "only the assistant"),
-        ({"messages": [{"role": "assistant", "content": ""}]}, "prompt|messages"),
+        ({"messages": [{"role": "assistant", "content": ""}]}, "is empty"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "runs no tools"),
         ({"tool_choice": {"type": "tool"}, "tools": TOOLS}, "needs a name"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),

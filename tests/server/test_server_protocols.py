@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
-from protocols import CALL, PROTOCOLS, THOUGHT, TIDE, WRITTEN, Reply
+from protocols import CALL, PROTOCOLS, THOUGHT, TIDE, WRITTEN, Chat, Reply
 from servers import CHAT, MESSAGES, RESPONSES, Gate, named_events, threaded, until, user
 
 from kvdecode.server import create_app, sending
@@ -19,8 +19,8 @@ both_ways = pytest.mark.parametrize("stream", [False, True])
 each_new_route = pytest.mark.parametrize(
     ("path", "body"),
     [
-        (RESPONSES, {"input": "hi", "max_output_tokens": 99}),
-        (MESSAGES, {"messages": user("hi"), "max_tokens": 99}),
+        (RESPONSES, {"input": "hi", "max_output_tokens": 999}),
+        (MESSAGES, {"messages": user("hi"), "max_tokens": 999}),
     ],
 )
 SHOWN = json.dumps(TIDE)
@@ -51,7 +51,8 @@ def test_a_tool_loop_takes_back_all_that_it_was_sent(says, protocol, stream):
 @both_ways
 def test_text_around_a_call_is_one_content(says, protocol, stream):
     server = says(f"a{WRITTEN}b")
-    expected = server.llm.generate(user("hi"), tools=[TIDE], tool_choice="auto").content
+    expected = Chat(server, False, [TIDE]).ask().content
+    assert expected.replace("\n", "") == "ab"
     assert protocol(server, stream, [TIDE]).ask() == Reply("", expected, [CALL], "calls")
 
 
@@ -150,9 +151,9 @@ def test_a_prompt_that_is_too_long_is_told_in_the_clients_words(says, protocol, 
 @each_protocol
 def test_a_fault_amid_a_stream_reaches_the_client(says, protocol):
     runner = (server := says("Low.")).llm._loop.runner
-    steps = iter([runner.step] * 2)
-    runner.step = lambda rows: next(steps, {}.pop)(rows)
-    with pytest.raises((openai.APIError, anthropic.APIStatusError), match="failed with TypeError"):
+    steps = {"only": runner.step}
+    runner.step = lambda rows: steps.pop("only")(rows)
+    with pytest.raises((openai.APIError, anthropic.APIStatusError), match="failed with KeyError"):
         protocol(server, True).ask()
 
 

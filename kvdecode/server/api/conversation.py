@@ -32,6 +32,10 @@ class Conversation:
     effort: Effort | None = None
     continues: bool = False
 
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise ApiError(400, "The conversation is empty. Send one or more messages.")
+
     def tasks(
         self, order: Order, sampled: Sampled, n: int = 1, *, held: int = 0, **more: Any
     ) -> list[Generation]:
