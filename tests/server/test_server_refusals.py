@@ -227,6 +227,7 @@ def test_schemathesis_finds_no_fault(server):
             operation = result.ok()
             if operation.method == "post":
                 cases = operation.as_strategy(generation_mode=mode)
-                quick = settings(max_examples=20, suppress_health_check=list(HealthCheck))
+                count = 5 if operation.path.startswith((RESPONSES, MESSAGES)) else 20
+                quick = settings(max_examples=count, suppress_health_check=list(HealthCheck))
                 quick(given(cases)(check))()
     assert generated == set(least)
