@@ -51,7 +51,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     logits_processor: LogitsProcessor | None = None
     overflow: Literal["stop", "shift"] = "stop"
-    json_schema: Mapping[str, Any] | str | None = None
+    json_schema: Mapping[str, Any] | str | type | None = None
     regex: str | None = None
     choices: Sequence[str] | None = None
     grammar: str | None = None
@@ -156,10 +156,11 @@ def read_schema(schema: object, name: str) -> dict[str, Any]:
             raise TypeError(f"it holds {value!r:.80}")
         return dict(value)
 
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
     if not isinstance(schema, Mapping | str):
         raise RequestError(
-            f"{name} must be a dict or its JSON text, not {schema!r:.80}. For a pydantic "
-            "model, pass its model_json_schema()."
+            f"{name} must be a dict, its JSON text or a pydantic model's class, not {schema!r:.80}."
         )
     try:
         given = json.loads(schema) if isinstance(schema, str) else schema

@@ -34,6 +34,7 @@ GROUPS = [
         "required": st.lists(names, max_size=2, unique=True),
         "additionalProperties": schemas | st.booleans(),
         "patternProperties": st.dictionaries(st.sampled_from(["^a", "b"]), schemas, max_size=1),
+        "propertyNames": st.sampled_from([{"enum": ["a", "é"]}, {"maxLength": 1}]),
         "maxProperties": counts,
         "minProperties": counts,
     },
