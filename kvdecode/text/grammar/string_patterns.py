@@ -119,7 +119,8 @@ def _decimal(pattern: str) -> str | None:
 
 def _without_lookaheads(pattern: str, where: str) -> list[str]:
     """One that follows the `^` is another pattern for the whole text to match."""
-    pieces, patterns = _PIECE.findall(pattern), []
+    pieces = _PIECE.findall(pattern)
+    patterns: list[str] = []
     while pieces[0] == "^" and len(patterns) < _MOST_LOOKAHEADS and (end := _lookahead_end(pieces)):
         group = "".join(pieces[1:end])
         if pieces[1] == "(?=":
