@@ -10,6 +10,8 @@ import pydantic
 import pytest
 from protocols import CALL, PROTOCOLS, TIDE, WRITTEN, Chat, Reply
 from servers import CHAT, MESSAGES, RESPONSES, Gate, named_events, threaded, until, user
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
 from kvdecode.server import create_app, sending
 
@@ -183,7 +185,7 @@ def test_a_waiting_stream_shows_life_and_ends_when_its_client_leaves(says, path,
 @each_new_route
 def test_the_guards_hold_on_every_route(says, path, body):
     app = create_app(says("a").llm, name="tiny", api_key="key", max_body=999, max_memory=2**16)
-    with threaded(app) as server:
+    with threaded(Starlette(routes=[Mount("/llm", app)]), "/llm") as server:
 
         def kind(status, body, **headers):
             response = server.call(path, body, headers)

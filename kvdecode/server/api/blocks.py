@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal, TypeAlias, cast
 
 from kvdecode.engine.generation import Generation
@@ -10,6 +11,11 @@ from kvdecode.results import Completion, Delta, ToolCallDelta
 from kvdecode.server.api.answer import Answer
 
 BlockKind: TypeAlias = Literal["reasoning", "content", "call"]
+
+
+class _Edge(Enum):
+    OPEN = auto()
+    CLOSE = auto()
 
 
 @dataclass(slots=True)
@@ -46,17 +52,19 @@ class BlockAnswer(Answer):
         return cast(Completion, self.task.completion)
 
     def whole(self, deltas: Iterable[Delta]) -> Iterator[str]:
-        for _ in self._changes(deltas):
+        for _ in self._changes(deltas):  # It fills `blocks`.
             pass
         yield from self._whole()
 
     def events(self, deltas: Iterable[Delta]) -> Iterator[str]:
         yield from self._begin_once()
         for block, change in self._changes(deltas):
-            if isinstance(change, str):
-                yield from self._add(block, change)
+            if change is _Edge.OPEN:
+                yield from self._open(block)
+            elif change is _Edge.CLOSE:
+                yield from self._close(block)
             else:
-                yield from self._open(block) if change else self._close(block)
+                yield from self._add(block, change)
 
     def heartbeat(self) -> str:
         return "".join(self._begin_once()) + self._ping()
@@ -66,8 +74,8 @@ class BlockAnswer(Answer):
             self._begun = True
             yield from self._begin()
 
-    def _changes(self, deltas: Iterable[Delta]) -> Iterator[tuple[Block, str | bool]]:
-        """A block with True as it opens, with each piece that it gains, and with False."""
+    def _changes(self, deltas: Iterable[Delta]) -> Iterator[tuple[Block, str | _Edge]]:
+        """A block as it opens, with each piece that it gains, and as it closes."""
         for delta in deltas:
             if delta.reasoning:
                 yield from self._extend("reasoning", delta.reasoning)
@@ -86,16 +94,16 @@ class BlockAnswer(Answer):
                     last.is_whole = last.call_id in [c.id for c in delta.completion.tool_calls]
                 else:
                     last.is_whole = delta.finish_reason == "stop"
-                yield last, False
+                yield last, _Edge.CLOSE
 
     def _extend(
         self, kind: BlockKind, piece: str, call_id: str = "", name: str = ""
-    ) -> Iterator[tuple[Block, str | bool]]:
+    ) -> Iterator[tuple[Block, str | _Edge]]:
         if name or not self.blocks or self.blocks[-1].kind != kind:
             if self.blocks:
-                yield self.blocks[-1], False
+                yield self.blocks[-1], _Edge.CLOSE
             self.blocks.append(Block(len(self.blocks), kind, call_id, name))
-            yield self.blocks[-1], True
+            yield self.blocks[-1], _Edge.OPEN
         if piece:
             self.blocks[-1].pieces.append(piece)
             yield self.blocks[-1], piece
