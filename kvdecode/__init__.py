@@ -17,7 +17,7 @@ from kvdecode.errors import (
     RequestError,
 )
 from kvdecode.params import SamplingParams
-from kvdecode.results import Completion, Delta, Stats, TokenLogprob
+from kvdecode.results import Completion, Delta, Stats, TokenLogprob, ToolCall, ToolCallDelta
 
 if TYPE_CHECKING:
     from kvdecode.async_llm import AsyncLLM
@@ -40,6 +40,8 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "TokenLogprob",
+    "ToolCall",
+    "ToolCallDelta",
 ]
 
 # These load numpy and the native core, so they are imported on first use.

@@ -34,6 +34,17 @@ class ToolCallDelta:
     arguments: str
 
 
+def as_message(content: str, reasoning: str | None, calls: list[ToolCall]) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": content}
+    if reasoning is not None:
+        message["reasoning_content"] = reasoning
+    for call in calls:
+        function = {"name": call.name, "arguments": call.arguments}
+        entry = {"id": call.id, "type": "function", "function": function}
+        message.setdefault("tool_calls", []).append(entry)
+    return message
+
+
 @dataclass(slots=True, kw_only=True)
 class Completion:
     text: str
@@ -59,19 +70,7 @@ class Completion:
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's message, to append to the conversation."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.content}
-        if self.reasoning is not None:
-            message["reasoning_content"] = self.reasoning
-        if self.tool_calls:
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in self.tool_calls
-            ]
-        return message
+        return as_message(self.content, self.reasoning, self.tool_calls)
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -114,7 +114,7 @@ class _Chat:
                 [*opening, {"role": "user", "content": text}], overflow=self._params.overflow
             )
             with closing(turn.stream(self._params)) as deltas:
-                print_reply.show(self._adopting(turn, deltas))
+                print_reply.show(self._adopting(turn, deltas), apart=True)
         except ContextOverflowError:
             reason = (
                 "too few even without the earlier turns. Shorten it"

@@ -74,6 +74,9 @@ class SamplingOptions:
 
     max_tokens: Annotated[int | None, Option(help="Stop after so many new tokens.")] = None
     min_tokens: Annotated[int | None, Option(help="Do not stop before so many.")] = None
+    max_reasoning_tokens: Annotated[int | None, Option(help="End the reasoning after so many.")] = (
+        None
+    )
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
     top_k: Annotated[int | None, Option(help="Draw from the k likeliest tokens.")] = None
     top_p: Annotated[float | None, Option(help="Draw from this much probability.")] = None

@@ -4,18 +4,29 @@ import sys
 from collections.abc import Iterable
 from typing import cast
 
+from typer import secho
+
 from kvdecode.errors import RequestError
 from kvdecode.results import Completion, Delta
 
 
-def show(deltas: Iterable[Delta]) -> None:
-    """Write a request's text to stdout as it comes, then a newline, and its figures to stderr."""
+def show(deltas: Iterable[Delta], apart: bool = False) -> None:
+    """Write a request's text to stdout as it comes, then a newline, and its figures to stderr.
+
+    With `apart`, stdout gets only the content, and the reasoning goes to stderr, dimmed.
+    """
     if sys.stdout is None:
         raise RequestError("stdout is closed, so the text has nowhere to go. Redirect it.")
-    completion = None
+    completion, is_reasoning = None, False
     try:
         for delta in deltas:
-            _write(delta.text)
+            if apart and delta.reasoning:
+                secho(delta.reasoning, err=True, nl=False, dim=True)
+                is_reasoning = True
+            if is_reasoning and (delta.content or delta.completion):
+                secho("\n", err=True)
+                is_reasoning = False
+            _write(delta.content if apart else delta.text)
             completion = delta.completion
     finally:
         _write("\n")

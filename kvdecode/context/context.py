@@ -297,7 +297,13 @@ class Context:
         head = self._make_room(params) if self._conversation.marks else 0
         outbox: deque[Delta] = deque()
         task = Generation(
-            self._prompts, self._sequence, params, outbox, streaming=streaming, head=head
+            self._prompts,
+            self._sequence,
+            params,
+            outbox,
+            streaming=streaming,
+            chat=self._conversation.chat(self._prompts),
+            head=head,
         )
         self._reply = _Reply(task, outbox)
         return self._reply

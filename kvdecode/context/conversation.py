@@ -7,14 +7,11 @@ from typing import Any, TypeAlias
 
 from kvdecode.engine.long_chats import LongChat, common_length, reply_room, system_count
 from kvdecode.engine.prompts import Prompts
+from kvdecode.engine.reply import Chat, read_message
 from kvdecode.errors import PromptTooLongError
 from kvdecode.params import Message
-from kvdecode.text import Tokenizer
 from kvdecode.text.chat.messages import plain, with_more_text
-
-_OPENS_CHANNEL = {"<|channel|>", "<|channel>"}
-_STARTS_MESSAGE = {"<|message|>", "<channel|>"}
-"""The special tokens with which gpt-oss and Gemma 4 set their reasoning apart."""
+from kvdecode.text.grammar import Calling
 
 Marks: TypeAlias = list[tuple[int, int]]
 
@@ -134,31 +131,22 @@ class Conversation:
             marks.insert(0, (length, head))
         return replace(self, messages=list(messages), marks=marks), ids
 
+    def chat(self, prompts: Prompts) -> Chat | None:
+        """None if what is generated next is no reply to messages."""
+        if not self.marks:
+            return None
+        return Chat(Calling.read(prompts.tokenizer, self.tools), self.is_open, self.marks[-1][0])
+
     def _with_reply(self, prompts: Prompts, tokens: list[int]) -> list[Message]:
-        reply = tokens[self.marks[-1][0] :] if self.marks else []
-        if not reply:
+        if (chat := self.chat(prompts)) is None or not (reply := tokens[chat.start :]):
             return self.messages
-        answer = _answer(prompts.tokenizer, reply)
-        said = [token for token in answer if token not in prompts.eos_ids]
-        text = prompts.tokenizer.decode(said)
         if self.is_open:
             # Some tokenizers drop the space that starts a text.
-            stream = prompts.tokenizer.stream(tokens[: -len(reply)], ())
+            stream = prompts.tokenizer.stream(tokens[: chat.start], ())
+            said = (token for token in reply if token not in prompts.eos_ids)
             text = "".join(stream.push(token, False) for token in said) + stream.flush()
             return [*self.messages[:-1], with_more_text(self.messages[-1], text)]
-        return [*self.messages, {"role": "assistant", "content": text}]
-
-
-def _answer(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
-    """What follows the reasoning, which is nothing if the reply was cut off within that."""
-    opened = started = -1
-    for index, name in enumerate(map(tokenizer.backend.specials.get, reply)):
-        if name in _OPENS_CHANNEL:
-            opened = index
-        elif name in _STARTS_MESSAGE:
-            started = index
-    channel = tokenizer.decode(reply[opened:started]) if opened >= 0 else ""
-    return [] if opened > started or channel.strip() == "analysis" else reply[started + 1 :]
+        return [*self.messages, read_message(prompts.tokenizer, chat, tokens, prompts.eos_ids)]
 
 
 def _copied(conversation: Conversation) -> Conversation:

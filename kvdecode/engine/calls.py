@@ -12,7 +12,8 @@ from kvdecode.engine.generation import Generation
 from kvdecode.engine.long_chats import encode_to_fit
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import TokenSequence
-from kvdecode.engine.prompts import Prompts
+from kvdecode.engine.prompts import Prompts, is_chat
+from kvdecode.engine.reply import Chat
 from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
 from kvdecode.params import Prompt, SamplingParams, combine
@@ -37,14 +38,13 @@ def request(
     choice, parallel = fields.pop("tool_choice", None), fields.pop("parallel_tool_calls", None)
     is_open = fields.pop("continue_final_message", None)
     params = combine(params, fields)
-    calling = None
-    if choice not in (None, "none"):
-        calling = Calling.read(prompts.tokenizer, tools, choice, parallel)
+    chat = None
+    if is_chat(prompt) or choice not in (None, "none"):
+        prompts.check_takes_ids()
+        chat = Chat(Calling.read(prompts.tokenizer, tools, choice, parallel), bool(is_open))
     ids, head = encode_to_fit(prompts, prompt, params, tools, template_args, is_open)
     sequence = TokenSequence(ids, prompts.namespace(params))
-    return Generation(
-        prompts, sequence, params, outbox, streaming=streaming, calling=calling, head=head
-    )
+    return Generation(prompts, sequence, params, outbox, streaming=streaming, chat=chat, head=head)
 
 
 def read(loop: Loop, tasks: list[Forward]) -> None:

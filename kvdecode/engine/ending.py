@@ -21,9 +21,19 @@ class Ending:
 
     @classmethod
     def of(
-        cls, params: SamplingParams, prompts: Prompts, length: int, *, shifts: bool, guided: bool
+        cls,
+        params: SamplingParams,
+        prompts: Prompts,
+        length: int,
+        format_ids: frozenset[int],
+        *,
+        shifts: bool,
+        guided: bool,
     ) -> "Ending":
-        """For a prompt of `length` tokens. The model neither forces nor cuts a `guided` text."""
+        """For a prompt of `length` tokens. The model neither forces nor cuts a `guided` text.
+
+        `format_ids` end a reply as the model's EOS does.
+        """
         config = prompts.config
         most = params.max_tokens
         if most is None and (most := _default_most(config, length, shifts)) is not None:
@@ -32,7 +42,8 @@ class Ending:
             room = prompts.max_length - length
             most = room if most is None else min(most, room)
 
-        eos_ids = frozenset() if params.ignore_eos else prompts.eos_ids
+        own = prompts.eos_ids.union(token for token in format_ids if token < prompts.vocab_size)
+        eos_ids = frozenset() if params.ignore_eos else own
         stop_ids = withheld = eos_ids.union(map(int, params.stop_token_ids or ()))
         if (least := params.min_tokens) is None:
             least, withheld = _default_least(config, length), eos_ids

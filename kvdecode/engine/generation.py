@@ -9,14 +9,14 @@ from kvdecode import runtime
 from kvdecode.engine.ending import Ending
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
-from kvdecode.engine.reply import Reply
+from kvdecode.engine.reply import Chat, Reply, ReplyStart, stop_ids
 from kvdecode.engine.sampling import make_sampler
 from kvdecode.engine.task import Logits, Task, shifted_out
 from kvdecode.errors import NumericsError, RequestError
 from kvdecode.params import SamplingParams
 from kvdecode.results import Completion, Delta, FinishReason, TokenLogprob
 from kvdecode.text import TextStream
-from kvdecode.text.grammar import Calling, Guide, source_of
+from kvdecode.text.grammar import Guide, ReasoningGuide, source_of
 
 _ids = itertools.count(1)
 
@@ -41,7 +41,7 @@ class Generation(Task):
         outbox: deque[Delta],
         *,
         streaming: bool,
-        calling: Calling | None = None,
+        chat: Chat | None = None,
         head: int = 0,
     ) -> None:
         """Raises if the request is invalid. Without `streaming`, only the last delta is posted."""
@@ -63,14 +63,26 @@ class Generation(Task):
         self._params = params
         self._outbox = outbox
         self._streaming = streaming
-        self.calling = calling
+        self._chat = chat
+        self.calling = calling = None if chat is None else chat.calling
         self._prompt = prompt.copy()
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         source = source_of(params, calling)
         self._grammar = (
             None if source is None else prompts.grammars.compile(source, sequence.namespace.salt)
         )
-        self._ending = Ending.of(params, prompts, len(prompt), shifts=shifts, guided=bool(source))
+        stops = frozenset() if chat is None else stop_ids(prompts.tokenizer, chat)
+        self._ending = Ending.of(
+            params, prompts, len(prompt), stops, shifts=shifts, guided=bool(source)
+        )
+        self._reply_start = chat and ReplyStart(prompts.tokenizer, chat, self._prompt, bool(source))
+        self._spells_reasoning = bool(
+            self._reply_start
+            and source
+            and source.name in ("regex", "choices", "grammar")
+            and self._reply_start.marks.sign in source.text
+        )
+        """Whether the caller's grammar is for the whole reply."""
         self._rules = prompts.bans.asked(params), prompts.bans.inherited(params, len(prompt))
         self._shown = frozenset(calling.tags.values() if calling else ())
         if params.skip_special_tokens is False and prompts.has_text:
@@ -82,9 +94,9 @@ class Generation(Task):
         self._prompt_logprobs: list[TokenLogprob] = []
         self._counted = 0
         """How many of the new tokens are from steps that count."""
-        self._guide: Guide | None = None
+        self._guide: Guide | ReasoningGuide | None = None
         self._text: TextStream | None = None
-        self._call_ids: list[str] = []
+        self._reply: Reply | None = None
         self._start()
         self._submitted = time.perf_counter()
         self._first_token: float | None = None
@@ -112,7 +124,7 @@ class Generation(Task):
             params,
             self._outbox,
             streaming=self._streaming,
-            calling=self.calling,
+            chat=self._chat,
             head=self.kept_on_shift or 0,
         )
 
@@ -136,7 +148,7 @@ class Generation(Task):
             return None
         if self._ending.max_tokens == 0:
             return "length"
-        if self._guide is not None and self._guide.mask is None:
+        if self._guide is not None and self._guide.is_complete:
             return "stop"  # Only the empty text matches.
         if count > 1 and self.end == self._prompts.max_length:
             # A full prompt was read for its logprobs. It shifts before the first draw, like any.
@@ -164,10 +176,10 @@ class Generation(Task):
         delta = self._streaming and Delta(
             self.id, self._pieces[-1], [token], self._logprobs[-1:] or None
         )
-        if delta:
+        if delta and self._reply is not None:
+            self._reply.send(delta)
+        elif delta:
             delta.content = delta.text
-            if self._reply is not None:
-                self._reply.fill(delta, -1)
         self.wanted, self.end, self._counted = self.end, self.end + 1, self._counted + 1
         if delta:
             self._outbox.append(delta)
@@ -175,7 +187,9 @@ class Generation(Task):
 
     def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
         if self._text is not None:
-            self._add(self._text.flush(), last=True)
+            self._pieces.append(self._text.flush())
+        if self._reply is not None:
+            self._reply.finish(self._pieces[-1])
         params, posted = self._params, self._counted if self._streaming else 0
         logprobs = None if params.logprobs is None else self._logprobs
         completion = Completion(
@@ -195,7 +209,8 @@ class Generation(Task):
         delta = Delta(self.id, text, tokens, logprobs, reason, completion)
         delta.content, completion.content = text, completion.text
         if self._reply is not None:
-            self._reply.fill(delta, posted)
+            self._reply.complete(completion)
+            self._reply.send(delta)
         self.completion, self.error, self.finish_reason = completion, error, reason
         self._outbox.append(delta)
         if self._guide is not None:  # A grammar's state can take megabytes.
@@ -211,6 +226,8 @@ class Generation(Task):
         self._start()
         for token in tokens:
             self._accept(token)
+        if self._reply is not None and self._streaming:
+            self._reply.send(None)
 
     def take_error(self) -> Exception | None:
         if self.completion is not None:
@@ -229,25 +246,33 @@ class Generation(Task):
 
     def _start(self) -> None:
         params, prompts = self._params, self._prompts
-        self._guide = self._grammar and self._grammar.copy(self._ending.stop_ids)
+        start, grammar, stops = self._reply_start, self._grammar, self._ending.stop_ids
+        if start is None or self._spells_reasoning:
+            self._guide = grammar and grammar.copy(stops)
+        else:
+            budget = params.max_reasoning_tokens
+            self._guide = start.new_guide(grammar, budget, prompts.vocab_size, stops)
         # The text must be what the grammar matched, whatever state the prompt leaves a decoder in.
-        before = self._prompt if self._guide is None else prompts.tokenizer.encode("a")
+        before = self._prompt if grammar is None else prompts.tokenizer.encode("a")
         if prompts.has_text or self._ending.stop:
             self._text = prompts.tokenizer.stream(before, self._ending.stop, self._shown)
-        self._reply = self.calling and Reply(self.calling, self._call_ids)
+        if start is not None and self._chat is not None:
+            salt = self._seed if self._chat.start is None else None
+            several = self.calling is None or self.calling.several
+            self._reply = Reply(prompts.tokenizer, start, before, self._shown, salt, several)
         self._sampler = self._new_sampler(self._guide)
         self.sampler = self._sampler if params.logits_processor is None else None
 
-    def _new_sampler(self, guide: Guide | None) -> runtime.Sampler:
+    def _new_sampler(self, guide: Guide | ReasoningGuide | None) -> runtime.Sampler:
         params, config, prompt = self._params, self._prompts.config, self._prompt
         return make_sampler(
             params, config, prompt, self._ending, self._rules, self._seed, guide, self._tokens
         )
 
-    def _add(self, piece: str, last: bool = False) -> None:
+    def _add(self, token: int | None, piece: str) -> None:
         self._pieces.append(piece)
         if self._reply is not None:
-            self._reply.push(piece, last)
+            self._reply.push(token, piece)
 
     def _accept(self, token: int) -> FinishReason | None:
         tokens, text, ending = self._tokens, self._text, self._ending
@@ -256,13 +281,13 @@ class Generation(Task):
         length = len(tokens)
         may_stop = length >= (self._params.min_tokens or 0)
         if token in ending.stop_ids:
-            self._add("" if text is None else text.push_unseen(token, may_stop))
+            self._add(None, "" if text is None else text.push_unseen(token, may_stop))
             was_cut = length == ending.max_tokens and length - 1 in ending.forced
             return "length" if was_cut else "stop"
-        self._add("" if text is None else text.push(token, may_stop))
+        self._add(token, "" if text is None else text.push(token, may_stop))
         if text is not None and text.stopped:
             return "stop"
-        if (guide := self._guide) is not None and guide.mask is None:
+        if (guide := self._guide) is not None and guide.is_complete:
             if guide.fault is not None:
                 raise RequestError(
                     f"The constraint failed after {length} tokens: {guide.fault:.300}. Simplify it."

@@ -5,15 +5,15 @@ from kvdecode.engine.ending import Ending
 from kvdecode.params import SamplingParams
 from kvdecode.runtime.sampler import Rule
 from kvdecode.text import GenerationConfig
-from kvdecode.text.grammar import Guide
+from kvdecode.text.grammar import Guide, ReasoningGuide
 
 
 class _GuidedSampler(runtime.Sampler):
     """Draws only what its guide allows, and takes the guide along."""
 
-    _guide: Guide | None = None
+    _guide: Guide | ReasoningGuide | None = None
 
-    def follow(self, guide: Guide) -> None:
+    def follow(self, guide: Guide | ReasoningGuide) -> None:
         self._guide = guide
         self.allow(guide.mask)
 
@@ -31,7 +31,7 @@ def make_sampler(
     ending: Ending,
     rules: tuple[list[Rule], list[Rule]],
     seed: int,
-    guide: Guide | None,
+    guide: Guide | ReasoningGuide | None,
     generated: list[int],
 ) -> runtime.Sampler:
     """One that has accepted the `generated` tokens. It takes over `guide`, which has too.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kvdecode.after_fork import no_fork
 from kvdecode.errors import RequestError
 from kvdecode.text._stream import TextStream
+from kvdecode.text.replies.dialect import Dialect
 from kvdecode.text.token_bytes import Spelling
 from kvdecode.text.tokenizer_config import named_tokens, read_templates
 from kvdecode.text.tokenizer_files import find_tokenizer, read_tokenizer
@@ -20,11 +21,17 @@ class Tokenizer:
     """Turns text and conversations into ids, and ids into text. Threads can share one."""
 
     def __init__(
-        self, backend: TokenizerJson, named: dict[str, str], templates: dict[str, str]
+        self,
+        backend: TokenizerJson,
+        named: dict[str, str],
+        templates: dict[str, str],
+        response_template: object = None,
     ) -> None:
         self.backend = backend
         self.named = named
         self.templates = templates
+        self.dialect = Dialect(templates, backend.added, response_template)
+        self._specials_in: dict[str, dict[int, str]] = {}
         self._spellings: dict[frozenset[int], Spelling] = {}
         self._chat: ChatEncoder | None = None
         self.special_ids = frozenset(backend.specials)
@@ -39,7 +46,8 @@ class Tokenizer:
         if folder is None:
             return None
         backend, settings = read_tokenizer(folder, model)
-        return cls(backend, named_tokens(settings), read_templates(folder, settings))
+        templates = read_templates(folder, settings)
+        return cls(backend, named_tokens(settings), templates, settings.get("response_template"))
 
     def fits(self, vocab_size: int) -> bool:
         """Whether a model with so many tokens can read every text and conversation.
@@ -84,7 +92,7 @@ class Tokenizer:
             with no_fork:  # Importing jinja2 takes tens of ms.
                 from kvdecode.text.chat.encoder import ChatEncoder
 
-            self._chat = ChatEncoder(self.backend, self.named, self.templates)
+            self._chat = ChatEncoder(self.backend, self.named, self.templates, self.dialect.calls)
         return self._chat.encode(
             messages, add_generation_prompt, tools, template_args, capacity, continue_final_message
         )
@@ -92,6 +100,13 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
         """The text of `ids`. Models pad their vocabularies; the ids of the padding have no text."""
         return self.backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special)
+
+    def specials_in(self, marks: Iterable[str]) -> dict[int, str]:
+        """The special tokens that a format's marks spell, by id."""
+        if (joined := "\0".join(marks)) not in self._specials_in:
+            specials = self.backend.specials.items()
+            self._specials_in[joined] = {i: text for i, text in specials if text in joined}
+        return self._specials_in[joined]
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text that has begun. A special token adds nothing."""

@@ -66,6 +66,7 @@ HARMONY = "<|channel|>analysis<|message|>a dog<|end|><|start|>assistant<|channel
 def test_a_reasoning_channel_stays_out_of_the_history(talker, tmp_path, reply, kept):
     path = shutil.copytree(talker, tmp_path / "model") / "tokenizer.json"
     marks = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|channel>", "<channel|>"]
+    marks = marks[4:] if "thought" in reply else marks[:4]
     fields = json.loads(path.read_text("utf-8"))
     vocab, merges = fields["model"]["vocab"], fields["model"]["merges"]
     for _ in marks:  # They take the places of the last words.

@@ -121,6 +121,8 @@ def _fields(completion: Completion) -> dict[str, Any]:
     """Timings and cache hits are left out, because they differ from run to run."""
     names = ("text", "token_ids", "finish_reason", "prompt_tokens")
     fields = {name: getattr(completion, name) for name in names}
+    if completion.content != completion.text or completion.reasoning or completion.tool_calls:
+        fields["message"] = completion.message
     for name in ("logprobs", "prompt_logprobs"):
         if (entries := getattr(completion, name)) is not None:
             fields[name] = [asdict(entry) for entry in entries]

@@ -10,6 +10,9 @@ Message = dict[str, Any]
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _MAX_DEPTH = 100
 
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""Templates differ in what they call the reasoning."""
+
 
 def plain(value: object, where: str, on_text: Callable[[str], str], depth: int = 0) -> Any:
     """A copy in JSON's types, so that a template can call no method of the caller's objects."""
@@ -47,13 +50,11 @@ def _check_message(given: object, where: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise RequestError(f"{where} needs a role that is a string, as in {_EXAMPLE}.")
-    # Templates differ in what they call the reasoning.
-    for key in ("reasoning_content", "thinking", "reasoning"):
-        if key in message:
-            message["reasoning_content"] = message[key]
-            message.setdefault("thinking", message[key])
-            break
-    if message.get("tool_calls"):
+    if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
+        message = message | dict.fromkeys(REASONING_KEYS, reasoning[0])
+    if message.get("tool_calls") in ([], ()):
+        del message["tool_calls"]
+    if message.get("tool_calls") or reasoning:
         message.setdefault("content", "")  # Many templates add it to a string.
     if media := next(filter(message.get, ("images", "image", "audio", "videos")), None):
         raise RequestError(f"{where} has {media}. Only text is supported: leave that out.")

@@ -11,11 +11,12 @@ from kvdecode.text import Tokenizer
 from kvdecode.text.grammar.calling import Calling
 from kvdecode.text.grammar.guide import Guide
 from kvdecode.text.grammar.lark import GrammarSource, source_of
+from kvdecode.text.grammar.reasoning import ReasoningGuide
 
 if TYPE_CHECKING:
     from kvdecode.text.grammar.compiler import Compiler
 
-__all__ = ["Calling", "GrammarSource", "Guide", "open_compiler", "source_of"]
+__all__ = ["Calling", "GrammarSource", "Guide", "ReasoningGuide", "open_compiler", "source_of"]
 
 
 def open_compiler(tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> "Compiler":

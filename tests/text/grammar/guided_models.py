@@ -11,11 +11,12 @@ SPECIALS = ["<unk>", "<s>", "</s>", "<|eot|>", "<|user|>"]
 CORPUS = ['{"name": "the cat", "age": 12, "tags": ["yes", "no"], "ok": true} null café'] * 4
 
 _TURNS = "{{ bos_token }}{% for m in messages %}<|user|>{{ m.content }}</s>{% endfor %}"
+_NAMES = "{% for tool in tools or [] %}{{ (tool.function or tool).name }}{% endfor %}"
 TEMPLATES = {
-    "hermes": _TURNS + "<tool_call>",
-    "llama": _TURNS + '<|start_header_id|>"parameters":',
+    "hermes": _NAMES + _TURNS + "<tool_call>",
+    "llama": _NAMES + _TURNS + '<|start_header_id|>"parameters":',
     "none": _TURNS,
-    "foreign": "{% for tool in tools %}[TOOL]{% endfor %}" + _TURNS,
+    "foreign": "[TOOL]" + _NAMES + _TURNS,
 }
 
 

@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvdecode import LLM, RequestError, SamplingParams
-from kvdecode.text.tool_calls import HermesParser, LlamaParser, choose_parser
+from kvdecode.text.replies.dialect import Dialect
+from kvdecode.text.replies.formats import HERMES, LLAMA, QWEN_XML, THINK
+from kvdecode.text.replies.parser import ReplyParser
 
-PARSERS = {"hermes": HermesParser, "llama": LlamaParser}
+PARSERS = {"hermes": HERMES, "llama": LLAMA}
 PARAMETERS = {
     "weather": {"properties": {"city": text()}, "required": ["city"]},
     "weather_é": record(days={"$ref": "#/$defs/n"}) | {"$defs": {"n": {"enum": [1, 2]}}},
@@ -43,9 +45,13 @@ values = st.recursive(st.integers() | st.text() | noise, lambda inner: st.lists(
 objects = st.dictionaries(noise, values, max_size=2)
 
 
+def new_parser(format, names, enforced=False):
+    return ReplyParser(THINK, [format], {name: {} for name in names}, enforced=enforced)
+
+
 def parse(format, pieces, names=PARAMETERS, enforced=False):
     """The content, and each call's name and arguments."""
-    parser, content, calls = PARSERS[format](names, enforced), "", []
+    parser, content, calls = new_parser(PARSERS[format], names, enforced), "", []
     for event in [event for piece in pieces for event in parser.feed(piece)] + parser.finish():
         if isinstance(event, str):
             content += event
@@ -122,16 +128,17 @@ def test_other_ways_to_write_a_call(call):
 
 
 def test_what_is_certain_is_not_held_back():
-    assert HermesParser(["now"]).feed("One < two <tool") == ["One < two"]
-    assert LlamaParser(["now"]).feed('See {"name": "now"') == ['See {"name": "now"']
-    events = HermesParser(["now"], True).feed('<tool_call>{"name": "now", "arguments": {"a')
+    assert "".join(new_parser(HERMES, ["now"]).feed("One < two <tool")) == "One < two"
+    assert "".join(new_parser(LLAMA, ["now"]).feed('See {"name": "now"')) == 'See {"name": "now"'
+    events = new_parser(HERMES, ["now"], True).feed('<tool_call>{"name": "now", "arguments": {"a')
     assert events == [(0, "now", ""), (0, None, '{"a')]
 
 
 def test_the_format_follows_the_template_that_takes_tools():
-    assert choose_parser({"default": "", "tool_use": "<tool_call>"}) is HermesParser
-    assert choose_parser({"default": "{{ tools }}<tool_call>\n<function="}) is None
-    assert choose_parser({"default": "{{ message['tools'] }}{{ message.tools }}"}) is HermesParser
+    assert Dialect({"default": "", "tool_use": "{{ tools }}<tool_call>"}, ()).calls is HERMES
+    assert Dialect({"default": "{{ tools }}<tool_call>\n<function="}, ()).calls is QWEN_XML
+    assert Dialect({"default": "{{ tools }}<tool_call><arg_key>"}, ()).calls is None
+    assert Dialect({"default": "{{ message['tools'] }}{{ message.tools }}"}, ()).calls is HERMES
 
 
 def replies(llm, count=30, tools=TOOLS, **settings):
@@ -186,7 +193,7 @@ def test_a_schema_beside_tools_allows_either(llm_of, format):
 @pytest.mark.parametrize("format", PARSERS)
 @pytest.mark.parametrize("tags", ["added", "special"])
 def test_strict_tools_leave_prose_free_and_calls_valid(llm_of, format, tags):
-    llm, tag = llm_of("bytes", format, tags), PARSERS[format].markers[0]
+    llm, tag = llm_of("bytes", format, tags), PARSERS[format].tag
     bias = {llm.tokenize(tag)[0]: 18, 2: 18, llm.tokenize("{")[0]: 10}
     kinds = set()
     for done in replies(llm, tools=STRICT, tool_choice="auto", logit_bias=bias):
@@ -201,8 +208,9 @@ def test_strict_tools_leave_prose_free_and_calls_valid(llm_of, format, tags):
 @pytest.mark.parametrize("format", PARSERS)
 @pytest.mark.parametrize("tags", ["plain", "special"])
 def test_a_tag_that_is_spelt_out_opens_a_strict_call_too(llm_of, format, tags):
-    llm, opening = llm_of("bytes", format, tags), "So " + PARSERS[format].markers[0]
-    start, script = len(llm.tokenize(QUESTION)), [llm.tokenize(letter)[0] for letter in opening]
+    llm, opening = llm_of("bytes", format, tags), "So " + PARSERS[format].tag
+    start = llm.generate(QUESTION, tools=STRICT, max_tokens=1).prompt_tokens
+    script = [llm.tokenize(letter)[0] for letter in opening]
 
     def dictate(ids, logits):
         logits[script[len(ids) - start :][:1] or [2]] += 99
@@ -235,7 +243,7 @@ def test_a_special_tag_shows_only_when_calls_are_wanted(llm_of):
         ({"tool_choice": "any"}, "tool_choice must be"),
         ({"tool_choice": {"function": {"name": "other"}}}, "not among"),
         ({"parallel_tool_calls": "no"}, "True or False"),
-        ({"json_schema": {}}, "json_schema cannot hold"),
+        ({"regex": "a"}, "cannot be combined"),
         ({"tool_choice": "auto", "regex": "a"}, "cannot be combined"),
     ],
 )

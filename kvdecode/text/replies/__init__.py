@@ -1,0 +1,1 @@
+"""A reply in its parts: how each family marks its reasoning and calls, and their parsers."""
