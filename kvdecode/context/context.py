@@ -302,7 +302,7 @@ class Context:
             params,
             outbox,
             streaming=streaming,
-            chat=self._conversation.chat(self._prompts),
+            chat=self._conversation.replying(self._prompts),
             head=head,
         )
         self._reply = _Reply(task, outbox)

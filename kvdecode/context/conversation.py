@@ -131,14 +131,14 @@ class Conversation:
             marks.insert(0, (length, head))
         return replace(self, messages=list(messages), marks=marks), ids
 
-    def chat(self, prompts: Prompts) -> Chat | None:
+    def replying(self, prompts: Prompts) -> Chat | None:
         """None if what is generated next is no reply to messages."""
         if not self.marks:
             return None
         return Chat(Calling.read(prompts.tokenizer, self.tools), self.is_open, self.marks[-1][0])
 
     def _with_reply(self, prompts: Prompts, tokens: list[int]) -> list[Message]:
-        if (chat := self.chat(prompts)) is None or not (reply := tokens[chat.start :]):
+        if (chat := self.replying(prompts)) is None or not (reply := tokens[chat.start :]):
             return self.messages
         if self.is_open:
             # Some tokenizers drop the space that starts a text.

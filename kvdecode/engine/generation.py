@@ -75,7 +75,11 @@ class Generation(Task):
         self._ending = Ending.of(
             params, prompts, len(prompt), stops, shifts=shifts, guided=bool(source)
         )
-        self._reply_start = chat and ReplyStart(prompts.tokenizer, chat, self._prompt, bool(source))
+        self._reply_start = (
+            None
+            if chat is None
+            else ReplyStart(prompts.tokenizer, chat, self._prompt, bool(source))
+        )
         self._spells_reasoning = bool(
             self._reply_start
             and source

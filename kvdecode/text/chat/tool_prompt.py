@@ -92,7 +92,7 @@ def _with_instructions(
 ) -> list[Message]:
     """In the user's first message: some templates refuse a system message, and some drop it."""
     arguments = '{"ARGUMENT": VALUE}' if format.notation == "json" else {"ARGUMENT": "VALUE"}
-    form = format.write([("NAME", arguments)])  # type: ignore[list-item]
+    form = format.write([("NAME", arguments)])
     text = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)), form=form)
     first = next((message for message in messages if message["role"] == "user"), messages[0])
     first["content"] = text + first["content"]

@@ -78,7 +78,7 @@ class ReasoningGuide:
 
     def copy(self) -> "ReasoningGuide":
         other = copy.copy(self)
-        other._answer = self._answer and self._answer.copy()
+        other._answer = self._answer and self._answer.copy()  # noqa: SLF001 (its own kind)
         return other
 
     def accept(self, token: int) -> None:

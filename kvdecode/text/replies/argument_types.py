@@ -101,7 +101,7 @@ def _property(whole: Schema, key: str) -> object:
 
 
 def _has_type(found: object, option: Schema) -> bool:
-    kind = _TYPES[type(found)] if type(found) in _TYPES else None
+    kind = _TYPES.get(type(found))
     return option.get("type", kind) in (kind, "number" if kind == "integer" else kind)
 
 

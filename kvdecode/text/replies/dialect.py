@@ -18,7 +18,7 @@ class Dialect:
         self, templates: Mapping[str, str], added: Collection[str], response_template: object = None
     ) -> None:
         self.template = None if response_template is None else _followed(response_template)
-        described = self.template and self.template.reasoning_format()
+        described = self.template.reasoning_format() if self.template else None
         own = _reasoning_format("".join(templates.values()), added, described)
         self.reasons = own is not None
         """Whether the model is known to. Any model's reply may start with `<think>`."""

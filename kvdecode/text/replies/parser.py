@@ -92,7 +92,7 @@ class ReplyParser:
         while (yield from scanner.skip(marks.open)):
             yield from self._reasoning((marks.close,))
             yield from self._drop_padding()
-        dropped = (marks.close,) if self._anywhere else ()
+        dropped: tuple[str, ...] = (marks.close,) if self._anywhere else ()
         if marks.around_answer and (yield from scanner.skip(marks.around_answer[0])):
             dropped += marks.around_answer[1:]
             yield from self._drop_padding()

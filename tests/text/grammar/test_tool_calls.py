@@ -162,7 +162,8 @@ def names_called(format, done):
 )
 def test_a_call_is_enforced(llm_of, format, style, tags):
     llm = llm_of(style, format, tags)
-    required = replies(llm, 50, tool_choice="required", logit_bias={2: 1})
+    bias = {2: 1, llm.tokenize("_")[-1]: 6}  # One name goes on with a token that is seldom drawn.
+    required = replies(llm, 50, tool_choice="required", logit_bias=bias)
     called = [names_called(format, done) for done in required]
     assert {name for names in called for name in names} == {*PARAMETERS}
     assert min(map(len, called)) == 1
