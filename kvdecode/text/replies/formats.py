@@ -229,7 +229,7 @@ _CALL_FORMATS = (HARMONY, QWEN_XML, *TOLD_BY_TOKENS, SMOLLM2, HERMES, LLAMA)
 
 
 def call_format_of(template: str) -> CallFormat | None:
-    if "<arg_key>" in template:  # GLM and others put a notation of their own in Hermes's tags.
+    if re.search("<arg_key>|<invoke ", template):  # Notations of their own, in Hermes's tags.
         return None
     found = (f for f in _CALL_FORMATS if all(re.search(sign, template) for sign in f.signs))
     return next(found, None)

@@ -54,7 +54,7 @@ def llm_of(tmp_path_factory):
     tiny_llama(weights, vocab_size=272, eos_token_id=2, max_position_embeddings=4096)
 
     @cache
-    def make(name, template=None, response_template="null"):
+    def make(name, template=None, response_template="null", speculate=None):
         folder = shutil.copytree(weights, tmp_path_factory.mktemp(name) / "model")
         tokens = [
             "<|turn|>",
@@ -72,7 +72,7 @@ def llm_of(tmp_path_factory):
         settings = {"chat_template": template or FAMILIES[name].template}
         settings["response_template"] = json.loads(response_template)
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-        return LLM(folder, threads=1, device="cpu")
+        return LLM(folder, threads=1, device="cpu", speculate=speculate)
 
     return make
 
@@ -190,11 +190,13 @@ def test_the_prompt_decides_where_a_reply_starts(llm_of):
 
 
 def test_a_budget_survives_speculation_and_repair(llm_of):
-    llm = llm_of("qwen_xml", FAMILIES["qwen_xml"].template + "<think>")
+    template = FAMILIES["qwen_xml"].template + "<think>"
+    llm, drafting = llm_of("qwen_xml", template), llm_of("qwen_xml", template, speculate="self")
     params = SamplingParams(max_tokens=60, max_reasoning_tokens=20, regex="(ab){9}", seed=1)
     done = llm.generate(ASK, params)
     assert done.content == "ab" * 9
     assert done.token_ids[20:22] == llm.tokenize("\n</think>")
+    assert drafting.generate(ASK, params).token_ids == done.token_ids
 
     outbox = deque()
     task = calls.request(llm.engine.prompts, ASK, params, {}, outbox, streaming=True)
