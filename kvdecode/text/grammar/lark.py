@@ -44,6 +44,10 @@ def _with_calls(calling: Calling, constraint: str | None, schema: Any) -> Gramma
     tag = _literal(format.tag, calling)
     calls = f"({tag}){'?' * format.bare} calls"
     if constraint not in (None, "json_schema"):
+        if calling.required:
+            raise RequestError(
+                f"tool_choice asks for a call, so {constraint} cannot hold. Give one."
+            )
         raise RequestError(f"{constraint} cannot be combined with tool_choice. json_schema can.")
     if calling.required:  # A schema is for the answer, which a later turn gives.
         return GrammarSource("tools", f"start: {calls}\n{_calls(calling)}")

@@ -244,7 +244,7 @@ def test_a_special_tag_shows_only_when_calls_are_wanted(llm_of):
         ({"tool_choice": "any"}, "tool_choice must be"),
         ({"tool_choice": {"function": {"name": "other"}}}, "not among"),
         ({"parallel_tool_calls": "no"}, "True or False"),
-        ({"regex": "a"}, "cannot be combined"),
+        ({"regex": "a"}, "regex cannot hold"),
         ({"tool_choice": "auto", "regex": "a"}, "cannot be combined"),
     ],
 )
