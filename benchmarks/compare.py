@@ -20,7 +20,7 @@ from benchmarks import report
 from benchmarks.environments import STORE
 from benchmarks.processes import MODEL, PEERS, Worker, discard, slug, start
 from benchmarks.quality import quality
-from benchmarks.work import WARM_UP, WORK, Requests, Streams
+from benchmarks.work import WARM_UP, WORK, Streams, Work
 from kvdecode.cli.bench.measure import ModelSizes
 from kvdecode.cli.options import ModelOptions
 from kvdecode.files.atomic import atomic_file
@@ -31,7 +31,7 @@ from kvdecode.runtime.runner import SLOTS_EACH
 
 
 def take_turns(
-    work: Streams | Requests,
+    work: Work,
     workers: dict[str, Worker],
     rounds: int,
     after_ours: Callable[[], None] = lambda: None,
@@ -47,7 +47,7 @@ def take_turns(
 
 
 def _with_bandwidth(
-    work: Streams | Requests,
+    work: Work,
     workers: dict[str, Worker],
     footprint: ModelSizes,
     args: argparse.Namespace,
@@ -67,13 +67,16 @@ def _with_bandwidth(
     return rates, {"token_bytes": token_bytes, "bandwidths": bandwidths}
 
 
-def room_for(works: Collection[Streams | Requests], sizes: ModelSizes) -> dict[str, int]:
+def room_for(works: Collection[Work], sizes: ModelSizes) -> dict[str, int]:
     """By default our cache takes most of a GPU, which would leave the peer too little."""
     length = min(max(work.length for work in works) + 1, sizes.limits.max_length)
     # A last page is part full, and a captured batch takes one more.
     each = (length + 2 * sizes.limits.page_tokens) * sizes.token_bytes
     each += SLOTS_EACH * sizes.state_bytes
-    return {"max_length": length, "kv_memory": max(work.batch for work in works) * each}
+    return {
+        "max_length": length,
+        "kv_memory": min(max(work.batch for work in works), sizes.limits.max_batch) * each,
+    }
 
 
 def _measure(precision: str, names: list[str], args: argparse.Namespace, path: Path) -> None:

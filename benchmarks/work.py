@@ -55,6 +55,8 @@ class Requests:
     system: int = 512
     most: int = 40
     """Tokens in a request's own prompt, and in its reply."""
+    reply: int | None = None
+    """If given, every reply has so many tokens."""
 
     @property
     def length(self) -> int:
@@ -71,12 +73,41 @@ class Requests:
         lengths = random.Random(0)
         sizes = [lengths.randint(8, self.most) for _ in range(self.batch)]
         prompts = [random_ids(size, (turn, row)) for row, size in enumerate(sizes)]
-        tokens = [lengths.randint(8, self.most) for _ in prompts]
+        tokens = [self.reply or lengths.randint(8, self.most) for _ in prompts]
         system = random_ids(self.system, (self, turn))
         return sum(tokens) / worker.call(self.job, system=system, prompts=prompts, tokens=tokens)
 
 
-WORK = {
+@dataclass(frozen=True)
+class Beams:
+    """The rate is that of the best beam's new tokens, over the whole time."""
+
+    title: str
+    precision: str = "int8"
+    batch: int = 4
+    """The width."""
+    prompt: int = 64
+    tokens: int = 48
+
+    @property
+    def length(self) -> int:
+        return self.prompt + self.tokens
+
+    def rounds(self, wanted: int) -> int:
+        return wanted
+
+    def runs_on(self, peer: str) -> bool:
+        return peer == "genai"
+
+    def rate(self, worker: Worker, turn: int) -> float:
+        prompt = random_ids(self.prompt, (self, turn))
+        return self.tokens / worker.call(
+            "beams", prompt=prompt, width=self.batch, tokens=self.tokens
+        )
+
+
+Work = Streams | Requests | Beams
+WORK: dict[str, Work] = {
     "auto": Streams("One stream, unquantised", "auto"),
     "int8": Streams("One stream, int8", "int8"),
     "int4": Streams("One stream, int4", "int4"),
@@ -85,5 +116,9 @@ WORK = {
     "batch": Streams("Batch of 16, int8", "int8", batch=16, prompt=6, tokens=17),
     "requests": Requests("32 requests, one system prompt, int8", "serve"),
     "padded": Requests("The same, the peer in padded batches", "serve_batched"),
+    "labels": Requests(
+        "1,000 rows, one instruction, int8", "serve", batch=1000, system=500, most=20, reply=2
+    ),
+    "beams": Beams("Beam search of width 4, int8"),
 }
 WARM_UP = Streams("Warm-up", "", prompt=8, tokens=4)

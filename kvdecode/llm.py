@@ -7,8 +7,10 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from inspect import signature
+from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Never, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +18,7 @@ from numpy.typing import NDArray
 from kvdecode import runtime
 from kvdecode.calibration_samples import calibration_for
 from kvdecode.context import Context, Conversation, Home, Loops, restore
-from kvdecode.engine import calls
+from kvdecode.engine import beams, calls, samples
 from kvdecode.engine.draft_sources import open_speculator
 from kvdecode.engine.engine import Engine
 from kvdecode.engine.loop import Loop
@@ -25,7 +27,8 @@ from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
 from kvdecode.loading import load
-from kvdecode.params import Message, Prompt, SamplingParams
+from kvdecode.params import Message, Prompt, SamplingParams, combine
+from kvdecode.porting import check_names
 from kvdecode.progress import progress
 from kvdecode.results import Completion, Delta, Stats
 
@@ -56,7 +59,10 @@ class LLM:
         tokenizer: str | os.PathLike[str] | None = None,
         base: str | os.PathLike[str] | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        **unknown: Never,
     ) -> None:
+        if unknown:
+            check_names(unknown, [*signature(LLM).parameters][:-1], "generate(), or SamplingParams")
         options = runtime.Options(
             device=device,
             max_length=max_length,
@@ -121,7 +127,9 @@ class LLM:
         `continue_final_message`.
         """
         task = calls.request(self._prompts, prompt, params, settings, deque(), streaming=False)
-        return calls.generate(self._loop, task)
+        completion = calls.generate(self._loop, task)
+        self._warn_of_silence([prompt], [completion])
+        return completion
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any
@@ -160,7 +168,49 @@ class LLM:
                     raise result from None
                 completions[index] = result
                 advance(1)
-        return [completions[index] for index in range(len(prompts))]
+        in_order = [completions[index] for index in range(len(prompts))]
+        self._warn_of_silence(prompts, in_order)
+        return in_order
+
+    @overload
+    def generate_many(  # type: ignore[overload-overlap]  # A str is a sequence of prompts too.
+        self, prompt: Prompt, n: int, params: SamplingParams | None = None, **settings: Any
+    ) -> list[Completion]: ...
+    @overload
+    def generate_many(
+        self,
+        prompt: Sequence[Prompt],
+        n: int,
+        params: SamplingParams | None = None,
+        **settings: Any,
+    ) -> list[list[Completion]]: ...
+    def generate_many(
+        self, prompt: Any, n: int, params: SamplingParams | None = None, **settings: Any
+    ) -> list[Completion] | list[list[Completion]]:
+        """`n` samples from one reading of the prompt. For a list of prompts, a list for each.
+
+        It samples even if the model is greedy by default. Errors are as in `generate_batch`.
+        """
+        is_list = isinstance(prompt, list | tuple) and all(
+            isinstance(each, str | Sequence | np.ndarray) for each in prompt
+        )
+        given, (params, chat) = prompt if is_list else [prompt], _parted(params, settings)
+        groups = samples.generate_many(self._loop, self._prompts, given, n, params, chat)
+        self._warn_of_silence([each for each in given for _ in range(n)], [*chain(*groups)])
+        return groups if is_list else groups[0]
+
+    def beam_search(
+        self,
+        prompt: Prompt,
+        width: int,
+        params: SamplingParams | None = None,
+        *,
+        length_penalty: float = 1.0,
+        **settings: Any,
+    ) -> list[Completion]:
+        """The `width` best completions that so many beams find, best first, each with a `score`."""
+        arguments = width, length_penalty, *_parted(params, settings)
+        return beams.beam_search(self._loop, self._prompts, prompt, *arguments)
 
     def logits(self, prompt: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each of the prompt's tokens, as [tokens, vocabulary]."""
@@ -231,10 +281,25 @@ class LLM:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
+    def _warn_of_silence(self, prompts: Sequence[Prompt], completions: list[Completion]) -> None:
+        pairs = zip(prompts, completions, strict=True)
+        if why := next(
+            filter(None, (calls.explain_silence(self._prompts, *it) for it in pairs)), None
+        ):
+            warnings.warn(f'{why} Pass [{{"role": "user", "content": text}}].', stacklevel=3)
+
     def _whole(self, prompt: Prompt, adapter: str | None) -> TokenSequence:
         ids = self._prompts.started(self._prompts.encode(prompt))
         self._prompts.check_length(len(ids))
         return TokenSequence(ids, self._prompts.namespace(SamplingParams(adapter=adapter)))
+
+
+def _parted(
+    params: SamplingParams | None, settings: Mapping[str, Any]
+) -> tuple[SamplingParams, dict[str, Any]]:
+    """A call's parameters, and its keywords for the chat template."""
+    chat = {name: value for name, value in settings.items() if name in calls.CHAT_KEYWORDS}
+    return combine(params, {k: v for k, v in settings.items() if k not in chat}), chat
 
 
 def _named(adapters: object) -> dict[str | None, str | os.PathLike[str]]:

@@ -1,18 +1,22 @@
 """What a request asks for."""
 
+import functools
+import inspect
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from kvdecode.errors import RequestError
+from kvdecode.porting import check_names
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+T = TypeVar("T")
 Message: TypeAlias = Mapping[str, Any]
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 LogitsProcessor: TypeAlias = Callable[[list[int], "NDArray[np.float32]"], object]
@@ -20,6 +24,20 @@ LogitsProcessor: TypeAlias = Callable[[list[int], "NDArray[np.float32]"], object
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 
+def _explains_names(cls: type[T]) -> type[T]:
+    """An unknown keyword gets advice, and not Python's bare `TypeError`."""
+    names, fill = inspect.signature(cls).parameters, cls.__init__
+
+    @functools.wraps(fill)
+    def checked(self: T, *positional: object, **given: object) -> None:
+        check_names(given, names, "LLM(), when the model is loaded")
+        fill(self, *positional, **given)
+
+    cls.__init__ = checked  # type: ignore[assignment]
+    return cls
+
+
+@_explains_names
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to choose tokens and when to stop. What is unset follows the model's defaults.
@@ -84,10 +102,6 @@ def combine(params: SamplingParams | None, keywords: Mapping[str, Any]) -> Sampl
     """The parameters of a call, whose keywords override its `SamplingParams`."""
     if params is not None and not isinstance(params, SamplingParams):
         raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}.")
-    names = [field.name for field in fields(SamplingParams)]
-    for name in keywords:
-        if name not in names:
-            raise RequestError(f"There is no parameter {name!r}. There are: {', '.join(names)}.")
     if params is None:
         return SamplingParams(**keywords)
     return replace(params, **keywords) if keywords else params

@@ -66,6 +66,8 @@ class Completion:
     time_to_first_token: float | None
     """Seconds from submission, like `total_time`."""
     total_time: float
+    score: float | None = None
+    """From `beam_search`: its log-probability, over its length to the power of `length_penalty`."""
 
     @property
     def message(self) -> dict[str, Any]:

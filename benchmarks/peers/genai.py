@@ -76,6 +76,12 @@ class Engine:
             seconds += self.generate(rows, max(counts))[1]
         return seconds
 
+    def beams(self, prompt: list[int], width: int, tokens: int) -> float:
+        start = perf_counter()
+        return _decode(self._generator(len(prompt) + tokens, beams=width), [prompt], tokens, start)[
+            1
+        ]
+
     def logits(self, ids: list[int], path: str) -> None:
         generator, rows = self._generator(len(ids)), []
         for token in ids:
@@ -83,10 +89,14 @@ class Engine:
             rows.append(np.array(generator.get_logits(), np.float32).ravel())
         np.save(path, rows)
 
-    def _generator(self, length: int, batch: int = 1) -> og.Generator:
+    def _generator(self, length: int, batch: int = 1, beams: int = 1) -> og.Generator:
         params = og.GeneratorParams(self.model)
         params.set_search_options(
-            do_sample=False, min_length=length + 1, max_length=length + 1, batch_size=batch
+            do_sample=False,
+            min_length=length + 1,
+            max_length=length + 1,
+            batch_size=batch,
+            num_beams=beams,
         )
         return og.Generator(self.model, params)
 

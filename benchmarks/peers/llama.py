@@ -73,9 +73,12 @@ class Engine:
     def serve(self, system: list[int], prompts: list[list[int]], tokens: list[int]) -> float:
         start = perf_counter()
         self.generate([system], 1)
-        for sequence in range(1, len(prompts)):
-            api.llama_memory_seq_cp(self.memory, 0, sequence, -1, -1)
-        self._decode(prompts, tokens, len(system))
+        for first in range(0, len(prompts), _SEQUENCES):
+            wave = slice(first, first + _SEQUENCES)
+            api.llama_memory_seq_rm(self.memory, -1, len(system), -1)
+            for sequence in range(1, len(prompts[wave])):
+                api.llama_memory_seq_cp(self.memory, 0, sequence, -1, -1)
+            self._decode(prompts[wave], tokens[wave], len(system))
         return perf_counter() - start
 
     def logits(self, ids: list[int], path: str) -> None:

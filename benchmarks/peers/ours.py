@@ -40,16 +40,19 @@ class Engine:
     def serve(self, system: list[int], prompts: list[list[int]], tokens: list[int]) -> float:
         """The one job with the prefix cache on.
 
-        A GPU captures each size of step on first use, so the job runs behind another prefix first.
+        A GPU captures each size of step on first use, so a batch runs behind another prefix first.
         """
         params = list(map(_greedy, tokens))
         with LLM(**self.arguments) as llm:
-            llm.generate_batch([system[::-1] + p for p in prompts], params)
+            llm.generate_batch([system[::-1] + p for p in prompts[:64]], params[:64])
             start = perf_counter()
             llm.generate_batch([system + p for p in prompts], params)
             return perf_counter() - start
 
     serve_batched = serve
+
+    def beams(self, prompt: list[int], width: int, tokens: int) -> float:
+        return self.llm.beam_search(prompt, width, _greedy(tokens))[0].total_time
 
     def logits(self, ids: list[int], path: str) -> None:
         np.save(path, self.llm.logits(ids))

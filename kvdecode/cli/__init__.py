@@ -16,7 +16,7 @@ from kvdecode.cli.doctor import doctor
 from kvdecode.cli.evaluate import evaluate
 from kvdecode.cli.generate import generate
 from kvdecode.cli.inspect import inspect
-from kvdecode.cli.options import with_groups
+from kvdecode.cli.options import Command, with_groups
 from kvdecode.cli.serve import serve
 from kvdecode.errors import KVDecodeError
 
@@ -31,7 +31,7 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _command in (generate, chat, batch, serve, build, inspect, doctor, bench):
-    _app.command()(with_groups(_command))
+    _app.command(cls=Command)(with_groups(_command))
 _app.add_typer(cache, name="cache")
 _app.command("eval", context_settings={"ignore_unknown_options": True})(with_groups(evaluate))
 

@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 from kvdecode.cli import lines, print_reply
 from kvdecode.cli.options import UNNAMED, Adapter, Model, ModelOptions, SamplingOptions
@@ -22,6 +22,8 @@ def generate(
     loading: ModelOptions,
 ) -> None:
     """Complete a prompt. The text streams to stdout, and figures follow on stderr."""
+    from kvdecode.engine.calls import explain_silence
+
     if system is not None and not chat:
         raise RequestError("--system is a chat message. Add --chat, or put it in the prompt.")
     adapters = {} if adapter is None else {UNNAMED: adapter}
@@ -36,4 +38,6 @@ def generate(
         loading.load(model, adapters) as llm,
         closing(llm.stream(messages if chat else prompt, params)) as deltas,
     ):
-        print_reply.show(deltas)
+        completion = print_reply.show(deltas)
+        if not chat and (why := explain_silence(llm.engine.prompts, prompt, completion)):
+            echo(f"{why} Add --chat.", err=True)

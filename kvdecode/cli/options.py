@@ -8,10 +8,12 @@ from dataclasses import asdict, dataclass, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from kvdecode.errors import RequestError
 from kvdecode.files import open_text
 from kvdecode.params import SamplingParams
+from kvdecode.porting import OUR_NAMES, advice
 
 if TYPE_CHECKING:
     from kvdecode.llm import LLM
@@ -145,6 +147,23 @@ def _parse_bias(text: str) -> tuple[int, float]:
         return int(token), float(bias)
     except ValueError:
         raise RequestError(f"--logit-bias takes ID=BIAS, such as 13=-2.5, not {text!r}.") from None
+
+
+class Command(TyperCommand):
+    """It answers another engine's option with ours."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Typer does not export the class for an unknown option.
+            flag = getattr(error, "option_name", "")
+            name = flag.removeprefix("--").replace("-", "_")
+            ours = "--" + OUR_NAMES.get(name, "").replace("_", "-")
+            if any(ours in each.opts for each in self.params):
+                ctx.fail(f"There is no option {flag}. Use {ours}.")
+            if name not in OUR_NAMES and (cure := advice(name)):
+                ctx.fail(f"There is no option {flag}. {'In Python: ' * ('llm.' in cure)}{cure}")
+            raise
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

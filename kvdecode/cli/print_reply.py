@@ -10,7 +10,7 @@ from kvdecode.errors import RequestError
 from kvdecode.results import Completion, Delta
 
 
-def show(deltas: Iterable[Delta], apart: bool = False) -> None:
+def show(deltas: Iterable[Delta], apart: bool = False) -> Completion:
     """Write a request's text to stdout as it comes, then a newline, and its figures to stderr.
 
     With `apart`, stdout gets only the content, and the reasoning goes to stderr, dimmed.
@@ -32,6 +32,7 @@ def show(deltas: Iterable[Delta], apart: bool = False) -> None:
         _write("\n")
     if sys.stderr is not None:
         print(_figures(cast(Completion, completion)), file=sys.stderr)
+    return cast(Completion, completion)
 
 
 def _write(text: str) -> None:

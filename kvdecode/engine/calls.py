@@ -21,6 +21,13 @@ from kvdecode.results import Completion, Delta
 from kvdecode.text.grammar import Calling
 
 CANCELLED = "The call was cancelled: the LLM was closed."
+CHAT_KEYWORDS = (
+    "tools",
+    "template_args",
+    "tool_choice",
+    "parallel_tool_calls",
+    "continue_final_message",
+)
 
 
 def request(
@@ -45,6 +52,33 @@ def request(
     ids, head = encode_to_fit(prompts, prompt, params, tools, template_args, is_open)
     sequence = TokenSequence(ids, prompts.namespace(params))
     return Generation(prompts, sequence, params, outbox, streaming=streaming, chat=chat, head=head)
+
+
+def by_beginning(tasks: list[Generation], page_tokens: int) -> list[Generation]:
+    """Those that share pages follow one another, so that no others push the pages out of the cache
+    in between. Otherwise they keep their order.
+    """
+    places: dict[object, int] = {}
+
+    def key(task: Generation) -> tuple[int, list[int]]:
+        tokens = task.sequence.tokens
+        pages = tokens[: len(tokens) - len(tokens) % page_tokens]
+        first = (task.sequence.namespace, *pages[:page_tokens]) if pages else task
+        return places.setdefault(first, len(places)), pages
+
+    return sorted(tasks, key=key)
+
+
+def explain_silence(prompts: Prompts, prompt: Prompt, completion: Completion) -> str | None:
+    """Why a chat model that was given bare text wrote nothing, to be followed by the cure."""
+    if not (isinstance(prompt, str) and prompts.tokenizer.templates) or completion.text.strip():
+        return None
+    if prompts.eos_ids.isdisjoint(completion.token_ids[-1:]):
+        return None
+    return (
+        "The model ended at once. It is a chat model, and takes bare text for a document that is "
+        "already complete, not for a question."
+    )
 
 
 def read(loop: Loop, tasks: list[Forward]) -> None:

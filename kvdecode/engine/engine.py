@@ -92,6 +92,7 @@ class Engine:
             else:
                 tasks.append(task)
                 indices[task.id] = index
+        tasks = calls.by_beginning(tasks, self._loop.pool.page_tokens)
         with closing(calls.deltas(self._loop, tasks, outbox, raises=False)) as deltas:
             for delta in deltas:
                 if delta.completion is not None:

@@ -4,6 +4,7 @@ import itertools
 import secrets
 import time
 from collections import deque
+from typing import cast
 
 from kvdecode import runtime
 from kvdecode.engine.ending import Ending
@@ -137,6 +138,16 @@ class Generation(Task):
         sampler = self._new_sampler(self._guide and self._guide.copy())
         sampler.reads_logits = True
         return sampler
+
+    @property
+    def ending(self) -> Ending:
+        return self._ending
+
+    def finish_with(self, tokens: list[int]) -> Completion:
+        """For one that never runs: the completion that it would give if it drew these tokens."""
+        *_, reason = map(self._accept, tokens)
+        self.finish(reason or "length")
+        return cast(Completion, self.completion)
 
     def stops_at(self, token: int) -> bool:
         return token in self._ending.stop_ids

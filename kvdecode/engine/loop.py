@@ -79,12 +79,15 @@ class Loop:
         try:
             self.add(tasks)
             for task in tasks:
-                while task.finish_reason is None:
-                    self.step_unless(functools.partial(getattr, task, "finish_reason"))
+                self.wait_for(task)
                 if task.error is not None:
                     raise cast(Exception, task.take_error())
         finally:
             self.cancel(tasks)
+
+    def wait_for(self, task: Task) -> None:
+        while task.finish_reason is None:
+            self.step_unless(functools.partial(getattr, task, "finish_reason"))
 
     def edit(self, work: Callable[[], T], *, even_closed: bool = False) -> T:
         """Change sequences or pages between two steps."""

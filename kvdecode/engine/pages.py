@@ -2,12 +2,16 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from kvdecode.engine.books import Books
 from kvdecode.runtime import Row, Runner, Sampler
+
+_LEAST_TAIL = 4  # Fewer tokens would not repay a copy.
+_TAIL = b"tail"
 
 
 class Namespace(NamedTuple):
@@ -31,10 +35,16 @@ class TokenSequence:
     """For full pages: a hash of the page's tokens and of all before them. Filled on demand."""
     private: bool = False
     """Its KV came from a file, so other requests must not find it."""
+    branch: int = 0
+    """If not 0, the first page after those that it found cached, whose tail it will index."""
 
 
 class PagePool:
-    """Pages are shared until written. A full page stays findable until its memory is needed."""
+    """Pages are shared until written. A full page stays findable until its memory is needed.
+
+    Prompts seldom branch at the end of a page. So where one has found full pages, a copy of its
+    next is indexed as their *tail*, and later prompts take as much of that as they have in common.
+    """
 
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
         self.pages = Books[bytes](runner.limits.pages)
@@ -44,6 +54,8 @@ class PagePool:
         self._adapters = {each: n for n, each in enumerate([None, *runner.signature.adapters])}
         self._copy = runner.copy_page
         self._prefix_cache = prefix_cache
+        self._tails: dict[int, list[int]] = {}
+        """The tokens in each page that is, or last was, a tail."""
 
     def row(self, sequence: TokenSequence, end: int, results: int, sampler: Sampler | None) -> Row:
         """The row that feeds a sequence from what is cached up to `end`."""
@@ -86,15 +98,17 @@ class PagePool:
 
     def reuse(self, sequence: TokenSequence, limit: int) -> None:
         """Take over indexed pages that continue the sequence, up to `limit` tokens."""
-        index = sequence.cached // self.page_tokens
+        index = first = sequence.cached // self.page_tokens
         while digest := self._digest_within(sequence, index, limit):
             if (page := self.pages.by_key.get(digest)) is None:
-                return
+                break
             self.pages.hold(page)
             self.pages.drop_from(sequence.pages, index)
             sequence.pages.append(page)
             index += 1
             sequence.cached = index * self.page_tokens
+        if index > first and limit - sequence.cached >= _LEAST_TAIL:
+            sequence.branch = 0 if self._take_tail(sequence, index, limit) else index
 
     def will_provide(self, other: TokenSequence, sequence: TokenSequence, limit: int) -> bool:
         """Whether `other` is about to compute the page that `sequence` needs next."""
@@ -121,16 +135,29 @@ class PagePool:
             if (twin := self.pages.index(self._digest(sequence, index), page)) != page:
                 sequence.pages[index] = self.pages.hold(twin)
                 self.pages.drop(page)
+        if sequence.branch:
+            self._index_tail(sequence)
 
     def fork(self, sequence: TokenSequence) -> TokenSequence:
-        pages = sequence.pages[: -(-sequence.cached // self.page_tokens)]
-        for page in pages:
-            self.pages.hold(page)
-        return replace(sequence, tokens=sequence.tokens.copy(), pages=pages, digests=[])
+        self.share(sequence, copy := TokenSequence(sequence.tokens.copy(), sequence.namespace))
+        return copy
+
+    def inherit(self, sequence: TokenSequence, origin: TokenSequence) -> None:
+        """Let one that has nothing cached share what `origin` has, if that is its own beginning."""
+        length, is_alike = origin.cached, sequence.namespace == origin.namespace
+        if length and is_alike and sequence.tokens[:length] == origin.tokens[:length]:
+            self.uncache(sequence)
+            self.share(origin, sequence)
+
+    def share(self, source: TokenSequence, target: TokenSequence) -> None:
+        count = -(-source.cached // self.page_tokens)
+        target.pages = [self.pages.hold(page) for page in source.pages[:count]]
+        target.cached, target.private = source.cached, source.private
 
     def uncache(self, sequence: TokenSequence, length: int = 0) -> None:
         """Give up the KV beyond `length` tokens. The tokens stay."""
         sequence.cached = min(sequence.cached, length)
+        sequence.branch = 0
         sequence.private &= sequence.cached > 0
         self.pages.drop_from(sequence.pages, -(-sequence.cached // self.page_tokens))
 
@@ -146,10 +173,49 @@ class PagePool:
     def reset(self, sequences: Iterable[TokenSequence]) -> None:
         """Start again from nothing cached, when an interrupt has left the books half written."""
         for sequence in sequences:
-            sequence.cached, sequence.private = 0, False
+            sequence.cached, sequence.private, sequence.branch = 0, False, 0
             sequence.pages.clear()
             sequence.digests.clear()
         self.pages.reset()
+
+    def _take_tail(self, sequence: TokenSequence, index: int, limit: int) -> bool:
+        tail = self.pages.by_key.get(self._digest(sequence, index - 1) + _TAIL)
+        if tail is None or self.pages.room < 2:
+            return False
+        known = self._tails[tail]
+        pairs = zip(
+            known,
+            sequence.tokens[sequence.cached : min(limit, sequence.cached + len(known))],
+            strict=False,
+        )
+        # A whole page would have been found as one, and must be indexed when it is filled.
+        count = min(
+            sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)), self.page_tokens - 1
+        )
+        if count < _LEAST_TAIL:
+            return False
+        self.pages.hold(tail)
+        sequence.pages.append(self.pages.allocate())
+        self._copy(tail, sequence.pages[-1], False)
+        self.pages.drop(tail)
+        sequence.cached += count
+        return True
+
+    def _index_tail(self, sequence: TokenSequence) -> None:
+        index, sequence.branch = sequence.branch, 0
+        start = index * self.page_tokens
+        tokens = sequence.tokens[start : min(start + self.page_tokens, sequence.cached)]
+        key = self._digest(sequence, index - 1) + _TAIL
+        known = self._tails.get(self.pages.by_key.get(key, -1), [])
+        if (
+            len(tokens) >= _LEAST_TAIL
+            and known[:_LEAST_TAIL] != tokens[:_LEAST_TAIL]
+            and self.pages.room
+        ):
+            self.pages.discard(key)
+            self._copy(sequence.pages[index], tail := self.pages.allocate(), False)
+            self._tails[tail] = tokens
+            self.pages.drop(self.pages.index(key, tail))
 
     def _has_room(self, books: Books[Any], pages: list[int], start: int, end: int) -> bool:
         index = start // self.page_tokens

@@ -39,6 +39,8 @@ class Scheduler:
             self.waiting.remove(task)
         elif task in self.running:
             self.running.remove(task)
+        if task.lends:
+            self.keep(task.sequence)
         if task.sequence in self.kept:
             self.kept.move_to_end(task.sequence)
             self.pool.uncache(task.sequence, task.sequence.cached)
@@ -142,7 +144,7 @@ class Scheduler:
         while len(passed) < _MOST_PASSED and (task := self.waiting.next(shares, passed)):
             ahead = (count for count in backlog if count < 2 * _unread(task))
             # Prompts that are being read hold back a new one, unless it is far shorter.
-            if sum(ahead) >= limits.step_tokens:
+            if sum(ahead) >= limits.step_tokens or (task.origin and not task.origin.finish_reason):
                 passed.add(task.call)
                 continue
             if len(self.running) >= limits.max_batch and not self._make_way(task, shares):
@@ -153,6 +155,8 @@ class Scheduler:
             pool.classify(sequence)
             # At least one token is fed, and every one whose logits are wanted.
             reusable = min(task.wanted, task.end - 1)
+            if task.origin is not None and sequence.cached == 0:
+                pool.inherit(sequence, task.origin.sequence)
             pool.uncache(sequence, reusable)
             pool.reuse(sequence, reusable)
             awaits_prefix = any(

@@ -143,15 +143,15 @@ class SnapshotPool(PagePool):
         if self.windows.count:
             self._slide(sequence, start)
 
-    def fork(self, sequence: TokenSequence) -> TokenSequence:
-        copy, own = super().fork(sequence), self._of(sequence)
-        pages = [p if p < 0 else self.windows.hold(p) for p in own.window_pages[: len(copy.pages)]]
+    def share(self, source: TokenSequence, target: TokenSequence) -> None:
+        super().share(source, target)
+        own, count = self._of(source), len(target.pages)
+        pages = [p if p < 0 else self.windows.hold(p) for p in own.window_pages[:count]]
         slot = own.slot if own.slot < 0 else self.slots.hold(own.slot)
-        own.latest, own.start = None, sequence.cached  # Either may now want what the other has.
-        self._passing[copy] = Passing(
-            own.lineage, pages, slot, start=sequence.cached, prompt=own.prompt
+        own.latest, own.start = None, source.cached  # Either may now want what the other has.
+        self._passing[target] = Passing(
+            own.lineage, pages, slot, start=source.cached, prompt=own.prompt
         )
-        return copy
 
     def uncache(self, sequence: TokenSequence, length: int = 0) -> None:
         """It gives up more, back to the nearest length from which it can go on."""

@@ -24,6 +24,10 @@ class Task(ABC):
     """Draws from the result at `end - 1`, in the same native call."""
     kept_on_shift: int | None = None
     """How many first tokens stay when the sequence is full. None if it may not shift."""
+    origin: "Task | None" = None
+    """It waits for this one to read its prompt, and then starts from a fork of that."""
+    lends = False
+    """It is an origin, so its sequence is kept until it is released."""
 
     def __init__(self, sequence: TokenSequence, wanted: int, end: int) -> None:
         self.sequence = sequence

@@ -31,7 +31,11 @@ INTERNAL = {"async_driver", "closed", "complete", "identity", "prompts", "score"
 def arguments(name, function):
     """A line for each, so that a new keyword is a new line, and a moved argument a changed one."""
     yield f"{name}()"
-    given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    given = [
+        p
+        for p in inspect.signature(function).parameters.values()
+        if p.name not in ("self", "unknown")
+    ]
     for place, parameter in enumerate(given):
         plain = parameter.replace(annotation=parameter.empty)
         where = f"{place}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
