@@ -111,7 +111,7 @@ def test_an_interrupt_in_the_model_keeps_the_cache(folder, monkeypatch, speculat
     context.append([3, 4] * 48)
 
     class Interrupting:
-        def step(self, rows):
+        def step(self, rows, ahead):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -73,7 +73,7 @@ def test_a_built_folders_record(built, llm, data):
 
 @pytest.mark.parametrize(
     "change",
-    [{"version": True}, {"fingerprint": "0" * 64 + "\n"}, {"files": [1]}, {"precision": "fp8"}],
+    [{"version": True}, {"fingerprint": "0" * 64 + "\n"}, {"files": [1]}, {"precision": "int7"}],
     ids=str,
 )
 def test_a_record_that_is_nearly_right(built, tmp_path, change):

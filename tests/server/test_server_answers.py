@@ -283,3 +283,15 @@ def test_the_models_limit_and_biases_hold_unless_the_body_lifts_them(chatter, tm
 
         assert text() == llm.detokenize([77] * 5) != text(logit_bias={})
         assert text(max_tokens=7) == llm.detokenize([77] * 7)
+
+
+def test_a_chat_that_outgrows_the_context_goes_on_if_it_may_shift(client, alone):
+    turns = [{"role": role, "content": "word " * 40} for role in ["user", "assistant"] * 8]
+    messages = [{"role": "system", "content": "Be brief."}, *turns[:-1]]
+    asked = {"model": "tiny", "messages": messages, "max_tokens": 6}
+    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        client.chat.completions.create(**asked)
+    reply = client.chat.completions.create(**asked, extra_body={"overflow": "shift"})
+    expected = alone.generate(messages, max_tokens=6, overflow="shift")
+    assert reply.choices[0].message.content == expected.content
+    assert reply.usage.prompt_tokens == expected.prompt_tokens < 2048

@@ -277,7 +277,7 @@ def test_the_fingerprint_never_changes(tmp_path):
         (lambda t: t.pop(DOWN), "auto", f"no tensor {DOWN}"),
         (lambda t: t.pop("lm_head.weight"), "auto", "no tensor lm_head"),
         (lambda t: t.update({DOWN: t[DOWN][1:]}), "auto", rf"{DOWN}.*\[71, 107\].*\[72, 107\]"),
-        (lambda t: t.update({DOWN: t[DOWN].char()}), "int8", f"{DOWN}.*type I8"),
+        (lambda t: t.update({DOWN: t[DOWN].char()}), "int8", f"{DOWN}.*quantised, as I8"),
         (lambda t: t[DOWN][-1].fill_(torch.nan), "int8", f"{DOWN}.*NaN"),
         (lambda t: t["model.norm.weight"].fill_(torch.inf), "auto", "model.norm.*infinity"),
         (lambda t: t[DOWN][3].fill_(1e5), "fp16", f"{DOWN}.*too large for fp16"),

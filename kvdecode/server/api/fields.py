@@ -63,7 +63,6 @@ GENERATING: Table = {
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("chat_template_kwargs", "template_args", "extra_body", "options"), ({},)),
     "modalities": (["text"],),
-    "overflow": ("stop",),
     "reasoning_format": ("auto", "deepseek", "parsed"),
     "verbosity": ("medium",),
 }

@@ -26,6 +26,10 @@ def params_of(
     fields |= _constraint(body, schema)
     if isinstance(body, Choosing):
         fields["max_tokens"] = _max_tokens(body, config)
+    if body.overflow == "shift":  # Nothing else would end it.
+        length = order.llm.engine.prompts.max_length
+        if (asked_for := fields.get("max_tokens")) is None or asked_for > length:
+            fields["max_tokens"] = length
     fields["top_p"] = 1e-9 if body.top_p == 0 else body.top_p
     fields["cache_salt"] = cache_scope(order.caller, body.cache_salt)
     if body.logit_bias is not None:

@@ -168,6 +168,7 @@ class Sampled(Body):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     stop_token_ids: Annotated[List[TokenId], Field(max_length=256)] | None = None
     ignore_eos: bool | None = None
+    overflow: Literal["stop", "shift"] | None = None
     skip_special_tokens: bool | None = None
     bad_words: Word | Annotated[List[Word], Field(max_length=1024)] | None = None
     no_repeat_ngram_size: Annotated[int, Field(ge=0, le=128)] | None = None

@@ -1,7 +1,5 @@
 """From a request's prompts to a task for each of its choices, within its memory."""
 
-import copy
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +7,7 @@ from typing import Any
 
 from kvdecode.engine.async_driver import AsyncDriver
 from kvdecode.engine.generation import Generation
+from kvdecode.engine.samples import reseeded
 from kvdecode.errors import RequestError
 from kvdecode.llm import LLM
 from kvdecode.params import Prompt, SamplingParams
@@ -51,18 +50,7 @@ class Order:
         if (max_tokens := size.max_tokens()) is not None:
             params = replace(params, max_tokens=max_tokens)
             firsts = [first.sibling(params) for first in firsts]
-        others = _reseeded(params, n - 1)
+        others = reseeded(params, n - 1)
         tasks = [task for first in firsts for task in (first, *map(first.sibling, others))]
         self.claim.measure = partial(size.measure, tasks)
         return tasks
-
-
-def _reseeded(params: SamplingParams, count: int) -> list[SamplingParams]:
-    """For the choices after the first, which is what the library gives for the same seed."""
-    if params.seed is None:
-        return [params] * count
-    seeds = random.Random(str(params.seed))
-    copies = [copy.copy(params) for _ in range(count)]
-    for each in copies:  # `replace` would copy and check the schema and the biases for each.
-        object.__setattr__(each, "seed", seeds.getrandbits(64))
-    return copies

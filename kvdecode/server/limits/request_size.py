@@ -41,7 +41,7 @@ class RequestSize:
             choice += _GRAMMAR + 16 * len(source[1])
         self.fixed += len(prompt) * _PROMPT_TOKEN + self._n * choice
         self._prompt_tokens += self._n * len(prompt)
-        self._rooms.append(first.room)
+        self._rooms.append(first.ending.max_tokens or 0)
         if self.fixed > self._most:
             raise self._refusal(self.fixed, "Send fewer or shorter prompts", "prompt")
 
