@@ -173,7 +173,7 @@ class LLM:
         return in_order
 
     @overload
-    def generate_many(  # type: ignore[overload-overlap]  # A str is a sequence of prompts too.
+    def generate_many(
         self, prompt: Prompt, n: int, params: SamplingParams | None = None, **settings: Any
     ) -> list[Completion]: ...
     @overload

@@ -67,9 +67,8 @@ def generate_many(
                     cast(Completion, group[0].completion).cached_tokens = reader.cached_tokens or 0
     finally:
         loop.cancel(tasks)
-        for task in tasks:
-            if task.lends:
-                loop.release(task.sequence)
+        for sequence in (each.sequence for each in tasks if each.lends):
+            loop.release(sequence)
     return [[cast(Completion, task.completion) for task in group] for group in groups]
 
 

@@ -289,7 +289,7 @@ def test_a_chat_that_outgrows_the_context_goes_on_if_it_may_shift(client, alone)
     turns = [{"role": role, "content": "word " * 40} for role in ["user", "assistant"] * 8]
     messages = [{"role": "system", "content": "Be brief."}, *turns[:-1]]
     asked = {"model": "tiny", "messages": messages, "max_tokens": 6}
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
         client.chat.completions.create(**asked)
     reply = client.chat.completions.create(**asked, extra_body={"overflow": "shift"})
     expected = alone.generate(messages, max_tokens=6, overflow="shift")

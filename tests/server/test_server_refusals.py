@@ -68,7 +68,7 @@ def test_a_wrong_value_is_named(server, fields, param):
         (CHAT, {"echo": True}),
         (COMPLETIONS, {"suffix": "end"}),
         (COMPLETIONS, {"best_of": 2}),
-        (COMPLETIONS, {"overflow": "shift"}),
+        (COMPLETIONS, {"overflow": "wrap"}),
     ],
 )
 def test_what_would_change_the_result_is_never_ignored(server, path, field):
