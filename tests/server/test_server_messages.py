@@ -6,7 +6,7 @@ import anthropic
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
-from protocols import TIDE, WRITTEN
+from protocols import THOUGHT, TIDE, WRITTEN
 from servers import MESSAGES, named_events, user
 
 pytestmark = pytest.mark.parametrize("says", ["strict"], indirect=True)
@@ -15,17 +15,18 @@ HI = {"model": "claude", "messages": user("hi"), "max_tokens": 400}
 
 
 def test_events_come_in_order_and_in_the_clients_shapes(says):
-    server, body = says(f"Wait.\n{WRITTEN}"), HI | {"tools": TOOLS}
+    server, body = says(f"{THOUGHT}Wait.\n{WRITTEN}"), HI | {"tools": TOOLS}
     whole = Message.model_validate(server.json(MESSAGES, body))
-    assert whole.stop_reason == "tool_use"
+    assert whole.usage.output_tokens > whole.usage.output_tokens_details.thinking_tokens > 0
     events = named_events(server.call(MESSAGES, body | {"stream": True}).text)
     pydantic.TypeAdapter(list[RawMessageStreamEvent]).validate_python(events)
     kinds = [(e.get("index"), e.get("delta", {}).get("type", e["type"])) for e in events]
     start, stop = "content_block_start", "content_block_stop"
     assert [kind for kind, _ in groupby(kinds)] == [
         (None, "message_start"),
-        *[(0, kind) for kind in (start, "text_delta", stop)],
-        *[(1, kind) for kind in (start, "input_json_delta", stop)],
+        *[(0, kind) for kind in (start, "thinking_delta", "signature_delta", stop)],
+        *[(1, kind) for kind in (start, "text_delta", stop)],
+        *[(2, kind) for kind in (start, "input_json_delta", stop)],
         (None, "message_delta"),
         (None, "message_stop"),
     ]

@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
-from protocols import CALL, PROTOCOLS, TIDE, WRITTEN, Chat, Reply
+from protocols import CALL, PROTOCOLS, THOUGHT, TIDE, WRITTEN, Chat, Reply
 from servers import CHAT, MESSAGES, RESPONSES, Gate, named_events, threaded, until, user
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -32,16 +32,16 @@ ASKED = "<|turn|>user\nhi</s><|turn|>assistant\n"
 @each_protocol
 @both_ways
 def test_a_tool_loop_takes_back_all_that_it_was_sent(says, protocol, stream):
-    server = says(f"Wait.\n{WRITTEN}\n{WRITTEN.replace('Hull', 'Brest')}", "Low.")
+    server = says(f"{THOUGHT}Wait.\n{WRITTEN}\n{WRITTEN.replace('Hull', 'Brest')}", "Low.")
     talk = protocol(server, stream, [TIDE])
     calls = [CALL, ("tide", {"port": "Brest"})]
-    assert talk.ask() == Reply("", "Wait.", calls, "calls")
+    assert talk.ask() == Reply("Hm.", "Wait.", calls, "calls")
     talk.answer(reversed(list(zip(talk.call_ids, ["4 m", "5 m"], strict=True))))
     assert talk.ask() == Reply("", "Low.", [], "stop")
     written = [json.dumps({"name": name, "arguments": given}) for name, given in calls]
     assert server.prompts == [
         SHOWN + ASKED,
-        f"{SHOWN}{ASKED}Wait.<tool_call>{written[0]}</tool_call>"
+        f"{SHOWN}{ASKED}<think>Hm.</think>Wait.<tool_call>{written[0]}</tool_call>"
         f"<tool_call>{written[1]}</tool_call></s>"
         "<|turn|>tool tide\n4 m</s><|turn|>tool tide\n5 m</s><|turn|>assistant\n",
     ]
@@ -91,9 +91,9 @@ def test_a_call_that_was_cut_short_can_come_back(says, protocol):
 @each_protocol
 @both_ways
 def test_a_format_holds_after_the_reasoning(says, protocol, stream):
-    talk = protocol(says('{"port": "Hamburg"}'), stream)
+    talk = protocol(says(THOUGHT + '{"port": "Hamburg"}'), stream)
     reply = talk.ask(**talk.format(TIDE["parameters"]))
-    assert (reply.reasoning, json.loads(reply.content)) == ("", {"port": "Hull"})
+    assert (reply.reasoning, json.loads(reply.content)) == ("Hm.", {"port": "Hull"})
 
 
 @each_protocol
@@ -105,6 +105,8 @@ def test_reasoning_can_be_turned_off_graded_and_limited(says, protocol):
     protocol(server, False).ask(extra_body=off)
     closed = f"{ASKED}<think></think>"
     assert server.prompts == [f"[low]{closed}", f"[high]{ASKED}", f"[medium]{ASKED}", closed]
+    talk = protocol(says(f"<think>{'m' * 50}</think>Low."), False)
+    assert 0 < len(talk.ask(**talk.budget(20)).reasoning) <= 20
 
 
 @each_protocol
@@ -160,8 +162,8 @@ def test_a_fault_amid_a_stream_reaches_the_client(says, protocol):
 @each_protocol
 def test_paced_streams_lose_no_part(says, protocol, monkeypatch):
     monkeypatch.setattr(sending.Pace, "next_write", lambda _, now: now + 1e9)
-    talk = protocol(says(f"Wait.\n{WRITTEN}"), True, [TIDE])
-    assert talk.ask() == Reply("", "Wait.", [CALL], "calls")
+    talk = protocol(says(f"{THOUGHT}Wait.\n{WRITTEN}"), True, [TIDE])
+    assert talk.ask() == Reply("Hm.", "Wait.", [CALL], "calls")
 
 
 @each_new_route
@@ -239,7 +241,7 @@ def test_the_agents_sdk_runs_a_tool_and_reads_a_typed_answer(says, model, stream
     def tide(port: str) -> str:
         return f"4 m at {port}"
 
-    server = says(WRITTEN, '{"metres": 4}')
+    server = says(THOUGHT + WRITTEN, THOUGHT + '{"metres": 4}')
 
     async def run():
         async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:

@@ -6,7 +6,7 @@ from itertools import groupby
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from protocols import TIDE, WRITTEN
+from protocols import THOUGHT, TIDE, WRITTEN
 from servers import RESPONSES, named_events, user
 
 pytestmark = pytest.mark.parametrize("says", ["strict"], indirect=True)
@@ -25,10 +25,11 @@ def kinds(events):
 
 
 def test_events_come_in_order_and_in_the_clients_shapes(says):
-    server = says(f"Wait.\n{WRITTEN}")
+    server = says(f"{THOUGHT}Wait.\n{WRITTEN}")
     body = {"input": "hi", "tools": [TOOL], "instructions": "Be brief", "metadata": {"a": "b"}}
     whole = Response.model_validate(server.json(RESPONSES, body))
     assert (whole.instructions, whole.metadata) == ("Be brief", {"a": "b"})
+    assert whole.usage.output_tokens > whole.usage.output_tokens_details.reasoning_tokens > 0
     EVENTS.validate_python(events := streamed(server, body))
 
     def item(text, has_part=True):
@@ -36,7 +37,7 @@ def test_events_come_in_order_and_in_the_clients_shapes(says):
         inner = ["content_part.added", *inner, "content_part.done"] if has_part else inner
         return ["output_item.added", *inner, "output_item.done"]
 
-    items = [*item("output_text"), *item("function_call_arguments", False)]
+    items = [*item("reasoning_text"), *item("output_text"), *item("function_call_arguments", False)]
     assert kinds(events) == ["created", "in_progress", *items, "completed"]
     done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
     assert done == events[-1]["response"]["output"]
