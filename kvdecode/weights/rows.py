@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvdecode.weights.formats import BLOCK, FLOATS, RUN, TABLES, Format
+from kvdecode.weights.formats import BLOCK, RUN, TABLES, Format
 from kvdecode.weights.rotation import unrotate
 
 Array = NDArray[Any]
 
-FLOAT_DTYPES = [format.dtype for format in FLOATS]
 SLAB_VALUES = 1 << 19
 """About how many values are worked on at once: few enough to stay in the processor's cache."""
 

@@ -166,6 +166,15 @@ def test_the_environment_chooses_the_instruction_set(long_context, name):
     assert output_of(code, long_context, KVDECODE_ISA=name) == [name]
 
 
+def test_a_built_model_starts_without_the_slow_imports(long_context):
+    LLM(long_context).close()
+    code = """
+        LLM(folder).generate([5], max_tokens=2)
+        print("ran", *{"ml_dtypes", "onnx", "gguf", "huggingface_hub", "cupy"} & {*sys.modules})
+    """
+    assert output_of(code, long_context) == ["ran"]
+
+
 def test_an_unknown_instruction_set_lists_the_known_ones(long_context):
     with pytest.raises(AssertionError, match=r"DeviceError: KVDECODE_ISA.*abacus.*portable"):
         output_of("LLM(folder)", long_context, KVDECODE_ISA="abacus")

@@ -4,9 +4,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvdecode.weights.formats import BF16, FP16, INT4, INT6, INT8, INT16, ROTATED_INT8, Format
+from kvdecode.weights.formats import (
+    BF16,
+    FLOATS,
+    FP16,
+    INT4,
+    INT6,
+    INT8,
+    INT16,
+    ROTATED_INT8,
+    Format,
+)
 from kvdecode.weights.quantise import convert
-from kvdecode.weights.rows import FLOAT_DTYPES, Rows, all_finite
+from kvdecode.weights.rows import Rows, all_finite
 
 
 @settings(derandomize=True, deadline=None)
@@ -94,7 +104,7 @@ def test_overflow_is_an_error(format, value):
         convert(np.tile(np.float32([1, value]), (1, 32)), format)
 
 
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("dtype", [format.dtype for format in FLOATS])
 def test_all_finite(dtype):
     assert all_finite(np.array([0, -65000, 1e-7], dtype))
     for value in (np.inf, -np.inf, np.nan):

@@ -11,9 +11,9 @@ from onnx import TensorProto
 
 from kvdecode.exports.rewriting.flows import Flow, Known, elementwise, joined
 from kvdecode.exports.rewriting.matrices import Dense, Integers, Quantised
-from kvdecode.exports.rewriting.operators import Operators
+from kvdecode.exports.rewriting.operators import FLOAT_DTYPES, Operators
 from kvdecode.exports.rewriting.refusal import require
-from kvdecode.weights.rows import FLOAT_DTYPES, Array
+from kvdecode.weights.rows import Array
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Max", "Where"}

@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from kvdecode.weights.rows import FLOAT_DTYPES, SLAB_VALUES, Array
+from kvdecode.weights.formats import FLOATS
+from kvdecode.weights.rows import SLAB_VALUES, Array
+
+FLOAT_DTYPES = [format.dtype for format in FLOATS]
 
 Operators = dict[str, Callable[..., Any]]
 
