@@ -1,9 +1,17 @@
+import os
+import sys
+from contextlib import nullcontext
+
 import pytest
 import tokenizers
 import transformers
+from batch_runs import SEEDED
 from checkpoints import VOCAB_SIZE, tiny_llama
+from typer.testing import CliRunner
 
 from kvdecode import LLM
+from kvdecode.cli import _app
+from kvdecode.errors import RequestError
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +35,25 @@ def talker(tmp_path_factory):
 def llm(talker):
     with LLM(talker, max_batch=2) as llm:
         yield llm
+
+
+@pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, sys.path)))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def batch(talker, tmp_path, in_a_folder):
+    """Run the command in this process, and return the bytes of OUT. So many rows must fail."""
+
+    def run(data, *options, name="in.jsonl", out="out", model=talker, failed=0):
+        (tmp_path / name).write_bytes(data)
+        arguments = ["batch", str(model), name, out, *SEEDED, *options]
+        with pytest.raises(RequestError, match=f"^{failed} of") if failed else nullcontext():
+            result = CliRunner().invoke(_app, arguments, catch_exceptions=False)
+            assert result.exit_code == 0
+            run.stderr = result.stderr
+        return (tmp_path / out).read_bytes()
+
+    return run

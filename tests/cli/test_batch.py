@@ -13,55 +13,28 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 import pytest
+from batch_runs import SEEDED, Stop, jsonl, records
 from checkpoints import VOCAB_SIZE, tiny_llama
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 from kvdecode import SamplingParams
-from kvdecode.cli import _app, lines
+from kvdecode.cli import lines
 from kvdecode.cli.batch.identity import digest, row_digest
 from kvdecode.cli.batch.records import RecordFile
 from kvdecode.cli.batch.rows import Defaults, InputRow, RowFormat, read_rows
 from kvdecode.cli.batch.window import WINDOW_BATCHES, complete
 from kvdecode.errors import RequestError
 
-SEEDED = ["--max-tokens", "6", "--temperature", "1", "--seed", "5", "--threads", "1"]
 PROMPTS = ["one", " café 😀 ", "a\u2028b\u2029c\x85d\x0be\x0cf\x1cg", "{not json"]
 DEFAULTS = Defaults(SamplingParams(max_tokens=2), chat=False, system=None)
 
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, sys.path)))
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def batch(talker, tmp_path):
-    """Run the command in this process, and return the bytes of OUT. So many rows must fail."""
-
-    def run(data, *options, name="in.jsonl", out="out", model=talker, failed=0):
-        (tmp_path / name).write_bytes(data)
-        arguments = ["batch", str(model), name, out, *SEEDED, *options]
-        with pytest.raises(RequestError, match=f"^{failed} of") if failed else nullcontext():
-            assert CliRunner().invoke(_app, arguments, catch_exceptions=False).exit_code == 0
-        return (tmp_path / out).read_bytes()
-
-    return run
-
-
-def jsonl(*rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
-
-
-def records(data):
-    return [json.loads(line) for line in data.decode().splitlines()]
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 def command(talker, source="in.jsonl"):
@@ -91,10 +64,10 @@ def running(talker, out, data):
 
 def test_records_match_single_calls_in_order(batch, llm):
     rows = [
-        {"id": "slow", "prompt": "one", "max_tokens": 40, "ignore_eos": True},
+        {"id": "slow", "prompt": "one", "max_tokens": 40, "ignore_eos": True, "seed": 5},
         {"id": 0, "prompt": [5, 6], "seed": 9, "logprobs": 2},
         {"messages": [{"role": "user", "content": "hi"}], "temperature": 0},
-        {"prompt": "two", "logit_bias": {"70": 100}},
+        {"prompt": "two", "logit_bias": {"70": 100}, "seed": 5},
     ]
     for row, record in zip(rows, records(batch(jsonl(*rows))), strict=True):
         assert record.get("id") == row.pop("id", None)
@@ -104,6 +77,39 @@ def test_records_match_single_calls_in_order(batch, llm):
         assert (record["text"], record["token_ids"]) == (wanted.text, wanted.token_ids)
         logprobs = [entry["logprob"] for entry in record.get("logprobs", [])]
         assert logprobs == [entry.logprob for entry in wanted.logprobs or []]
+
+
+def test_a_seed_gives_equal_rows_their_own_samples_wherever_they_are(batch):
+    def samples(data, *options, out):
+        return [tuple(r["token_ids"]) for r in records(batch(data, *options, out=out))]
+
+    three = samples(jsonl({"prompt": "a"}) * 3, out="three")
+    assert len(set(three)) == 3
+    assert samples(jsonl({"prompt": "b"}, {"prompt": "a"}) * 3, out="mixed")[1::2] == three
+    assert not {*samples(jsonl({"prompt": "a"}) * 3, "--seed", "6", out="other")} & {*three}
+
+
+def test_equal_rows_keep_their_own_records(batch, tmp_path):
+    whole = batch(data := jsonl({"prompt": "a"}) * 3)
+    (tmp_path / "out").write_bytes(b"".join(whole.splitlines(True)[1:]))
+    assert batch(data) == whole
+
+
+def test_it_resumes_a_file_in_which_equal_rows_shared_a_seed(batch, tmp_path):
+    first = batch(jsonl({"prompt": "a"}))
+    (tmp_path / "out").write_bytes(old := first + first.replace(b"0", b"1", 1))
+    resumed = batch(jsonl({"prompt": "a"}) * 3)
+    assert resumed.startswith(old)
+    assert len(records(resumed)) == 3
+
+
+def test_a_log_gets_the_time_left_and_the_counts_include_earlier_runs(batch, monkeypatch):
+    monkeypatch.setattr("kvdecode.progress.LOG_SECONDS", 0)
+    cut, ended = {"prompt": "a", "ignore_eos": True}, {"prompt": "b", "logit_bias": {"2": 100}}
+    batch(jsonl(cut, ended))
+    batch(jsonl(cut, ended, cut, ended, cut))
+    assert re.search(r"Generating: 1 of 3 rows, 0:\d\d:\d\d left", batch.stderr)
+    assert "5 rows: 3 new. 5 done, 0 failed, 3 cut short by max_tokens" in batch.stderr
 
 
 def test_rows_from_a_data_frame_are_understood(batch):
@@ -156,7 +162,7 @@ def test_each_bad_row_gets_its_line_and_the_rest_go_on(batch):
         jsonl({"prompt": "a" * 600}).strip(): "600 tokens",
         jsonl({"prompt": "a", "logit_bias": banned}).strip(): "No token can be drawn",
     }
-    data = b"".join(b"\n" + line + b'\n{"prompt": "a"}\n' for line in bad)
+    data = b"".join(b"\n" + line + b'\n{"prompt": "a", "seed": 1}\n' for line in bad)
     found = records(output := batch(data, failed=len(bad)))
     for number, (words, record) in enumerate(zip(bad.values(), found[::2], strict=True)):
         assert record["line"] == 3 * number + 2
@@ -402,10 +408,6 @@ def test_kills_and_a_full_disk_change_nothing(batch, talker, tmp_path):
     assert (full.returncode, out.read_bytes()) == (1, whole[:room])
     assert full.stderr.splitlines()[-1].startswith(b"Error: out cannot be written")
     assert batch(b"".join(rows)) == whole
-
-
-class Stop(BaseException):
-    """Ends a run at once, as a kill does."""
 
 
 @pytest.mark.parametrize(

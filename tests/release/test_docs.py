@@ -40,6 +40,7 @@ def home(tmp_path_factory):
     (folder / "notes.txt").write_text("The cat sat on the mat.\n")
     (folder / "questions.txt").write_text("Who sat?\nWho watched?\n")
     (folder / "prompts.jsonl").write_text('{"prompt": "The cat"}\n')
+    (folder / "reviews.csv").write_text("id,review\n1,The cat sat\n")
     (folder / "cat.json").write_text(json.dumps({"enum": ["tabby", "ginger"]}))
     return folder
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field, fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvdecode.cli.batch.rows import Defaults, InputRow
@@ -42,6 +42,11 @@ def row_digest(row: InputRow) -> str:
     return digest(given if isinstance(given, str) else _effective(given), 24)
 
 
+def row_key(row: InputRow) -> str:
+    """Equal rows that have different seeds must not take each other's records."""
+    return f"{row_digest(row)}_{row.repeat}" if row.repeat else row_digest(row)
+
+
 def digest(value: object, size: int) -> str:
     """Keys keep their order, because that of a schema's properties shapes the text."""
     return hashlib.sha256(json.dumps(value, default=_plain).encode()).hexdigest()[:size]
@@ -51,6 +56,8 @@ def _plain(value: Any) -> object:
     """A dataclass is only its fields that are set, so that a new field changes no digest."""
     if isinstance(value, set | frozenset):
         return sorted(value)
+    if not is_dataclass(value):  # a date, say, among a table's messages
+        return str(value)
     values = ((field, getattr(value, field.name)) for field in fields(value))
     return _effective({field.name: each for field, each in values if each != _default(field)})
 

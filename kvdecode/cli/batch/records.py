@@ -13,15 +13,14 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from kvdecode.cli.batch.identity import JobIdentity, row_digest
+from kvdecode.cli.batch.cells import json_line
+from kvdecode.cli.batch.identity import JobIdentity, row_digest, row_key
 from kvdecode.cli.batch.rows import InputRow
 from kvdecode.results import Completion
 
 _INDEX, _KEY = b'{"index": ', b', "key": "'
 _START = re.compile(rb'\{"index": (\d{1,18}), "key": "(\w+)-(\w+)"')
 _LONGEST_START = 100
-# UTF-8 cannot hold a surrogate, and some readers take the others for the end of a line.
-_ESCAPED = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
 
 class ForeignLineError(Exception):
@@ -39,17 +38,25 @@ class Finished:
     settings: str
     row: str
     tokens: int
+    is_cut: bool
 
 
-def encode(row: InputRow, result: Completion | Exception, identity: JobIdentity) -> bytes:
+def encode(
+    row: InputRow, result: Completion | Exception, identity: JobIdentity, output: object = None
+) -> bytes:
+    """`output` is the row's line of an OpenAI Batch file."""
     if isinstance(result, Completion):
         fields, tokens = _fields(result), result.prompt_tokens + len(result.token_ids)
     else:
         fields, tokens = {"line": row.line, "error": reason(result)}, 0
-    record = {"index": row.index, "key": f"{identity.for_length(tokens)}-{row_digest(row)}"}
+    key = f"{identity.for_length(tokens)}-{row_key(row)}"
+    record: dict[str, object] = {"index": row.index, "key": key}
     record |= {} if row.id is None else {"id": row.id}
-    text = json.dumps(record | fields, ensure_ascii=False)
-    return f"{_ESCAPED.sub(lambda found: json.dumps(found[0])[1:-1], text)}\n".encode()
+    return json_line(record | fields | ({} if output is None else {"output": output}))
+
+
+def answers(record: dict[str, Any], row: InputRow) -> bool:
+    return f"-{row_digest(row)}" in record["key"]
 
 
 def reason(error: Exception) -> str:
@@ -82,11 +89,18 @@ class RecordFile:
                 if "error" not in record:
                     tokens = int(record["prompt_tokens"]) + len(record["token_ids"])
                     settings, row = start[2].decode(), start[3].decode()
-                    yield Finished(line, offset, data, int(start[1]), settings, row, tokens)
+                    index, is_cut = int(start[1]), record.get("finish_reason") == "length"
+                    yield Finished(line, offset, data, index, settings, row, tokens, is_cut)
             except (ValueError, KeyError, TypeError, RecursionError):
                 if data.endswith(b"\n"):
                     raise ForeignLineError(line) from None
             offset += len(data)
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """All of a file that is whole."""
+        with os.fdopen(self.file.fileno(), "rb", closefd=False) as reader:
+            reader.seek(0)
+            yield from map(json.loads, reader)
 
     def read(self, offset: int, size: int) -> bytes:
         self.file.seek(offset)

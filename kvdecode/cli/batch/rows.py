@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import StrEnum
 from itertools import chain, islice
 from pathlib import PurePath
@@ -15,6 +16,7 @@ from kvdecode.params import CONSTRAINTS, Prompt, SamplingParams, combine
 
 _SNIFFED_LINES = 32
 _DEEPEST = 64
+_WORKBOOKS = ("xlsx", "xlsm", "xlsb", "xls", "ods", "numbers")
 _CHAT_FIELDS = (
     "tools",
     "tool_choice",
@@ -28,6 +30,12 @@ class RowFormat(StrEnum):
     AUTO = "auto"
     JSONL = "jsonl"
     TEXT = "text"
+    CSV = "csv"
+    TSV = "tsv"
+    PARQUET = "parquet"
+
+
+TABLES = (RowFormat.CSV, RowFormat.TSV, RowFormat.PARQUET)
 
 
 @dataclass(frozen=True)
@@ -46,10 +54,18 @@ class InputRow:
     content: dict[str, Any] | str
     """Its fields, or the line itself if that cannot be parsed."""
     error: RequestError | None = None
+    repeat: int = 0
+    """Under `--seed`, how many rows before it are equal to it."""
+    seed: int | None = None
+    """Its share of `--seed`."""
+
+    @property
+    def cells(self) -> dict[str, Any]:
+        return self.content if isinstance(self.content, dict) else {}
 
     @property
     def id(self) -> object:
-        return self.content.get("id") if isinstance(self.content, dict) else None
+        return self.cells.get("id")
 
     @property
     def fields(self) -> dict[str, Any] | str:
@@ -69,6 +85,8 @@ class InputRow:
             fields["logit_bias"] = {_token_id(token): value for token, value in bias.items()}
         if not fields.keys().isdisjoint(CONSTRAINTS):  # It replaces the command's, of any kind.
             fields = dict.fromkeys(CONSTRAINTS) | fields
+        if self.seed is not None:
+            fields.setdefault("seed", self.seed)
         params = combine(defaults.params, fields)
         if params.ignore_eos and params.overflow == "shift" and params.max_tokens is None:
             raise RequestError(
@@ -77,11 +95,25 @@ class InputRow:
         return prompt, params, template
 
 
-def read_rows(lines: Iterator[Line], name: str, format: RowFormat) -> Iterator[InputRow]:
+def table_format(name: str) -> RowFormat | None:
+    """By a file's suffix."""
+    suffix = PurePath(name).suffix.lower().removeprefix(".")
+    if suffix in _WORKBOOKS:
+        raise RequestError(
+            f"{name} names a workbook, and .{suffix} is neither read nor written. Use a .csv file, "
+            "which a spreadsheet opens, and saves as CSV UTF-8."
+        )
+    return RowFormat(suffix) if suffix in TABLES else None
+
+
+def read_rows(
+    lines: Iterator[Line], name: str, format: RowFormat, *, is_data: bool = False
+) -> Iterator[InputRow]:
+    """With `is_data`, no field has a meaning, and a number keeps all its digits."""
     if format is RowFormat.AUTO:
         head = list(islice(lines, _SNIFFED_LINES))
         format, lines = _detect(head, name), chain(head, lines)
-    return (_row(index, line, format) for index, line in enumerate(lines))
+    return (_row(index, line, format, is_data) for index, line in enumerate(lines))
 
 
 def _detect(head: list[Line], name: str) -> RowFormat:
@@ -92,9 +124,9 @@ def _detect(head: list[Line], name: str) -> RowFormat:
                 f"{name} is one JSON array, not JSON Lines. Convert it, as with: jq -c '.[]'"
             )
         return RowFormat.JSONL
-    objects = [line for line in head if _row(0, line, RowFormat.JSONL).error is None]
+    objects = [line for line in head if _row(0, line, RowFormat.JSONL, True).error is None]
     if not objects:
-        if head and suffix in (".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zip"):
+        if head and suffix in (".json", ".gz", ".zip"):
             raise RequestError(
                 f"{name} is not JSON Lines, and its name says that it is not plain text. Write "
                 "one JSON object a line, or pass --format text if each line is a prompt."
@@ -108,31 +140,37 @@ def _detect(head: list[Line], name: str) -> RowFormat:
     )
 
 
-def _row(index: int, line: Line, format: RowFormat) -> InputRow:
+def _row(index: int, line: Line, format: RowFormat, is_data: bool) -> InputRow:
     try:
         text = line.text()
-        return InputRow(
-            index, line.number, _parse(text) if format is RowFormat.JSONL else {"prompt": text}
-        )
+        fields = _parse(text, is_data) if format is RowFormat.JSONL else {"prompt": text}
+        return InputRow(index, line.number, fields)
     except RequestError as error:
         return InputRow(index, line.number, line.raw, error)
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _parse(text: str, is_data: bool) -> dict[str, Any]:
     try:
-        fields = json.loads(text, object_pairs_hook=_unique)
+        fields = json.loads(
+            text, object_pairs_hook=_unique, parse_float=_exact if is_data else None
+        )
     except json.JSONDecodeError as error:
         raise RequestError(f"This is not JSON, at column {error.pos + 1}: {error.msg}.") from None
-    except (ValueError, RecursionError) as error:
+    except (ValueError, ArithmeticError, RecursionError) as error:
         raise RequestError(f"This JSON cannot be used: {error}.") from None
     if not isinstance(fields, dict):
         raise RequestError('A row is a JSON object, such as {"prompt": "Hello"}.')
     _check_depth(fields, _DEEPEST)
     try:
-        json.dumps(fields.get("id"), allow_nan=False)
+        json.dumps(None if is_data else fields.get("id"), allow_nan=False)
     except ValueError:
         raise RequestError("The id is NaN or infinite. Make it a string.") from None
     return fields
+
+
+def _exact(text: str) -> float | Decimal:
+    near, exact = float(text), Decimal(text)
+    return near if exact in (Decimal(repr(near)), Decimal(f"{near:.17g}")) else exact
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -153,7 +191,9 @@ def _check_depth(value: object, room: int) -> None:
 
 def _prompt(prompt: Any, messages: Any, defaults: Defaults) -> Prompt:
     if (prompt is None) == (messages is None):
-        raise RequestError('A row needs exactly one of "prompt" and "messages".')
+        raise RequestError(
+            'A row needs exactly one of "prompt" and "messages", unless --prompt makes it.'
+        )
     if defaults.chat and isinstance(prompt, str):
         messages = [{"role": "user", "content": prompt}]
     if messages is None:
