@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 
@@ -196,7 +197,7 @@ def test_text_stays_text_in_a_spreadsheet(label):
 
 
 def test_parquet_keeps_its_types(label, monkeypatch):
-    monkeypatch.setattr("kvdecode.cli.batch.parquet._BATCH", 1)
+    monkeypatch.setattr(import_module("kvdecode.cli.batch.parquet"), "_BATCH", 1)
     table = pa.table(
         {
             "review": pa.array([0.1, None], pa.float32()),

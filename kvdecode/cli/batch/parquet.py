@@ -12,8 +12,8 @@ from kvdecode.errors import RequestError
 from kvdecode.integrations.extras import needs
 
 with needs("parquet"):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    import pyarrow as pa  # type: ignore[import-untyped]
+    import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 _BATCH = 4096
 _BUFFER = 1 << 20

@@ -48,7 +48,7 @@ class Source:
             descriptor = descriptor if is_file else _spooled(descriptor, stack)
             table = self.table = self._table(descriptor, format)
             self.count = table.count
-            rows = map(self.request, table.rows(self.wanted))
+            rows: Iterator[InputRow] = map(self.request, table.rows(self.wanted))
         else:
             self.count = _count(descriptor, name) if is_file else None
             rows = read_rows(lines.read_lines(descriptor, name), name, format)
@@ -120,7 +120,7 @@ def _head(rows: Iterator[InputRow]) -> list[InputRow]:
 def _kind(value: object) -> str:
     if type(value) is int:
         return "exact" if abs(value) <= 2**53 else "int64" if abs(value) < 2**63 else "string"
-    return {bool: "bool", float: "double"}.get(type(value), "string")
+    return "bool" if type(value) is bool else "double" if type(value) is float else "string"
 
 
 def _type(kinds: set[str]) -> str:
