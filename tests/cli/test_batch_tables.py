@@ -156,7 +156,7 @@ def test_other_files_are_refused_by_name(label, monkeypatch):
 
 def test_a_template_only_names_columns():
     cells = {"a.b": "{c d}", "c d": 1.5, "評価": None, "e:>3": [True], "x": "\\1"}
-    template = Template("{{{a.b}}} {C  D}{評価} {e:>3} {x} {{x}}")
+    template = Template("{{{a.b}}} {C_D}{評価} {e:>3} {x} {{x}}")
     template.bind(list(cells), "in")
     assert template.fill(InputRow(0, 1, cells)).content == {"prompt": "{{c d}} 1.5 [true] \\1 {x}"}
     for text in ("{x.__class__}", "{x!r}", "{x:>3}", "{x[0]}", "{x} {}", "{x", "x}", "x"):
@@ -177,12 +177,12 @@ def test_without_a_template_the_prompt_is_a_column(batch, llm):
 
 
 def test_a_column_that_would_be_overwritten_is_kept(batch):
-    data = b"text,input_text,Error\na,b,c\n"
+    data = b"text,input_text,Finish_reason\na,b,c\n"
     found = opened(batch(data, "--prompt", "{text}", name="in.csv", out="out.csv"))
     assert found.iloc[0, :3].to_dict() == {
         "input_input_text": "a",
         "input_text": "b",
-        "input_Error": "c",
+        "input_Finish_reason": "c",
     }
     assert list(found)[3:] == ["text", "finish_reason", "error"]
 

@@ -12,7 +12,7 @@ from kvdecode.cli.batch.cells import finite, json_line
 from kvdecode.cli.batch.output import Output
 from kvdecode.cli.batch.records import answers
 from kvdecode.cli.batch.rows import RowFormat
-from kvdecode.cli.batch.source import LinesTable, Source, Table
+from kvdecode.cli.batch.source import LinesTable, InputFile, InputTable
 from kvdecode.cli.batch.template import folded
 from kvdecode.errors import RequestError
 
@@ -20,9 +20,9 @@ _ALWAYS = ("text", "finish_reason", "error")
 _IF_ANY = ("reasoning", "tool_calls", "logprobs", "prompt_logprobs")
 
 
-class Export:
+class TableWriter:
     def __init__(
-        self, source: Source, table: Table, journal: Output, format: RowFormat, *, has_text: bool
+        self, source: InputFile, table: InputTable, journal: Output, format: RowFormat, *, has_text: bool
     ) -> None:
         self._source, self._table, self._journal, self._format = source, table, journal, format
         found = {name for reply in self._replies() for name in _IF_ANY if reply.get(name)}
@@ -52,10 +52,11 @@ class Export:
 
     def _kept_names(self) -> Iterator[str]:
         """Databases ignore letter case, so `Text` gives way too."""
-        taken = {*map(folded, self._table.columns), *self._added}
+        added = set(map(folded, self._added))
+        taken = {*map(folded, self._table.columns), *added}
         for column in self._table.columns:
             name = column
-            if folded(column) in self._added:
+            if folded(column) in added:
                 while folded(name) in taken:
                     name = f"input_{name}"
                 taken.add(folded(name))

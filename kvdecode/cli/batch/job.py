@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from typer import echo
 
-from kvdecode.cli.batch.export import Export
+from kvdecode.cli.batch.export import TableWriter
 from kvdecode.cli.batch.identity import JobIdentity
 from kvdecode.cli.batch.journal import Journal
 from kvdecode.cli.batch.output import Output
 from kvdecode.cli.batch.rows import Defaults, RowFormat, table_format
-from kvdecode.cli.batch.seeds import Tally, seeded
-from kvdecode.cli.batch.source import Source
+from kvdecode.cli.batch.seeds import DiskCounter, seeded
+from kvdecode.cli.batch.source import InputFile
 from kvdecode.cli.batch.window import complete
 from kvdecode.errors import RequestError
 from kvdecode.progress import row_progress
@@ -36,19 +36,19 @@ def run(
     if written is RowFormat.PARQUET:
         import_module("kvdecode.cli.batch.parquet")
     with ExitStack() as stack:
-        source = Source(name, format, prompt, stack, copies=written is not RowFormat.JSONL)
+        source = InputFile(name, format, prompt, stack, copies=written is not RowFormat.JSONL)
         rows = source.rows
         if source.is_openai:
             if written is not RowFormat.JSONL:
                 raise RequestError(f"{name} is an OpenAI Batch file, so OUT must be JSON Lines.")
             from kvdecode.cli.batch import openai_files
 
-            rows = openai_files.checked(rows, stack.enter_context(closing(Tally())))
+            rows = openai_files.checked(rows, stack.enter_context(closing(DiskCounter())))
         kind = Journal if source.table or source.is_openai else Output
         output = stack.enter_context(kind(target, source.stat))
         llm = stack.enter_context(load())
         if (seed := defaults.params.seed) is not None:
-            rows = seeded(rows, seed, stack.enter_context(closing(Tally())))
+            rows = seeded(rows, seed, stack.enter_context(closing(DiskCounter())))
         rows = output.resume(rows, JobIdentity(llm, defaults))
         if kept := output.rows:
             echo(f"Resuming: {output.path} already has {kept} finished rows.", err=True)
@@ -63,7 +63,7 @@ def run(
                 advance(1)
         if isinstance(output, Journal) and source.table:
             has_text = llm.engine.prompts.has_text
-            output.publish(Export(source, source.table, output, written, has_text=has_text).write)
+            output.publish(TableWriter(source, source.table, output, written, has_text=has_text).write)
         elif isinstance(output, Journal):
             output.publish(partial(openai_files.write, output))
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, cast
 from kvdecode.cli.batch.cells import json_line
 from kvdecode.cli.batch.output import Output
 from kvdecode.cli.batch.rows import Defaults, InputRow
-from kvdecode.cli.batch.seeds import Tally
+from kvdecode.cli.batch.seeds import DiskCounter
 from kvdecode.cli.batch.window import WINDOW_BATCHES
 from kvdecode.engine.generation import Generation
 from kvdecode.errors import KVDecodeError, RequestError
@@ -37,14 +37,14 @@ _ROUTES: dict[str, tuple[type[schemas.Choosing], Prepare[Any]]] = {
 _NO_LIMIT = 1 << 62
 
 
-def checked(rows: Iterator[InputRow], ids: Tally) -> Iterator[InputRow]:
+def checked(rows: Iterator[InputRow], ids: DiskCounter) -> Iterator[InputRow]:
     """A row that is not a request of this format holds its error."""
     for row in rows:
         fault = None if row.error else _fault(row.cells, ids)
         yield row if fault is None else replace(row, error=RequestError(fault))
 
 
-def _fault(fields: dict[str, Any], ids: Tally) -> str | None:
+def _fault(fields: dict[str, Any], ids: DiskCounter) -> str | None:
     name, url, body = map(fields.get, ("custom_id", "url", "body"))
     if not isinstance(name, str):
         return "custom_id must be a string."

@@ -9,7 +9,7 @@ from kvdecode.cli.batch.rows import InputRow
 from kvdecode.errors import RequestError
 
 
-class Tally:
+class DiskCounter:
     """Counts in a temporary database, so that memory does not grow with the input."""
 
     def __init__(self) -> None:
@@ -32,8 +32,8 @@ class Tally:
         self._database.close()
 
 
-def seeded(rows: Iterator[InputRow], seed: int, tally: Tally) -> Iterator[InputRow]:
+def seeded(rows: Iterator[InputRow], seed: int, counter: DiskCounter) -> Iterator[InputRow]:
     """A row's seed follows from its content, not its place, so that rows may be added or moved."""
     for row in rows:
-        repeat = tally.add(content := row_digest(row))
+        repeat = counter.add(content := row_digest(row))
         yield replace(row, repeat=repeat, seed=int(digest([seed, content, repeat], 15), 16))

@@ -20,7 +20,7 @@ from kvdecode.errors import RequestError
 _PEEKED_ROWS = 32
 
 
-class Table(Protocol):
+class InputTable(Protocol):
     columns: list[str]
     count: int
 
@@ -28,14 +28,14 @@ class Table(Protocol):
         """From the start. Their content is their cells, of the wanted columns at least."""
 
 
-class Source:
+class InputFile:
     """It has a `table` if its columns are needed: for the prompts, or if `copies`."""
 
     def __init__(
         self, name: str, format: RowFormat, prompt: str | None, stack: ExitStack, *, copies: bool
     ) -> None:
         self.name = name
-        self.table: Table | None = None
+        self.table: InputTable | None = None
         self.count: int | None = None
         if format is RowFormat.AUTO:
             format = table_format(name) or format
@@ -65,8 +65,8 @@ class Source:
         """For a row of the table."""
         return self.template.fill(row) if self.template else row
 
-    def _table(self, descriptor: int, format: RowFormat) -> Table:
-        table: Table
+    def _table(self, descriptor: int, format: RowFormat) -> InputTable:
+        table: InputTable
         if format is RowFormat.PARQUET:
             from kvdecode.cli.batch.parquet import ParquetTable
 

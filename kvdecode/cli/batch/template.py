@@ -38,7 +38,7 @@ class Template:
         return set(map(folded, self.names)) <= set(map(folded, columns))
 
     def bind(self, columns: Sequence[str], source: str) -> None:
-        """Letter case and stray spaces count only where two columns differ in nothing else."""
+        """Letter case, spaces and underscores count only where columns differ in nothing else."""
         for name in self.names:
             found = [name] if name in columns else [c for c in columns if folded(c) == folded(name)]
             if len(found) > 1:
@@ -72,7 +72,7 @@ class Template:
 
 
 def folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def _listed(names: Sequence[str]) -> str:
