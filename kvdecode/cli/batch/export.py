@@ -12,7 +12,7 @@ from kvdecode.cli.batch.cells import finite, json_line
 from kvdecode.cli.batch.output import Output
 from kvdecode.cli.batch.records import answers
 from kvdecode.cli.batch.rows import RowFormat
-from kvdecode.cli.batch.source import LinesTable, InputFile, InputTable
+from kvdecode.cli.batch.source import InputFile, InputTable, LinesTable
 from kvdecode.cli.batch.template import folded
 from kvdecode.errors import RequestError
 
@@ -22,7 +22,13 @@ _IF_ANY = ("reasoning", "tool_calls", "logprobs", "prompt_logprobs")
 
 class TableWriter:
     def __init__(
-        self, source: InputFile, table: InputTable, journal: Output, format: RowFormat, *, has_text: bool
+        self,
+        source: InputFile,
+        table: InputTable,
+        journal: Output,
+        format: RowFormat,
+        *,
+        has_text: bool,
     ) -> None:
         self._source, self._table, self._journal, self._format = source, table, journal, format
         found = {name for reply in self._replies() for name in _IF_ANY if reply.get(name)}

@@ -63,7 +63,9 @@ def run(
                 advance(1)
         if isinstance(output, Journal) and source.table:
             has_text = llm.engine.prompts.has_text
-            output.publish(TableWriter(source, source.table, output, written, has_text=has_text).write)
+            output.publish(
+                TableWriter(source, source.table, output, written, has_text=has_text).write
+            )
         elif isinstance(output, Journal):
             output.publish(partial(openai_files.write, output))
 
