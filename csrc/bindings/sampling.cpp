@@ -38,6 +38,7 @@ auto logprobs(const Logits& array, int32_t token, Index count) {
 
 auto drawn_logprobs(const Sampler& sampler) {
   std::vector<std::pair<int32_t, double>> pairs;
+  pairs.reserve(sampler.logprobs.size());
   for (const auto& [token, logprob] : sampler.logprobs) pairs.emplace_back(token, logprob);
   return pairs;
 }

@@ -39,7 +39,8 @@ float weight(const Format& format, const std::byte* factors, const std::byte* bl
   const auto number = [&](Index place) {
     if (format.scale_bits == 32) return element<float>(header, place);
     if (!format.runs) return widen(element<Half>(header, place));
-    return widen(element<Half>(factors, place)) * element<int8_t>(header, place);
+    return widen(element<Half>(factors, place)) *
+           static_cast<float>(element<int8_t>(header, place));
   };
   const float scaled = number(lane) * static_cast<float>(value);
   return format.minimum ? scaled + number(kTile + lane) : scaled;

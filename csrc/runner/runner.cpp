@@ -76,7 +76,7 @@ Runner::Runner(Graph& graph, Sizes sizes)
   if (gpu_ == nullptr) return;
   graph.forget_captures();
   device_logits_ = gpu_->allocate(logits_.size());
-  gpu_sampler_.emplace(gpu_, sizes.width);
+  gpu_sampler_ = std::make_unique<GpuSampler>(gpu_, sizes.width);
 }
 
 std::vector<int32_t> Runner::step(std::span<const Row> rows, bool ahead) {

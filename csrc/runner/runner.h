@@ -111,7 +111,7 @@ class Runner {
 
   std::shared_ptr<Device> device_;
   std::shared_ptr<Gpu> gpu_;  // the same, if it is one
-  std::optional<GpuSampler> gpu_sampler_;
+  std::unique_ptr<GpuSampler> gpu_sampler_;
   std::vector<Row> ahead_;
   std::future<void> running_;  // the latest `forward` on the GPU
   ThreadPool threads_;

@@ -46,7 +46,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class _Verdict:
-    settings: runtime.Settings
+    settings: runtime.GpuSettings
     """Those that passed."""
     fault: str | None
     """Of those that were asked for."""
@@ -79,7 +79,7 @@ def open_checked(
         "sizes": [options.max_length, options.max_batch, options.kv_memory, options.kv_dtype],
     }
 
-    def with_settings(settings: runtime.Settings) -> Candidate[T]:
+    def with_settings(settings: runtime.GpuSettings) -> Candidate[T]:
         is_first = settings == device.settings
         return first if is_first else prepare(replace(device, **asdict(settings)))
 
@@ -119,7 +119,7 @@ class _Ladder:
         self._is_fresh = self._is_audit
 
     def climb(
-        self, candidate: Callable[[runtime.Settings], Candidate[T]], may_retype: bool
+        self, candidate: Callable[[runtime.GpuSettings], Candidate[T]], may_retype: bool
     ) -> tuple[T, _Verdict]:
         device = self._first.device
         if opened := self._attempt(candidate(device.settings)):
@@ -138,7 +138,7 @@ class _Ladder:
             f"{others} {_ADVICE}"
         )
 
-    def _safer(self, failed: Trial, may_retype: bool) -> Iterator[runtime.Settings]:
+    def _safer(self, failed: Trial, may_retype: bool) -> Iterator[runtime.GpuSettings]:
         """Each change alone, so that no more speed is lost than must be, and then all together."""
         device, asked = self._first.device, self._first.device.settings
         if self._manifest is None or device.gpu is None:
@@ -215,7 +215,7 @@ class _Ladder:
         return replace(trial, phases=phases, replays=replays)
 
 
-def _change(asked: runtime.Settings, used: runtime.Settings) -> str:
+def _change(asked: runtime.GpuSettings, used: runtime.GpuSettings) -> str:
     words = {
         "capture": "without capture",
         "fused": "without fused operators",

@@ -28,7 +28,7 @@ _PASSAGE = (
 )
 
 
-class Feed(NamedTuple):
+class PlannedRow(NamedTuple):
     """A sequence's part in a step."""
 
     phase: str
@@ -46,7 +46,7 @@ class Feed(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     sequences: list[list[int]]
-    steps: list[list[Feed]]
+    steps: list[list[PlannedRow]]
     columns: list[slice]
     """The logits that are compared: runs from all over the vocabulary."""
     adapters: int = 0
@@ -83,25 +83,27 @@ class Plan:
             return None
         if _pool(runner.limits) * runner.limits.page_tokens < _LONG:
             return None
-        steps = [[Feed("long context", 0, at, at + 1, 1)] for at in range(_LONG - _RESULTS, _LONG)]
+        steps = [
+            [PlannedRow("long context", 0, at, at + 1, 1)] for at in range(_LONG - _RESULTS, _LONG)
+        ]
         return Plan(
             [_ids(tokenizer, runner.vocab_size, 0, _LONG)], steps, self.columns, self.adapters
         )
 
-    def as_prompts(self, limits: runtime.Limits) -> list[list[Feed]]:
+    def as_prompts(self, limits: runtime.Limits) -> list[list[PlannedRow]]:
         """Other steps for a `long` plan."""
         cuts = [*range(0, _LONG - _RESULTS, limits.step_tokens), _LONG - _RESULTS, _LONG]
-        return [[Feed("", 0, a, b, _RESULTS * (b == _LONG))] for a, b in pairwise(cuts)]
+        return [[PlannedRow("", 0, a, b, _RESULTS * (b == _LONG))] for a, b in pairwise(cuts)]
 
     @property
-    def feeds(self) -> list[Feed]:
+    def feeds(self) -> list[PlannedRow]:
         return [feed for step in self.steps for feed in step]
 
     @property
     def places(self) -> list[tuple[int, int]]:
         return [place for feed in self.feeds for place in feed.places]
 
-    def run(self, runner: runtime.Runner, steps: list[list[Feed]] | None = None) -> Array:
+    def run(self, runner: runtime.Runner, steps: list[list[PlannedRow]] | None = None) -> Array:
         """The `columns` at each of the `places`, from these steps or others that give them.
 
         A row is all NaN if any of its logits is unsound. No sequence may be using the runner.
@@ -133,10 +135,10 @@ class Plan:
                 found[place] = np.where(is_sound, runner.logits[index, columns], np.nan)
         return np.array([found[place] for place in self.places], np.float32)
 
-    def one_by_one(self) -> list[list[Feed]]:
+    def one_by_one(self) -> list[list[PlannedRow]]:
         """Other steps, with neither batches nor a long prompt."""
         return [
-            [Feed("", number, start, (stop := min(start + _RESULTS, len(ids))), stop - start)]
+            [PlannedRow("", number, start, (stop := min(start + _RESULTS, len(ids))), stop - start)]
             for number, ids in enumerate(self.sequences)
             for start in range(0, len(ids), _RESULTS)
         ]
@@ -144,7 +146,7 @@ class Plan:
 
 def _steps(
     first: int, lengths: list[int], longest: int, limits: runtime.Limits, most_results: int
-) -> Iterator[list[Feed]]:
+) -> Iterator[list[PlannedRow]]:
     """It advances `lengths`. What does not fit one step takes several."""
     room = max(longest - 17, longest // 2, 1)  # for a prompt, and then for all that follows it
     first, second, third = (min(count, room) for count in (first, *_PROMPTS[1:]))
@@ -158,7 +160,7 @@ def _steps(
         *[("repeated steps", {1: 1})] * 5,
     ]
     for phase, counts in script:
-        step: list[Feed] = []
+        step: list[PlannedRow] = []
         for number in (number for number in counts if number < len(lengths)):
             end = min(lengths[number] + counts[number], longest)
             while (start := lengths[number]) < end:
@@ -167,7 +169,7 @@ def _steps(
                 if tokens > limits.step_tokens or len(step) == limits.max_batch:
                     yield step
                     step = []
-                step.append(Feed(phase, number, start, stop, min(stop - start, most_results)))
+                step.append(PlannedRow(phase, number, start, stop, min(stop - start, most_results)))
         if step:
             yield step
 

@@ -6,8 +6,8 @@ What a file does not record is as llama.cpp assumes it, or else as the published
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kvdecode.gguf_files.header import Tensor
-from kvdecode.gguf_files.settings import ORIGINAL, Settings
+from kvdecode.gguf_files.header import GgufTensor
+from kvdecode.gguf_files.settings import ORIGINAL, GgufSettings
 from kvdecode.models import describe
 from kvdecode.models.config import Config
 from kvdecode.models.families import FAMILIES
@@ -21,10 +21,10 @@ _STILL = 1e29
 """A frequency that is divided by more than this stands for none."""
 
 
-def config_of(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def config_of(metadata: Mapping[str, Any], tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
     where = str(next((tensor.path for tensor in tensors.values()), "The GGUF file"))
     read = Config(metadata, where).choice("general.architecture", _ARCHITECTURES)
-    file = Settings(metadata, tensors, where)
+    file = GgufSettings(metadata, tensors, where)
     config: _Values = read(file) | {
         "vocab_size": file.tensor("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
@@ -35,7 +35,7 @@ def config_of(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dic
     return config
 
 
-def _sizes(file: Settings, model_type: str) -> _Values:
+def _sizes(file: GgufSettings, model_type: str) -> _Values:
     return {
         "model_type": model_type,
         "hidden_size": file.width,
@@ -45,7 +45,7 @@ def _sizes(file: Settings, model_type: str) -> _Values:
     }
 
 
-def _decoder(file: Settings, model_type: str) -> _Values:
+def _decoder(file: GgufSettings, model_type: str) -> _Values:
     return _sizes(file, model_type) | {
         "intermediate_size": file.uniform("feed_forward_length", 0),
         "num_key_value_heads": file.uniform(_KV_HEADS, file.heads),
@@ -57,7 +57,7 @@ def _decoder(file: Settings, model_type: str) -> _Values:
     }
 
 
-def _experts(file: Settings, width: str = "moe_intermediate_size") -> _Values:
+def _experts(file: GgufSettings, width: str = "moe_intermediate_size") -> _Values:
     usual = max(file.per_layer("feed_forward_length", 0))
     return {
         "num_local_experts": file.keys.count("expert_count"),
@@ -67,7 +67,7 @@ def _experts(file: Settings, width: str = "moe_intermediate_size") -> _Values:
     }
 
 
-def _window(file: Settings, default: int = 0) -> _Values:
+def _window(file: GgufSettings, default: int = 0) -> _Values:
     return {"sliding_window": file.keys.whole(_WINDOW, default) or None}
 
 
@@ -75,18 +75,18 @@ def _layer_types(flags: Sequence[int], when_set: str, otherwise: str = FULL) -> 
     return {"layer_types": [when_set if flag else otherwise for flag in flags]}
 
 
-def _alternating(file: Settings, config: _Values, window: int = 0) -> _Values:
+def _alternating(file: GgufSettings, config: _Values, window: int = 0) -> _Values:
     file.keys.require("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
     return config | _window(file, window) | _layer_types(file.slides(2), SLIDING)
 
 
-def _llama(file: Settings) -> _Values:
+def _llama(file: GgufSettings) -> _Values:
     if file.keys.get("expert_count"):
         return _decoder(file, "mixtral") | _experts(file, "intermediate_size") | _window(file)
     return _decoder(file, "mistral" if file.keys.get(_WINDOW) else "llama") | _window(file)
 
 
-def _mistral3(file: Settings) -> _Values:
+def _mistral3(file: GgufSettings) -> _Values:
     config = _decoder(file, "mistral") | _window(file)
     if growth := file.optional("attention.temperature_scale"):
         config["model_type"] = "ministral3"
@@ -95,18 +95,18 @@ def _mistral3(file: Settings) -> _Values:
     return config
 
 
-def _smollm3(file: Settings) -> _Values:
+def _smollm3(file: GgufSettings) -> _Values:
     key, usual = "attention.rope_pattern", [int(index % 4 != 3) for index in range(file.depth)]
     rotates = usual if file.keys.get(key) is None else file.per_layer(key)
     return _decoder(file, "smollm3") | {"no_rope_layers": rotates}
 
 
-def _phi3(file: Settings) -> _Values:
+def _phi3(file: GgufSettings) -> _Values:
     config = _decoder(file, "phi3") | _window(file)
     return config | {ORIGINAL: config["rope_parameters"].get(ORIGINAL, file.context)}
 
 
-def _qwen3_5(file: Settings, model_type: str = "qwen3_5_text") -> _Values:
+def _qwen3_5(file: GgufSettings, model_type: str = "qwen3_5_text") -> _Values:
     keys, key = file.keys, "attention.recurrent_layers"
     period, heads = keys.count("full_attention_interval", 4), keys.count("ssm.time_step_rank")
     usual = [(index + 1) % period for index in range(file.depth)]
@@ -122,24 +122,24 @@ def _qwen3_5(file: Settings, model_type: str = "qwen3_5_text") -> _Values:
     return config | _layer_types(recurrent, "linear_attention")
 
 
-def _qwen3_5_moe(file: Settings, model_type: str = "qwen3_5_moe_text") -> _Values:
+def _qwen3_5_moe(file: GgufSettings, model_type: str = "qwen3_5_moe_text") -> _Values:
     shared = file.keys.count("expert_shared_feed_forward_length")
     return _qwen3_5(file, model_type) | _experts(file) | {"shared_expert_intermediate_size": shared}
 
 
-def _gemma(file: Settings, model_type: str, layers_of_27b: int) -> _Values:
+def _gemma(file: GgufSettings, model_type: str, layers_of_27b: int) -> _Values:
     """No file has the scale of the scores, which differs only in the largest model."""
     scalar = file.width // file.heads if file.depth == layers_of_27b else file.head_size
     return _decoder(file, model_type) | {"query_pre_attn_scalar": scalar}
 
 
-def _gemma2(file: Settings) -> _Values:
+def _gemma2(file: GgufSettings) -> _Values:
     caps = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
     config = _alternating(file, _gemma(file, "gemma2", 46), 4096)
     return config | {key: file.keys.number(key, cap) for key, cap in caps.items()}
 
 
-def _two_kinds_of_layer(file: Settings, full_rope: _Values) -> _Values:
+def _two_kinds_of_layer(file: GgufSettings, full_rope: _Values) -> _Values:
     local = {"rope_type": "default", "rope_theta": file.keys.number("rope.freq_base_swa", 1e4)}
     slides = file.slides(6) if file.keys.get(_WINDOW) else [False] * file.depth
     return {
@@ -150,12 +150,12 @@ def _two_kinds_of_layer(file: Settings, full_rope: _Values) -> _Values:
     }
 
 
-def _gemma3(file: Settings) -> _Values:
+def _gemma3(file: GgufSettings) -> _Values:
     config = _gemma(file, "gemma3_text", 62)
     return config | _two_kinds_of_layer(file, config["rope_parameters"])
 
 
-def _gemma4(file: Settings) -> _Values:
+def _gemma4(file: GgufSettings) -> _Values:
     keys, rope = file.keys, file.rope()
     if (divisors := rope.get("short_factor")) and max(divisors) > _STILL:
         turning = divisors.count(1)
@@ -193,7 +193,7 @@ def _gemma4(file: Settings) -> _Values:
     return config
 
 
-def _granite(file: Settings) -> _Values:
+def _granite(file: GgufSettings) -> _Values:
     """The converter files a hybrid that has no Mamba layer under the other two architectures."""
     keys, attends = file.keys, file.per_layer(_KV_HEADS, file.heads)
     config = _decoder(file, "granite") | {
@@ -227,7 +227,7 @@ def _granite(file: Settings) -> _Values:
     }
 
 
-def _lfm2(file: Settings, model_type: str = "lfm2") -> _Values:
+def _lfm2(file: GgufSettings, model_type: str = "lfm2") -> _Values:
     config = _decoder(file, model_type) | {
         "block_auto_adjust_ff_dim": False,
         "conv_L_cache": file.keys.count("shortconv.l_cache"),
@@ -237,7 +237,7 @@ def _lfm2(file: Settings, model_type: str = "lfm2") -> _Values:
     return config | _layer_types(file.per_layer(_KV_HEADS), FULL, "conv")
 
 
-def _lfm2_moe(file: Settings) -> _Values:
+def _lfm2_moe(file: GgufSettings) -> _Values:
     file.keys.require("expert_gating_func", _SIGMOID)
     routing = {
         "num_dense_layers": file.keys.whole("leading_dense_block_count", 0),
@@ -247,7 +247,7 @@ def _lfm2_moe(file: Settings) -> _Values:
     return _lfm2(file, "lfm2_moe") | _experts(file) | routing
 
 
-def _gpt_oss(file: Settings) -> _Values:
+def _gpt_oss(file: GgufSettings) -> _Values:
     """Experts in MXFP4 among floats are the model as it is published."""
     config = _alternating(file, _decoder(file, "gpt_oss"), 128)
     if config["rope_parameters"]["rope_type"] == "yarn":
@@ -258,7 +258,7 @@ def _gpt_oss(file: Settings) -> _Values:
     return config | _experts(file, "intermediate_size")
 
 
-def _gpt2(file: Settings) -> _Values:
+def _gpt2(file: GgufSettings) -> _Values:
     file.keys.require(_KV_HEADS, file.heads)
     return {
         "model_type": "gpt2",
@@ -271,7 +271,7 @@ def _gpt2(file: Settings) -> _Values:
     }
 
 
-def _gpt_neox(file: Settings) -> _Values:
+def _gpt_neox(file: GgufSettings) -> _Values:
     file.keys.require(_KV_HEADS, file.heads)
     return _sizes(file, "gpt_neox") | {
         "intermediate_size": file.uniform("feed_forward_length"),
@@ -282,7 +282,7 @@ def _gpt_neox(file: Settings) -> _Values:
     }
 
 
-_ARCHITECTURES: dict[str, Callable[[Settings], _Values]] = {
+_ARCHITECTURES: dict[str, Callable[[GgufSettings], _Values]] = {
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,

@@ -22,7 +22,7 @@ _OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 
 
 @dataclass(frozen=True)
-class Tensor:
+class GgufTensor:
     path: Path
     type: str
     """GGML's name, such as `Q4_K`."""
@@ -38,7 +38,7 @@ class Tensor:
 class Header:
     metadata: Mapping[str, Any]
     """Plain Python values. Arrays are lists."""
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, GgufTensor]
 
     @classmethod
     def read(cls, parts: Sequence[Path]) -> "Header":
@@ -125,7 +125,7 @@ def _read_part(path: Path) -> Header:
     except (ValueError, KeyError, ArithmeticError) as error:
         raise ModelError(f"{path} has a damaged header: {error!s:.200}. {_CURE}") from error
     tensors = {
-        each.name: Tensor(
+        each.name: GgufTensor(
             path,
             each.tensor_type.name,
             (*each.shape[::-1].tolist(),),

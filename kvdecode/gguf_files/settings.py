@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvdecode.errors import ModelError
-from kvdecode.gguf_files.header import Tensor
+from kvdecode.gguf_files.header import GgufTensor
 from kvdecode.models.config import MAX_LAYERS, Config
 
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -55,11 +55,11 @@ class _Watched(dict[str, Any]):
         return super().get(key, default)
 
 
-class Settings:
+class GgufSettings:
     """The keys of one architecture, without its name in front, and what its tensors imply."""
 
     def __init__(
-        self, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], where: str
+        self, metadata: Mapping[str, Any], tensors: Mapping[str, GgufTensor], where: str
     ) -> None:
         prefix = f"{metadata['general.architecture']}."
         own = {k: v for k, v in metadata.items() if k.startswith((prefix, _TRANSFORMS))}
@@ -80,7 +80,7 @@ class Settings:
     def has(self, *endings: str) -> bool:
         return any(name.startswith("blk.") and name.endswith(endings) for name in self.tensors)
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> GgufTensor:
         if name not in self.tensors:
             raise ModelError(f"{self.keys.where} has no tensor {name}. Use a complete file.")
         return self.tensors[name]

@@ -9,7 +9,7 @@ from typing import Any
 from kvdecode.errors import ModelError
 from kvdecode.files import TEMPLATE_FOLDER
 from kvdecode.gguf_files.tokenizer import tokenizer_json
-from kvdecode.gguf_files.vocabulary import Vocabulary
+from kvdecode.gguf_files.vocabulary import GgufVocabulary
 
 _TEMPLATE = re.compile(r"tokenizer\.chat_template(?:\.([\w-]{1,64}))?", re.ASCII)
 _DRAWING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "top_k": "top_k"}
@@ -17,7 +17,7 @@ _DRAWING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "top_k": 
 
 def write_text_files(metadata: Mapping[str, Any], name: str, folder: Path, *, strict: bool) -> None:
     """Unless it is `strict`, a tokenizer that cannot be used is left out."""
-    vocabulary = Vocabulary(metadata, name)
+    vocabulary = GgufVocabulary(metadata, name)
     _write_json(folder / "generation_config.json", _generation_config(vocabulary))
     if vocabulary.model in ("none", "no_vocab"):
         return
@@ -37,7 +37,7 @@ def write_text_files(metadata: Mapping[str, Any], name: str, folder: Path, *, st
         path.write_bytes(vocabulary.get(found[0], str, "").encode())
 
 
-def _generation_config(vocabulary: Vocabulary) -> dict[str, Any]:
+def _generation_config(vocabulary: GgufVocabulary) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for key, name in (_DRAWING | {"penalty_repeat": "repetition_penalty"}).items():
         if (value := vocabulary.get(f"general.sampling.{key}", float, -1.0)) >= 0:

@@ -7,7 +7,7 @@ from gguf import TokenType
 
 from kvdecode.errors import ModelError
 from kvdecode.gguf_files.pre_tokenizers import PRE_TOKENIZERS
-from kvdecode.gguf_files.vocabulary import CURE, Vocabulary
+from kvdecode.gguf_files.vocabulary import CURE, GgufVocabulary
 
 Json = dict[str, Any]
 
@@ -16,7 +16,7 @@ _LONGEST_PIECE = 512
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 
-def tokenizer_json(vocabulary: Vocabulary) -> Json:
+def tokenizer_json(vocabulary: GgufVocabulary) -> Json:
     if not vocabulary.tokens or len(vocabulary.ids) < len(vocabulary.tokens):
         problem = "lists a token twice" if vocabulary.tokens else "lists no tokens"
         raise ModelError(f"{vocabulary.name} {problem}. {CURE}")
@@ -42,7 +42,7 @@ def tokenizer_json(vocabulary: Vocabulary) -> Json:
     }
 
 
-def _byte_level(vocabulary: Vocabulary) -> tuple[Json, bool]:
+def _byte_level(vocabulary: GgufVocabulary) -> tuple[Json, bool]:
     name = vocabulary.get("tokenizer.ggml.pre", str, "default")
     if (rule := PRE_TOKENIZERS.get(name)) is None:
         problem = f"has the pre-tokenizer {name!r:.80}, which kvdecode does not know"
@@ -64,7 +64,7 @@ def _byte_level(vocabulary: Vocabulary) -> tuple[Json, bool]:
     }, rule.adds_bos
 
 
-def _pieces(vocabulary: Vocabulary, merges: list[tuple[str, str]], prefix: bool) -> Json:
+def _pieces(vocabulary: GgufVocabulary, merges: list[tuple[str, str]], prefix: bool) -> Json:
     """SentencePiece's kind. With a `prefix`, each stretch between added tokens gains a space."""
     normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     decoders: list[Json] = [
@@ -85,7 +85,7 @@ def _pieces(vocabulary: Vocabulary, merges: list[tuple[str, str]], prefix: bool)
     }
 
 
-def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _listed_merges(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
     ids, merges = vocabulary.ids, []
     for line in dict.fromkeys(vocabulary.get("tokenizer.ggml.merges", list[str], [])):
         rest, _, right = line[1:].partition(" ")  # The first token may itself be a space.
@@ -96,7 +96,7 @@ def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     return merges
 
 
-def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _merges_by_score(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the token with the best score.
 
     Among equals, such as runs of spaces, it takes the leftmost. So does putting the longest first.
@@ -115,7 +115,7 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     ]
 
 
-def _added_tokens(vocabulary: Vocabulary) -> list[Json]:
+def _added_tokens(vocabulary: GgufVocabulary) -> list[Json]:
     """Phi-3's take the spaces after them. The format cannot say so, but the model's name does."""
     specials = vocabulary.special_ids()
     is_phi3 = bool(re.search("phi-?3", vocabulary.get("general.name", str, ""), re.IGNORECASE))
@@ -133,7 +133,7 @@ def _added_tokens(vocabulary: Vocabulary) -> list[Json]:
     ]
 
 
-def _post_processor(vocabulary: Vocabulary, adds_bos: bool) -> Json:
+def _post_processor(vocabulary: GgufVocabulary, adds_bos: bool) -> Json:
     adds = {"bos": adds_bos, "eos": vocabulary.get("tokenizer.ggml.add_eos_token", bool, False)}
     ids = {role: i for role, i in vocabulary.roles.items() if adds.get(role)}
     start, end = ([{"SpecialToken": {"id": role, "type_id": 0}}] * (role in ids) for role in adds)

@@ -24,7 +24,7 @@ _ENDS = {
 """A file names one EOS where its model has several, so these stop a reply, as in llama.cpp."""
 
 
-class Vocabulary:
+class GgufVocabulary:
     """`roles` has the ids of `bos`, `eos`, `eot`, `eom` and `unk`, where the file has them."""
 
     def __init__(self, metadata: Mapping[str, Any], name: str) -> None:

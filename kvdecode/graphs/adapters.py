@@ -25,14 +25,16 @@ _PAGED = (
 _SHARED = Input(name="adapters", role="adapters", dtype="int32", axes=("batch", 1))
 
 
-class Adapted(NamedTuple):
+class AdaptedGraph(NamedTuple):
     graph: bytes
     data_folder: Path
     signature: Signature
 
 
 @contextmanager
-def adapted(graph: Path, signature: Signature, adapters: Sequence[Unmerged]) -> Iterator[Adapted]:
+def adapted(
+    graph: Path, signature: Signature, adapters: Sequence[Unmerged]
+) -> Iterator[AdaptedGraph]:
     """The adapters' file lasts for the block. A session that was made within it keeps its data."""
     model, folder = onnx.load(graph, load_external_data=False), graph.parent.resolve()
     found = msgspec.json.decode((folder / sites.FILE_NAME).read_bytes(), type=list[sites.Site])
@@ -61,7 +63,7 @@ def adapted(graph: Path, signature: Signature, adapters: Sequence[Unmerged]) -> 
         model.graph.input.extend(declared(each.name, each.dtype, each.axes) for each in inputs)
         call = replace(signature.call, inputs=(*signature.call.inputs, *inputs))
         digests = tuple(adapter.digest for adapter in adapters)
-        yield Adapted(
+        yield AdaptedGraph(
             model.SerializeToString(), root, replace(signature, call=call, adapters=digests)
         )
 

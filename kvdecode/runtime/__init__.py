@@ -3,7 +3,7 @@
 from kvdecode._core import NO_TOKEN, UNSOUND, logprobs
 from kvdecode.runtime.built import open_built
 from kvdecode.runtime.dense import DenseRunner, Embedding, rehearse
-from kvdecode.runtime.device import Device, Settings, cpu_instead, open_device
+from kvdecode.runtime.device import Device, GpuSettings, cpu_instead, open_device
 from kvdecode.runtime.library import has_fast_words
 from kvdecode.runtime.machine import usable_memory
 from kvdecode.runtime.mapped import MappedFiles
@@ -19,6 +19,7 @@ __all__ = [
     "DenseRunner",
     "Device",
     "Embedding",
+    "GpuSettings",
     "Identity",
     "Limits",
     "MappedFiles",
@@ -27,7 +28,6 @@ __all__ = [
     "Runner",
     "Sampler",
     "Session",
-    "Settings",
     "cpu_instead",
     "has_fast_words",
     "logprobs",

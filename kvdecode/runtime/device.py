@@ -21,7 +21,7 @@ _PAGED_CAPTURE_SINCE = (1, 29)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class GpuSettings:
     """The ways to run a model on a GPU. The defaults are the fastest."""
 
     capture: bool = True
@@ -34,7 +34,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Device(Settings):
+class Device(GpuSettings):
     name: str = "cpu"
     gpu: _core.Gpu | None = None
     is_ampere: bool = False
@@ -43,8 +43,10 @@ class Device(Settings):
     """Whether a GPU is compared with the CPU when it first meets a model."""
 
     @property
-    def settings(self) -> Settings:
-        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
+    def settings(self) -> GpuSettings:
+        return GpuSettings(
+            **{field.name: getattr(self, field.name) for field in fields(GpuSettings)}
+        )
 
     @property
     def is_cuda(self) -> bool:

@@ -10,7 +10,7 @@ from kvdecode.models.families.family import Location
 from kvdecode.models.modules import Shape
 from kvdecode.models.quantisation import Scheme
 from kvdecode.weights.quantised_matrix import TRANSPOSED, QuantisedMatrix, words_for
-from kvdecode.weights.tensor_files import FLOAT_CODES, Columns, Tensor
+from kvdecode.weights.tensor_files import FLOAT_CODES, ColumnReader, Tensor
 
 _OF_ACTIVATIONS = re.compile(
     r"(^|_)(input|output|activation|[qkv]|kv|prob)(_global)?_(scale|zero_point)$"
@@ -26,7 +26,7 @@ class QuantisedTensors:
 
     def __init__(self, tensors: Mapping[str, Tensor], schemes: Sequence[Scheme]) -> None:
         self._tensors, self._schemes = tensors, schemes
-        self._columns = Columns()
+        self._columns = ColumnReader()
         self._used: set[str] = set()
         self._modules: set[str] = set()
 

@@ -83,7 +83,7 @@ class Tensor:
             )
 
 
-class Columns:
+class ColumnReader:
     """Reads columns as rows. That takes a seek for each stored row, so it reads them in wide
     stripes, and keeps enough for the values, scales and zero points of two matrices.
     """

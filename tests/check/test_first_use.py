@@ -137,7 +137,7 @@ def test_decoding_that_is_wrong_only_in_a_long_context_is_found(gpu):
 
 def test_a_sound_device_is_checked_once_and_shows_no_trace(gpu):
     checked = gpu.load()
-    assert (gpu.opened, gpu.references) == ([runtime.Settings()], 1)
+    assert (gpu.opened, gpu.references) == ([runtime.GpuSettings()], 1)
     assert gpu.steps > 10
     assert asdict(gpu.load()) == asdict(checked)
     assert gpu.steps == 0
@@ -175,12 +175,12 @@ def test_a_fault_leads_to_the_setting_that_cures_it(gpu, fault, cure, said):
     gpu.fault, gpu.cured = fault, lambda it: all(getattr(it, k) == v for k, v in cure.items())
     with pytest.warns(UserWarning, match=said):
         assert gpu.load().device == "cuda:0"
-    assert (gpu.opened[-1], gpu.references) == (runtime.Settings(**cure), 1)
+    assert (gpu.opened[-1], gpu.references) == (runtime.GpuSettings(**cure), 1)
     if fault is overflow:
         assert len(gpu.opened) == 2
     with pytest.warns(UserWarning, match=said):
         gpu.load()
-    assert (gpu.opened, gpu.steps) == ([runtime.Settings(**cure)], 0)
+    assert (gpu.opened, gpu.steps) == ([runtime.GpuSettings(**cure)], 0)
 
 
 def test_a_graph_that_does_not_load_is_a_fault_but_lack_of_memory_is_not(gpu, monkeypatch):
@@ -246,7 +246,7 @@ def test_damaged_notes_are_made_again(gpu, tmp_path, damage):
             note["settings"]["form"] = "static"
         path.write_text(json.dumps(note)[: 20 if damage == "cut" else None])
     gpu.load()
-    assert (gpu.opened, gpu.references) == ([runtime.Settings()], 2)
+    assert (gpu.opened, gpu.references) == ([runtime.GpuSettings()], 2)
 
 
 def test_without_a_reference_it_runs_and_says_so(gpu, monkeypatch):
@@ -270,7 +270,7 @@ def test_a_verdict_can_be_cleared(gpu, by_doctor):
     else:
         forget(str(gpu.folder.resolve()))
     gpu.load()
-    assert gpu.opened == [runtime.Settings()]
+    assert gpu.opened == [runtime.GpuSettings()]
 
 
 def test_the_doctor_distrusts_an_earlier_pass(gpu):

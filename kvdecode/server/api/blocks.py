@@ -19,7 +19,7 @@ class _Edge(Enum):
 
 
 @dataclass(slots=True)
-class Block:
+class ReplyBlock:
     index: int
     kind: BlockKind
     call_id: str = ""
@@ -42,7 +42,7 @@ class BlockAnswer(Answer):
     def __init__(self, task: Generation, streams: bool, must_call: bool) -> None:
         super().__init__([task], streams)
         self.task = task
-        self.blocks: list[Block] = []
+        self.blocks: list[ReplyBlock] = []
         self._holds_calls = not must_call
         self._calls: list[ToolCallDelta] = []
         self._begun = False
@@ -74,7 +74,7 @@ class BlockAnswer(Answer):
             self._begun = True
             yield from self._begin()
 
-    def _changes(self, deltas: Iterable[Delta]) -> Iterator[tuple[Block, str | _Edge]]:
+    def _changes(self, deltas: Iterable[Delta]) -> Iterator[tuple[ReplyBlock, str | _Edge]]:
         """A block as it opens, with each piece that it gains, and as it closes."""
         for delta in deltas:
             if delta.reasoning:
@@ -98,11 +98,11 @@ class BlockAnswer(Answer):
 
     def _extend(
         self, kind: BlockKind, piece: str, call_id: str = "", name: str = ""
-    ) -> Iterator[tuple[Block, str | _Edge]]:
+    ) -> Iterator[tuple[ReplyBlock, str | _Edge]]:
         if name or not self.blocks or self.blocks[-1].kind != kind:
             if self.blocks:
                 yield self.blocks[-1], _Edge.CLOSE
-            self.blocks.append(Block(len(self.blocks), kind, call_id, name))
+            self.blocks.append(ReplyBlock(len(self.blocks), kind, call_id, name))
             yield self.blocks[-1], _Edge.OPEN
         if piece:
             self.blocks[-1].pieces.append(piece)
@@ -116,13 +116,13 @@ class BlockAnswer(Answer):
     def _begin(self) -> Iterator[str]: ...
 
     @abstractmethod
-    def _open(self, block: Block) -> Iterator[str]: ...
+    def _open(self, block: ReplyBlock) -> Iterator[str]: ...
 
     @abstractmethod
-    def _add(self, block: Block, piece: str) -> Iterator[str]: ...
+    def _add(self, block: ReplyBlock, piece: str) -> Iterator[str]: ...
 
     @abstractmethod
-    def _close(self, block: Block) -> Iterator[str]: ...
+    def _close(self, block: ReplyBlock) -> Iterator[str]: ...
 
     @abstractmethod
     def _ping(self) -> str: ...

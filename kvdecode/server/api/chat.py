@@ -6,7 +6,7 @@ from kvdecode.engine.generation import Generation
 from kvdecode.results import Delta
 from kvdecode.server.api import logprobs
 from kvdecode.server.api.answer import Answer, Choices, Kind
-from kvdecode.server.api.conversation import Conversation, ToolChoice, named, only
+from kvdecode.server.api.conversation import ChatRequest, ToolChoice, named, only
 from kvdecode.server.api.fields import Object
 from kvdecode.server.api.history import call_of
 from kvdecode.server.api.sampling_params import response_schema
@@ -72,7 +72,7 @@ def plain_messages(messages: list[Message]) -> list[Object]:
     return [_plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
 
-def _conversation(body: ChatBody) -> Conversation:
+def _conversation(body: ChatBody) -> ChatRequest:
     functions, wanted = [tool.function for tool in body.tools or ()], body.tool_choice
     choice: ToolChoice
     if isinstance(wanted, AllowedTools):
@@ -80,7 +80,7 @@ def _conversation(body: ChatBody) -> Conversation:
         functions, choice = only(functions, allowed), wanted.allowed_tools.mode
     else:
         choice = named(wanted.function.name) if isinstance(wanted, NamedTool) else wanted or "auto"
-    return Conversation(
+    return ChatRequest(
         body=body,
         messages=plain_messages(body.messages),
         functions=functions,

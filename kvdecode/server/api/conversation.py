@@ -19,7 +19,7 @@ _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conversation:
+class ChatRequest:
     body: Conversing
     """For the fields that every protocol takes."""
     messages: list[Object]

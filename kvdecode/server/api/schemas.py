@@ -43,7 +43,7 @@ class CalledFunction(Shape):
     arguments: str | Object | None = None
 
 
-class ToolCall(Shape):
+class SentCall(Shape):
     id: str | None = None
     type: Literal["function"] | None = None
     function: CalledFunction
@@ -59,7 +59,7 @@ class Message(Shape):
     name: str | None = None
     reasoning: str | Object | None = None
     reasoning_content: str | None = None
-    tool_calls: List[ToolCall] | None = None
+    tool_calls: List[SentCall] | None = None
     tool_call_id: str | None = None
 
 

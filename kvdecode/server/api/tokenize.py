@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from kvdecode.server.api.chat import plain_messages
-from kvdecode.server.api.conversation import Conversation
+from kvdecode.server.api.conversation import ChatRequest
 from kvdecode.server.api.schemas import DetokenizeBody, TokenizeBody
 from kvdecode.server.api.tasks import Order
 from kvdecode.server.errors import ApiError
@@ -23,7 +23,7 @@ def tokenize(order: Order, body: TokenizeBody) -> Iterator[str]:
     prompts = order.llm.engine.prompts
     if body.messages is not None and body.prompt is None and not body.add_special_tokens:
         functions = [tool.function for tool in body.tools or ()]
-        chat = Conversation(body=body, messages=plain_messages(body.messages), functions=functions)
+        chat = ChatRequest(body=body, messages=plain_messages(body.messages), functions=functions)
         ids = array("i", chat.tokens(order))
     elif body.prompt is not None and not any(getattr(body, name) for name in _OF_MESSAGES):
         continues = body.add_special_tokens is False

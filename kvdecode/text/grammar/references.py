@@ -15,7 +15,7 @@ NAMED = {"properties", "patternProperties"}
 
 
 @dataclass(frozen=True, eq=False)
-class Reference:
+class SchemaReference:
     target: Any
     where: str
 
@@ -39,7 +39,7 @@ def linked(schema: dict[str, Any], name: str) -> dict[str, Any]:
                     f"{where:.200} refers to {pointer!r:.80}. Only the schema's own parts can be "
                     'referred to: put it in $defs, and write "#/$defs/NAME".'
                 )
-            part["$ref"] = Reference(target, known.get(id(target), where))
+            part["$ref"] = SchemaReference(target, known.get(id(target), where))
     return root
 
 

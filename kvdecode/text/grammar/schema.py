@@ -7,7 +7,13 @@ from typing import Any
 
 from kvdecode.errors import RequestError
 from kvdecode.text.grammar.alternatives import Prover, values_of
-from kvdecode.text.grammar.references import APPLICATORS, DEFINITIONS, NAMED, Reference, linked
+from kvdecode.text.grammar.references import (
+    APPLICATORS,
+    DEFINITIONS,
+    NAMED,
+    SchemaReference,
+    linked,
+)
 from kvdecode.text.grammar.string_patterns import BUILT_IN, patterns_of
 
 _ASSERTIONS = {
@@ -49,7 +55,7 @@ class _Rewriter:
     def __init__(self) -> None:
         self._prover, self._parts = Prover(), 0
         self._names: dict[tuple[int, frozenset[str]], str] = {}
-        self._referred: list[tuple[str, Reference, frozenset[str]]] = []
+        self._referred: list[tuple[str, SchemaReference, frozenset[str]]] = []
 
     def document(self, schema: dict[str, Any], name: str) -> dict[str, Any]:
         root = linked(schema, name)
@@ -118,7 +124,7 @@ class _Rewriter:
                 raise _refusal(where, key, cure)
         return kept
 
-    def _name(self, reference: Reference, tags: frozenset[str]) -> str:
+    def _name(self, reference: SchemaReference, tags: frozenset[str]) -> str:
         key = id(reference.target), tags
         if key not in self._names:
             own = "".join(filter(str.isalnum, reference.where.rpartition("/")[2][:60]))
@@ -156,7 +162,9 @@ def _with_named_keys(schema: dict[str, Any], where: str) -> dict[str, Any]:
     if names is not None and names.pop("type", "string") == "string":
         if not names:
             return schema
-        rest = Reference(schema.get("additionalProperties", True), f"{where}/additionalProperties")
+        rest = SchemaReference(
+            schema.get("additionalProperties", True), f"{where}/additionalProperties"
+        )
         value = {"$ref": rest}
         closed = schema | {"additionalProperties": False}
         if NAMED.isdisjoint(schema):

@@ -15,7 +15,7 @@ from kvdecode.models.modules import Linear, LookupTable, Shape
 from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights.adapters.adapter import Adapter, Update
 from kvdecode.weights.adapters.names import Target, Targets, sort_tensors
-from kvdecode.weights.adapters.settings import Settings
+from kvdecode.weights.adapters.settings import LoraSettings
 from kvdecode.weights.fingerprint import fingerprint
 from kvdecode.weights.interface import finite
 from kvdecode.weights.rows import Array, padded
@@ -29,7 +29,7 @@ _LAYER = re.compile(r"\b\d+\b")
 
 def read_adapter(source: Source, architecture: Architecture) -> Adapter:
     """Every tensor is used or refused, except those of towers."""
-    settings = Settings.read(source.fetch([ADAPTER_CONFIG]) / ADAPTER_CONFIG)
+    settings = LoraSettings.read(source.fetch([ADAPTER_CONFIG]) / ADAPTER_CONFIG)
     tensors = open_file(fetch_adapter(source))
     reader = _Reader(source.name, settings, tensors, architecture)
     updates, (replaced, tokens) = reader.updates(), reader.values()
@@ -41,7 +41,7 @@ def read_adapter(source: Source, architecture: Architecture) -> Adapter:
 
 class _Reader:
     def __init__(
-        self, name: str, settings: Settings, tensors: Mapping[str, Tensor], base: Architecture
+        self, name: str, settings: LoraSettings, tensors: Mapping[str, Tensor], base: Architecture
     ) -> None:
         self._name, self._settings, self._base = name, settings, base.spec
         self._found, self._targets = sort_tensors(tensors), Targets(base.locations)

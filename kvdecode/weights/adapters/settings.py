@@ -37,7 +37,7 @@ _VARIANTS = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoraSettings:
     r: _Rank = 8
     lora_alpha: float = 8
     rank_pattern: dict[str, _Rank] | None = None
@@ -54,7 +54,7 @@ class Settings:
     layers_to_transform: list[int] | int | None = None
 
     @classmethod
-    def read(cls, path: Path) -> "Settings":
+    def read(cls, path: Path) -> "LoraSettings":
         values = read_json(path)
         _refuse_other_kinds(dict(values), path)
         settings = checked(values, cls, path)
@@ -119,7 +119,7 @@ def _refuse_other_kinds(values: dict[str, Any], path: Path) -> None:
             f"training. {MERGE_CURE} Or, where peft can, save it as a plain LoRA, with "
             "path_initial_model_for_weight_conversion."
         )
-    known = _WITHOUT_EFFECT | {field.name for field in fields(Settings)}
+    known = _WITHOUT_EFFECT | {field.name for field in fields(LoraSettings)}
     for key, value in values.items():
         if key in _VARIANTS and value:
             raise ModelError(

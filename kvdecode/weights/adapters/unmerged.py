@@ -14,7 +14,7 @@ from kvdecode.models.spec import EMBEDDING, HEAD, Spec
 from kvdecode.weights import readers
 from kvdecode.weights.adapters.adapter import Adapter
 from kvdecode.weights.adapters.reader import read_adapter
-from kvdecode.weights.adapters.settings import Settings
+from kvdecode.weights.adapters.settings import LoraSettings
 from kvdecode.weights.interface import Weights
 from kvdecode.weights.low_rank import LowRank, Unmerged
 from kvdecode.weights.rows import Array, slabs
@@ -85,7 +85,7 @@ def _obstacle(adapter: Adapter, source: Source, spec: Spec, base: Source) -> str
             return f"changes the experts, as in {name}"
         if update.bias is not None:
             return "adds biases (lora_bias)"
-    settings = Settings.read(source.fetch([ADAPTER_CONFIG]) / ADAPTER_CONFIG)
+    settings = LoraSettings.read(source.fetch([ADAPTER_CONFIG]) / ADAPTER_CONFIG)
     for name, stored in adapter.replaced.items():
         may_be_copy = name in (EMBEDDING, HEAD) and not settings.modules_to_save
         if not (may_be_copy and _is_unchanged(stored, name, adapter, base)):

@@ -7,7 +7,7 @@ from kvdecode.engine.generation import Generation
 from kvdecode.params import as_texts
 from kvdecode.server.api.anthropic.request import conversation_of
 from kvdecode.server.api.anthropic.schemas import CountTokensBody, MessagesBody
-from kvdecode.server.api.blocks import Block, BlockAnswer
+from kvdecode.server.api.blocks import BlockAnswer, ReplyBlock
 from kvdecode.server.api.fields import Object
 from kvdecode.server.api.history import read_arguments
 from kvdecode.server.api.tasks import Order
@@ -62,15 +62,15 @@ class _Message(BlockAnswer):
         message = self._envelope | empty | {"usage": self._prompt_usage() | {"output_tokens": 0}}
         yield named_event({"type": "message_start", "message": message})
 
-    def _open(self, block: Block) -> Iterator[str]:
+    def _open(self, block: ReplyBlock) -> Iterator[str]:
         empty = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
         yield _event("start", block, content_block=empty)
 
-    def _add(self, block: Block, piece: str) -> Iterator[str]:
+    def _add(self, block: ReplyBlock, piece: str) -> Iterator[str]:
         kind, key = _DELTAS[block.kind]
         yield _event("delta", block, delta={"type": kind, key: piece})
 
-    def _close(self, block: Block) -> Iterator[str]:
+    def _close(self, block: ReplyBlock) -> Iterator[str]:
         if block.kind == "reasoning":
             yield _event("delta", block, delta={"type": "signature_delta", "signature": _SIGNATURE})
         yield _event("stop", block)
@@ -120,7 +120,7 @@ class _Message(BlockAnswer):
         }
 
 
-def _content(block: Block) -> Object:
+def _content(block: ReplyBlock) -> Object:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     if block.kind == "content":
@@ -129,7 +129,7 @@ def _content(block: Block) -> Object:
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
-def _event(kind: str, block: Block, **fields: object) -> str:
+def _event(kind: str, block: ReplyBlock, **fields: object) -> str:
     return named_event({"type": f"content_block_{kind}", "index": block.index, **fields})
 
 

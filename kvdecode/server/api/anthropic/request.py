@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from kvdecode.server.api.anthropic.schemas import (
     ClientTool,
     CountTokensBody,
-    Thought,
+    ThinkingPart,
     ToolResult,
     ToolUse,
     ToolUseChoice,
     Turn,
 )
-from kvdecode.server.api.conversation import Conversation, ToolChoice, named
+from kvdecode.server.api.conversation import ChatRequest, ToolChoice, named
 from kvdecode.server.api.fields import Object
 from kvdecode.server.api.history import call_of, merged, paragraphs
 from kvdecode.server.api.schemas import Function, Text
@@ -23,7 +23,7 @@ from kvdecode.server.errors import ApiError
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-def conversation_of(body: CountTokensBody) -> Conversation:
+def conversation_of(body: CountTokensBody) -> ChatRequest:
     messages = merged(_messages(body))
     if messages[-1:] == [{"role": "assistant", "content": ""}]:
         messages.pop()
@@ -31,7 +31,7 @@ def conversation_of(body: CountTokensBody) -> Conversation:
     configs = list(filter(None, [body.output_config, *(t.output_config for t in body.messages)]))
     format_ = (body.output_config and body.output_config.format) or body.output_format
     choice = body.tool_choice or ToolUseChoice(type="auto")
-    return Conversation(
+    return ChatRequest(
         body=body,
         messages=messages,
         functions=list(map(_function, body.tools or ())),
@@ -69,7 +69,7 @@ def _turn(turn: Turn, where: str) -> Iterator[Object]:
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
     texts = [block.text for block in turn.content if isinstance(block, Text)]
     if turn.role == "assistant":
-        thoughts = [block.thinking for block in turn.content if isinstance(block, Thought)]
+        thoughts = [block.thinking for block in turn.content if isinstance(block, ThinkingPart)]
         uses = [block for block in turn.content if isinstance(block, ToolUse)]
         yield {
             "role": "assistant",

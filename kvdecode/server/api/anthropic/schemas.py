@@ -19,7 +19,7 @@ from kvdecode.server.api.schemas import (
 )
 
 
-class Thought(Shape):
+class ThinkingPart(Shape):
     """Its signature is not checked."""
 
     type: Literal["thinking", "redacted_thinking"]
@@ -41,7 +41,7 @@ class ToolResult(Shape):
 
 
 ContentBlock: TypeAlias = Annotated[
-    Text | Thought | ToolUse | ToolResult, Field(discriminator="type")
+    Text | ThinkingPart | ToolUse | ToolResult, Field(discriminator="type")
 ]
 
 

@@ -9,11 +9,11 @@ from starlette.types import Scope
 
 from kvdecode.engine.generation import Generation
 from kvdecode.errors import PromptTooLongError
-from kvdecode.server.api.blocks import Block, BlockAnswer
+from kvdecode.server.api.blocks import BlockAnswer, ReplyBlock
 from kvdecode.server.api.fields import Object
 from kvdecode.server.api.history import read_arguments
 from kvdecode.server.api.parsing import check_size
-from kvdecode.server.api.responses.request import Origin, conversation_of
+from kvdecode.server.api.responses.request import ToolOrigin, conversation_of
 from kvdecode.server.api.responses.schemas import ResponsesBody
 from kvdecode.server.api.tasks import Order
 from kvdecode.server.errors import ApiError, as_api_error
@@ -107,7 +107,7 @@ class _Response(BlockAnswer):
         must_call: bool,
         events: _Events,
         echo: Object,
-        origins: dict[str, Origin],
+        origins: dict[str, ToolOrigin],
     ) -> None:
         super().__init__(task, streams, must_call)
         self.last_words = events.failure
@@ -129,7 +129,7 @@ class _Response(BlockAnswer):
     def _ping(self) -> str:
         return self._event("response.in_progress", response=self._envelope)
 
-    def _open(self, block: Block) -> Iterator[str]:
+    def _open(self, block: ReplyBlock) -> Iterator[str]:
         item = self._item(block) | {"status": "in_progress"}
         parts = item.get("content", [])
         empty = item | {"content": []} if parts else item
@@ -137,11 +137,11 @@ class _Response(BlockAnswer):
         for part in parts:
             yield self._about(block, "content_part.added", part=part)
 
-    def _add(self, block: Block, piece: str) -> Iterator[str]:
+    def _add(self, block: ReplyBlock, piece: str) -> Iterator[str]:
         if self._type(block) != "custom_tool_call":  # Its text is still inside JSON.
             yield self._about_text(block, "delta", delta=piece)
 
-    def _close(self, block: Block) -> Iterator[str]:
+    def _close(self, block: ReplyBlock) -> Iterator[str]:
         item = self._item(block)
         if "input" in item:
             yield self._about_text(block, "delta", delta=item["input"])
@@ -153,30 +153,30 @@ class _Response(BlockAnswer):
             yield self._about(block, "content_part.done", part=part)
         yield self._event("response.output_item.done", output_index=block.index, item=item)
 
-    def _about_text(self, block: Block, stage: str, **fields: object) -> str:
+    def _about_text(self, block: ReplyBlock, stage: str, **fields: object) -> str:
         if block.kind == "content":
             fields["logprobs"] = []
         return self._about(block, f"{_EVENTS[self._type(block)]}.{stage}", **fields)
 
-    def _about(self, block: Block, kind: str, **fields: object) -> str:
+    def _about(self, block: ReplyBlock, kind: str, **fields: object) -> str:
         if block.kind != "call":
             fields["content_index"] = 0
         place = {"item_id": self._id(block), "output_index": block.index}
         return self._event(f"response.{kind}", **place, **fields)
 
-    def _type(self, block: Block) -> str:
+    def _type(self, block: ReplyBlock) -> str:
         if block.kind == "call":
             return "custom_tool_call" if self._origin(block).is_custom else "function_call"
         return "message" if block.kind == "content" else "reasoning"
 
-    def _origin(self, block: Block) -> Origin:
-        return self._origins.get(block.name) or Origin(block.name, None, False)
+    def _origin(self, block: ReplyBlock) -> ToolOrigin:
+        return self._origins.get(block.name) or ToolOrigin(block.name, None, False)
 
-    def _id(self, block: Block) -> str:
+    def _id(self, block: ReplyBlock) -> str:
         prefix = {"reasoning": "rs", "content": "msg", "call": "fc"}[block.kind]
         return f"{prefix}_{self._event.key}{block.index}"
 
-    def _item(self, block: Block) -> Object:
+    def _item(self, block: ReplyBlock) -> Object:
         status, text = "completed" if block.is_whole else "incomplete", block.text
         item: Object = {"id": self._id(block), "type": self._type(block), "status": status}
         if block.kind == "reasoning":

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kvdecode.server.api.conversation import Conversation, ToolChoice, named, only
+from kvdecode.server.api.conversation import ChatRequest, ToolChoice, named, only
 from kvdecode.server.api.fields import UNSUPPORTED, Object
 from kvdecode.server.api.history import call_of, merged, paragraphs
 from kvdecode.server.api.responses.schemas import (
@@ -26,7 +26,7 @@ from kvdecode.server.errors import ApiError
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-class Origin(NamedTuple):
+class ToolOrigin(NamedTuple):
     """The tool that a function stands for."""
 
     name: str
@@ -34,7 +34,7 @@ class Origin(NamedTuple):
     is_custom: bool
 
 
-def conversation_of(body: ResponsesBody) -> tuple[Conversation, dict[str, Origin]]:
+def conversation_of(body: ResponsesBody) -> tuple[ChatRequest, dict[str, ToolOrigin]]:
     if "message.output_text.logprobs" in (body.include or ()):
         message = "include asks for logprobs, which only /v1/chat/completions gives. Use that."
         raise ApiError(400, message, param="include", code=UNSUPPORTED)
@@ -57,7 +57,7 @@ def conversation_of(body: ResponsesBody) -> tuple[Conversation, dict[str, Origin
     else:
         choice = wanted or "auto"
     format_ = body.text and body.text.format
-    conversation = Conversation(
+    conversation = ChatRequest(
         body=body,
         messages=merged(messages),
         functions=functions,
@@ -86,7 +86,7 @@ def _text(content: str | Sequence[Text | Refusal]) -> str:
     return content if isinstance(content, str) else paragraphs(part.text for part in content)
 
 
-def _offered(body: ResponsesBody) -> Iterator[tuple[Function, Origin]]:
+def _offered(body: ResponsesBody) -> Iterator[tuple[Function, ToolOrigin]]:
     for tool in body.tools or ():
         if isinstance(tool, NamespaceTool):
             for i, member in enumerate(tool.tools):
@@ -97,7 +97,7 @@ def _offered(body: ResponsesBody) -> Iterator[tuple[Function, Origin]]:
 
 def _function(
     tool: FunctionTool | CustomTool, namespace: str | None, preface: str | None
-) -> tuple[Function, Origin]:
+) -> tuple[Function, ToolOrigin]:
     notes = [preface, tool.description]
     if isinstance(tool, FunctionTool):
         parameters, strict = tool.parameters, tool.strict
@@ -111,7 +111,7 @@ def _function(
         parameters=parameters,
         strict=strict,
     )
-    return function, Origin(tool.name, namespace, isinstance(tool, CustomTool))
+    return function, ToolOrigin(tool.name, namespace, isinstance(tool, CustomTool))
 
 
 def _full_name(namespace: str | None, name: str) -> str:

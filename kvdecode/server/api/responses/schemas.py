@@ -36,20 +36,20 @@ class ReasoningItem(Shape):
     summary: List[ReasoningText] | None = None
 
 
-class Reference(Shape):
+class ToolReference(Shape):
     """To a tool."""
 
     name: str
     namespace: str | None = None
 
 
-class FunctionCallItem(Reference):
+class FunctionCallItem(ToolReference):
     type: Literal["function_call"]
     call_id: str
     arguments: str
 
 
-class CustomCallItem(Reference):
+class CustomCallItem(ToolReference):
     type: Literal["custom_tool_call"]
     call_id: str
     input: str
@@ -102,7 +102,7 @@ AnyTool: TypeAlias = Annotated[
 ]
 
 
-class OneTool(Reference):
+class OneTool(ToolReference):
     type: Literal["function", "custom"]
 
 
