@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import kvdecode
+from kvdecode.runtime.cuda_kernels import sources
 from kvdecode.runtime.library import start
 
 CLONE = Path(__file__).resolve().parents[1]
@@ -22,6 +23,8 @@ for name in ("torch", "transformers"):
 source = CLONE / "kvdecode"
 for path in [source / "py.typed", *source.rglob("*.pyi"), *source.rglob("*.py")]:
     assert (installed / path.relative_to(source)).exists(), f"{path} is not shipped"
+
+assert "cuda/kernels.cu" in sources(), "the CUDA kernels are not shipped"
 
 version = start()
 print(f"Python {sys.version.split()[0]}, ONNX Runtime {version}", flush=True)
