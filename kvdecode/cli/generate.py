@@ -9,6 +9,7 @@ from kvdecode.cli import lines, print_reply
 from kvdecode.cli.options import UNNAMED, Adapter, Model, ModelOptions, SamplingOptions
 from kvdecode.errors import RequestError
 from kvdecode.files import open_text
+from kvdecode.params import CONSTRAINTS
 
 
 def generate(
@@ -38,6 +39,7 @@ def generate(
         loading.load(model, adapters) as llm,
         closing(llm.stream(messages if chat else prompt, params)) as deltas,
     ):
-        completion = print_reply.show(deltas)
+        is_held = any(getattr(params, name) is not None for name in CONSTRAINTS)
+        completion = print_reply.show(deltas, apart=is_held)
         if not chat and (why := explain_silence(llm.engine.prompts, prompt, completion)):
             echo(f"{why} Add --chat.", err=True)

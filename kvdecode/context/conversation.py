@@ -10,7 +10,7 @@ from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.reply import Chat, read_message
 from kvdecode.errors import PromptTooLongError
 from kvdecode.params import Message
-from kvdecode.text.chat.messages import plain, with_more_text
+from kvdecode.text.chat.messages import plain, text_of, with_more_text
 from kvdecode.text.grammar import Calling
 
 Marks: TypeAlias = list[tuple[int, int]]
@@ -135,7 +135,8 @@ class Conversation:
         """None if what is generated next is no reply to messages."""
         if not self.marks:
             return None
-        return Chat(Calling.read(prompts.tokenizer, self.tools), self.is_open, self.marks[-1][0])
+        begun = text_of(self.messages[-1]) if self.is_open and self.messages else None
+        return Chat(Calling.read(prompts.tokenizer, self.tools), begun, self.marks[-1][0])
 
     def _with_reply(self, prompts: Prompts, tokens: list[int]) -> list[Message]:
         if (chat := self.replying(prompts)) is None or not (reply := tokens[chat.start :]):

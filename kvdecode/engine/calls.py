@@ -1,7 +1,7 @@
 """The blocking calls that `LLM` and `Context` share, as tasks for the loop."""
 
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Any, cast
@@ -16,8 +16,9 @@ from kvdecode.engine.prompts import Prompts, is_chat
 from kvdecode.engine.reply import Chat
 from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
-from kvdecode.params import Prompt, SamplingParams, combine
+from kvdecode.params import Message, Prompt, SamplingParams, combine
 from kvdecode.results import Completion, Delta
+from kvdecode.text.chat.messages import text_of
 from kvdecode.text.grammar import Calling
 
 CANCELLED = "The call was cancelled: the LLM was closed."
@@ -48,8 +49,10 @@ def request(
     chat = None
     if is_chat(prompt) or choice not in (None, "none"):
         prompts.check_takes_ids()
-        chat = Chat(Calling.read(prompts.tokenizer, tools, choice, parallel), bool(is_open))
+        chat = Chat(Calling.read(prompts.tokenizer, tools, choice, parallel))
     ids, head = encode_to_fit(prompts, prompt, params, tools, template_args, is_open)
+    if chat and is_open:
+        chat = Chat(chat.calling, text_of(cast(Sequence[Message], prompt)[-1]))
     sequence = TokenSequence(ids, prompts.namespace(params))
     return Generation(prompts, sequence, params, outbox, streaming=streaming, chat=chat, head=head)
 

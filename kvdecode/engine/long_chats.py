@@ -15,7 +15,7 @@ from typing import Any, cast
 from kvdecode.engine.prompts import Prompts, is_chat
 from kvdecode.errors import PromptTooLongError, RequestError
 from kvdecode.params import Message, Prompt, SamplingParams
-from kvdecode.text.chat.messages import plain
+from kvdecode.text.chat.messages import REASONING_KEYS, plain
 
 _SYSTEM = ("system", "developer")
 _RESULTS = ("tool", "ipython", "function")
@@ -87,18 +87,22 @@ class LongChat:
             for index in range(last + 1, len(messages))
             if messages[index]["role"] == "assistant" and messages[index - 1]["role"] in _RESULTS
         ]
-        within = self._spaced([last, *rounds], step, around)
+        within = self._spaced([last, *rounds], step, around, REASONING_KEYS)
         return [(turn, 0) for turn in turns] + [(last, rest) for rest in within]
 
-    def _spaced(self, places: list[int], step: int, around: int) -> list[int]:
+    def _spaced(
+        self, places: list[int], step: int, around: int, reasoning: Sequence[str] = ()
+    ) -> list[int]:
         """Those that are `step` tokens after the one chosen before, and the last.
 
-        The template writes `around` tokens for each message.
+        The template writes `around` tokens for each message. Most show `reasoning` only in the
+        last turn.
         """
         chosen, size = [], 0
         for start, end in pairwise(places):
             for message in self.messages[start:end]:
                 size += around + sum(map(self._tokens, map(message.get, ("content", "tool_calls"))))
+                size += self._tokens(next(filter(None, map(message.get, reasoning)), None))
             if size >= step or end == places[-1]:
                 chosen.append(end)
                 size = 0

@@ -27,8 +27,8 @@ class Chat:
     """What a request knows of the messages behind its prompt."""
 
     calling: Calling | None = None
-    continued: bool = False
-    """Whether the prompt ends within the last message."""
+    continued: str | None = None
+    """The content of the last message, if the prompt ends within that."""
     start: int | None = None
     """In a context, how many tokens come before the reply, some of which may be written."""
 
@@ -44,7 +44,8 @@ class ReplyStart:
         self.marks = marks = dialect.reasoning
         if marks.prompted and marks.open not in tokenizer.decode(rendered):
             self.marks = marks = THINK
-        self._invites = dialect.reasons and marks is dialect.reasoning and not chat.continued
+        begun = chat.continued
+        self._invites = dialect.reasons and marks is dialect.reasoning and begun is None
         """Whether the model may start to reason, though a grammar holds its answer."""
         self._formats = () if self._calling is None else dialect.readable
         if self._calling is not None and guided:
@@ -60,8 +61,8 @@ class ReplyStart:
         self.specials = tokenizer.backend.specials if self._template else reasoning | calls
         """Those that the parser must see."""
 
-        tail = rendered if chat.continued else rendered[-_HEADER_TOKENS:]
-        opened = self._continued(tail) if chat.continued else self._opened(tail)
+        tail = rendered[-_HEADER_TOKENS:] if begun is None else rendered
+        opened = self._opened(tail) if begun is None else self._continued(tail, begun)
         stream = tokenizer.stream(rendered, (), frozenset(self.specials))
         earlier = "".join(map(stream.push, prompt[len(rendered) :]))
         self._is_fresh = not (opened + earlier).strip()
@@ -98,7 +99,8 @@ class ReplyStart:
             leads = marks.before_answer and is_undecided and self._calling is None
             lead = tuple(tokenizer.encode(marks.before_answer, False)) if leads else ()
             grammar = grammar.copy(stop_ids, lead)
-        may_reason = self._is_reasoning or (self._is_fresh and (grammar is None or self._invites))
+        may_open = grammar is None or (self._invites and budget != 0)
+        may_reason = self._is_reasoning or (self._is_fresh and may_open)
         if not may_reason or (grammar is None and budget is None):
             return grammar
         return ReasoningGuide(
@@ -118,9 +120,12 @@ class ReplyStart:
             return marks.before_answer or marks.open + marks.close
         return marks.open if text.endswith(marks.open) else ""
 
-    def _continued(self, prompt: list[int]) -> str:
-        """The last message from its last opening mark on. Its header has some other added token."""
+    def _continued(self, prompt: list[int], content: str) -> str:
+        """The last message from its opening mark on. A mark amid its `content` is only text."""
         backend, marks = self._tokenizer.backend, self.marks
+        if content.strip():
+            return content if content.lstrip().startswith(marks.open) else marks.before_answer
+        # The prompt shows what comes before the content. The header has some other added token.
         own = marks.open + marks.close + "".join(marks.around_answer or ())
         start = len(prompt)
         while start and not (

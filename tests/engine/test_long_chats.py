@@ -56,6 +56,16 @@ def fed(llm, messages):
     return llm.detokenize(seen[0]), done
 
 
+def test_an_agents_reasoning_counts_where_its_turn_is_cut(model, tmp_path):
+    path = shutil.copytree(model, tmp_path / "model")
+    (path / "chat_template.jinja").write_text(TEMPLATE.replace("m.tool_calls or ''", "m.thinking"))
+    llm, messages = small(path, 64, max_length=512), [SYSTEM, user("go")]
+    for number in range(12):
+        call, result = call_and_result(number)
+        messages += [call | {"reasoning_content": "x" * 50}, result]
+    assert 200 < fed(llm, messages)[1].prompt_tokens < 512
+
+
 def test_a_client_that_sends_it_all_keeps_whole_turns_and_mostly_its_prefix(llm):
     messages, texts = [SYSTEM], []
     for number in range(60):

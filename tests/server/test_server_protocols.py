@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
-from protocols import CALL, PROTOCOLS, THOUGHT, TIDE, WRITTEN, Chat, Reply
+from protocols import CALL, PROTOCOLS, THOUGHT, TIDE, WRITTEN, Chat, Reply, Responses
 from servers import CHAT, MESSAGES, RESPONSES, Gate, named_events, threaded, until, user
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -148,6 +148,20 @@ def test_a_prompt_that_is_too_long_is_told_in_the_clients_words(says, protocol, 
     else:
         message = caught.value.body["error"]["message"]
         assert message.startswith("prompt is too long: 3018 tokens > 2047 maximum")
+
+
+def test_a_response_may_be_asked_to_truncate(says):
+    talk = Responses(server := says("Low."), False)
+    talk.history = [*user("a" * 3000), {"role": "assistant", "content": "b"}, *user("hi")]
+    assert talk.ask(truncation="auto").content == "Low."
+    assert server.prompts == [ASKED]
+
+
+@each_protocol
+def test_a_result_whose_call_is_gone_suits_the_template(says, protocol):
+    talk = protocol(says("Low."), False, [TIDE])
+    talk.answer([("toolu_" + "x" * 20, "4 m")])
+    assert talk.ask().content == "Low."
 
 
 @each_protocol

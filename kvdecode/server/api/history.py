@@ -1,7 +1,5 @@
 """Messages as clients keep them, reshaped to what chat templates take."""
 
-import base64
-import hashlib
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,6 +11,7 @@ from pydantic_core import from_json
 from kvdecode.errors import RequestError
 from kvdecode.llm import LLM
 from kvdecode.server.api.fields import Object
+from kvdecode.text.chat.messages import text_of
 
 _TRIAL = [
     {"role": role, "content": f"trial{i}"}
@@ -34,7 +33,7 @@ def merged(messages: Iterable[Object]) -> list[Object]:
         if role == "tool":
             turns += run
             continue
-        turn = {"role": role, "content": paragraphs(map(_text, run))}
+        turn = {"role": role, "content": paragraphs(map(text_of, run))}
         if reasoning := paragraphs(message.get("reasoning_content") for message in run):
             turn["reasoning_content"] = reasoning
         if calls := [call for message in run for call in message.get("tool_calls", ())]:
@@ -86,7 +85,7 @@ def _with_one_system(messages: list[Object]) -> list[Object]:
         else:
             groups[-1].append(message)
     return [
-        group[0] | {"content": paragraphs(map(_text, group))} if group[1:] else group[0]
+        group[0] | {"content": paragraphs(map(text_of, group))} if group[1:] else group[0]
         for group in groups
     ]
 
@@ -101,7 +100,7 @@ def _with_calls_paired(messages: list[Object]) -> list[Object]:
             continue
         for message in group:
             calls = [
-                call | {"id": _nine(call["id"] or f"{len(paired)}.{i}")}
+                call | {"id": call["id"] or f"call_{len(paired)}_{i}"}
                 for i, call in enumerate(message.get("tool_calls", ()))
             ]
             paired.append(message | {"tool_calls": calls} if calls else message)
@@ -112,24 +111,11 @@ def _in_order(results: list[Object], calls: list[Object]) -> list[Object]:
     places = {call["id"]: place for place, call in enumerate(calls)}
     placed = []
     for place, result in enumerate(results):
-        if given := result.get("tool_call_id"):
-            result = result | {"tool_call_id": _nine(given)}
-            if len(places) == len(calls):  # Some servers give all calls one id.
-                place = places.get(result["tool_call_id"], len(calls))
+        # Some servers give all calls one id.
+        if (given := result.get("tool_call_id")) and len(places) == len(calls):
+            place = places.get(given, len(calls))
         if place < len(calls):
             call = calls[place]
             result = {"name": call["function"]["name"]} | result | {"tool_call_id": call["id"]}
         placed.append((place, result))
     return [result for _, result in sorted(placed, key=itemgetter(0))]
-
-
-def _nine(id_: str) -> str:
-    """Nine letters and digits, as the library's ids are. The same each time, for the cache."""
-    if re.fullmatch(r"[A-Za-z0-9]{9}", id_):
-        return id_
-    return base64.b32encode(hashlib.sha256(id_.encode()).digest()[:10])[:9].decode()
-
-
-def _text(message: Object) -> str:
-    content = message.get("content", "")
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)

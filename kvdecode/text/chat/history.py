@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kvdecode.text.chat.messages import REASONING_KEYS, Message, join_parts
+from kvdecode.text.chat.messages import REASONING_KEYS, Message, text_of
 from kvdecode.text.replies.formats import call_format_of
 from kvdecode.text.replies.notations import as_object
 
@@ -14,7 +14,7 @@ _THINKING_PARTS = re.compile(r"""type['"]?\]?\s*==\s*['"]thinking['"]""")
 
 
 def with_calls_fitted(source: str, turns: list[Message]) -> list[Message]:
-    if not any(map(_calls, turns)):
+    if not any(_calls(m) or "tool_call_id" in m for m in turns):
         return turns
     if _NINE_CHARACTERS.search(source):
         turns = list(_with_short_ids(turns))
@@ -32,7 +32,7 @@ def with_thinking_parts(source: str, messages: list[Message]) -> list[Message]:
         return messages
 
     def parts(message: Message) -> list[dict[str, Any]]:
-        text = {"type": "text", "text": join_parts(message)["content"]}
+        text = {"type": "text", "text": text_of(message)}
         return [{"type": "thinking", "thinking": message["thinking"]}, text]
 
     reads_key = "reasoning_content" in source
@@ -72,6 +72,8 @@ def _with_short_ids(messages: list[Message]) -> Iterator[Message]:
             if pair := next((pair for pair in waiting if given in (None, pair[0])), None):
                 waiting.remove(pair)
                 message = message | {"tool_call_id": pair[1]}
+            elif given is not None:
+                message = message | {"tool_call_id": _short(given)}
         yield message
 
 
@@ -105,5 +107,5 @@ def _as_analysis(message: Message) -> Message:
     """Beside a call, Harmony's template takes either content or reasoning."""
     if not (_calls(message) and message["content"] and message.get("thinking")):
         return message
-    text = f"{message['thinking']}\n\n{join_parts(message)['content']}"
+    text = f"{message['thinking']}\n\n{text_of(message)}"
     return message | dict.fromkeys(REASONING_KEYS, text) | {"content": ""}

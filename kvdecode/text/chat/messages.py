@@ -86,7 +86,10 @@ def with_more_text(message: Mapping[str, Any], text: str) -> Message:
     return {**message, "content": [*parts, {**last, "text": last["text"] + text}]}
 
 
+def text_of(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
 def join_parts(message: Message) -> Message:
-    if not has_parts(message):
-        return message
-    return message | {"content": "".join(part["text"] for part in message["content"])}
+    return message | {"content": text_of(message)} if has_parts(message) else message

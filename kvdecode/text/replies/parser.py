@@ -253,8 +253,12 @@ class ReplyParser:
         return name
 
     def _drop(self, *literals: str) -> Reading[None]:
-        if (yield from self._scanner.skip_any(literals)):
-            self._scanner.take()
+        """One of these, or as much of one as the text still has."""
+        scanner = self._scanner
+        if (yield from scanner.skip_any(literals)):
+            scanner.take()
+        elif scanner.ended and any(m.strip().startswith(scanner.text.strip()) for m in literals):
+            scanner.text, scanner.at = "", 0
 
     def _drop_padding(self) -> Reading[None]:
         yield from self._scanner.space(self._padding)
@@ -278,7 +282,8 @@ class ReplyParser:
             self._events.append(CallDelta(self._calls - 1, None, text))
 
     def _give(self, text: str) -> None:
-        if text:
+        is_cut_call = self._enforced and self._scanner.ended and not self.is_reasoning
+        if text and not is_cut_call:
             self._events.append(Thought(text) if self.is_reasoning else text)
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections import deque
+from contextlib import nullcontext
 from functools import cache
 
 import jsonschema
@@ -15,7 +16,7 @@ from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 from transformers.utils.chat_parsing import parse_response
 
 from kvdecode import LLM, RequestError, SamplingParams
-from kvdecode.cli import print_reply
+from kvdecode.cli import _app, print_reply
 from kvdecode.engine import calls
 from kvdecode.text.replies.parser import CallDelta, Thought
 from kvdecode.text.replies.response_template import ResponseTemplate
@@ -169,6 +170,24 @@ def test_a_constraint_holds_only_the_answer(llm_of, name):
     assert done.content in ("yes", "no")
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "lfm2"])
+def test_a_cut_leaves_no_piece_of_a_call_in_the_content(llm_of, name):
+    llm = llm_of(name)
+    text = written(llm, calling(("now", {})))
+    length = len(llm.tokenize(text))
+    for most, choice in ((4, "required"), (length - 3, "required"), (length - 1, "auto")):
+        params = saying(llm, text)
+        done = llm.generate(ASK, params, max_tokens=most, tools=TOOLS, tool_choice=choice)
+        assert (done.content, done.finish_reason) == ("", "length")
+    assert called(done) == [("now", {})]
+
+
+def test_without_a_budget_a_constrained_text_is_all_answer(llm_of):
+    llm = llm_of("qwen_xml")
+    params = saying(llm, "<think>Hm.</think>no", choices=["yes", "no"], max_reasoning_tokens=0)
+    assert llm.generate(ASK, params).text in ("yes", "no")
+
+
 def test_the_prompt_decides_where_a_reply_starts(llm_of):
     llm = llm_of("hermes")
 
@@ -184,6 +203,7 @@ def test_the_prompt_decides_where_a_reply_starts(llm_of):
     for begun, expected in (
         ("<think>So", (" a", "b")),
         ("<think>x</think>So", (None, " a</think>b")),
+        ("The tag <think>", (None, " a</think>b")),
     ):
         messages = [*ASK, {"role": "assistant", "content": begun}]
         assert parts(" a</think>b", messages, continue_final_message=True) == expected
@@ -221,6 +241,14 @@ def test_a_context_keeps_a_reply_in_its_parts(llm_of):
         context.append([result])
         tokenizer = llm.engine.prompts.tokenizer
         assert context.token_ids == tokenizer.encode_chat([*ASK, done.message, result], tools=TOOLS)
+
+
+def test_generate_prints_only_what_a_constraint_holds(llm_of, capfd, monkeypatch):
+    llm = llm_of("hermes", "{{ messages[0].content }}<think>")
+    monkeypatch.setattr("kvdecode.cli.options.ModelOptions.load", lambda *_: nullcontext(llm))
+    options = ["--chat", "--regex=yes", "--max-reasoning-tokens=3"]
+    _app(["generate", "model", "hi", *options], standalone_mode=False)
+    assert capfd.readouterr().out == "yes\n"
 
 
 def test_chat_shows_the_reasoning_apart(llm_of, capfd):

@@ -32,6 +32,8 @@ _EVENTS = {
 
 
 def create_response(order: Order, body: ResponsesBody) -> BlockAnswer:
+    if body.truncation == "auto":
+        body.overflow = body.overflow or "shift"
     conversation, origins = conversation_of(body)
     echo = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
     for param in ("metadata", "text", "tools"):

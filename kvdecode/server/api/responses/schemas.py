@@ -138,5 +138,6 @@ class ResponsesBody(Sampled, Conversing):
     ) = None
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     include: List[str] | None = None
     metadata: Object | None = None
