@@ -61,8 +61,8 @@ def test_an_agents_reasoning_counts_where_its_turn_is_cut(model, tmp_path):
     (path / "chat_template.jinja").write_text(TEMPLATE.replace("m.tool_calls or ''", "m.thinking"))
     llm, messages = small(path, 64, max_length=512), [SYSTEM, user("go")]
     for number in range(12):
-        call, result = call_and_result(number)
-        messages += [call | {"reasoning_content": "x" * 50}, result]
+        thought = {"role": "assistant", "reasoning_content": "x" * 50}
+        messages += [thought, {"role": "tool", "content": str(number)}]
     assert 200 < fed(llm, messages)[1].prompt_tokens < 512
 
 
