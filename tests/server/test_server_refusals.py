@@ -68,12 +68,17 @@ def test_a_wrong_value_is_named(server, fields, param):
         (CHAT, {"echo": True}),
         (COMPLETIONS, {"suffix": "end"}),
         (COMPLETIONS, {"best_of": 2}),
-        (COMPLETIONS, {"overflow": "wrap"}),
     ],
 )
 def test_what_would_change_the_result_is_never_ignored(server, path, field):
     error = server.refusal(400, path, (HI if path == CHAT else {"prompt": "a"}) | field)
     assert (error["code"], [error["param"]]) == ("unsupported_parameter", list(field))
+
+
+def test_an_unknown_overflow_is_a_wrong_value(server):
+    error = server.refusal(400, COMPLETIONS, {"prompt": "a", "overflow": "wrap"})
+    assert error["param"] == "overflow"
+    assert "'stop' or 'shift'" in error["message"]
 
 
 def test_what_cannot_change_the_result_is_accepted(server):
