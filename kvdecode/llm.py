@@ -27,7 +27,7 @@ from kvdecode.engine.prompts import Prompts
 from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
 from kvdecode.loading import load
-from kvdecode.params import Message, Prompt, SamplingParams, combine
+from kvdecode.params import Message, Prompt, SamplingParams, parted
 from kvdecode.porting import check_names
 from kvdecode.progress import progress
 from kvdecode.results import Completion, Delta, Stats
@@ -194,7 +194,7 @@ class LLM:
         is_list = isinstance(prompt, list | tuple) and all(
             isinstance(each, str | Sequence | np.ndarray) for each in prompt
         )
-        given, (params, chat) = prompt if is_list else [prompt], _parted(params, settings)
+        given, (params, chat) = prompt if is_list else [prompt], parted(params, settings)
         groups = samples.generate_many(self._loop, self._prompts, given, n, params, chat)
         self._warn_of_silence([each for each in given for _ in range(n)], [*chain(*groups)])
         return groups if is_list else groups[0]
@@ -209,8 +209,10 @@ class LLM:
         **settings: Any,
     ) -> list[Completion]:
         """The `width` best completions that so many beams find, best first, each with a `score`."""
-        arguments = width, length_penalty, *_parted(params, settings)
-        return beams.beam_search(self._loop, self._prompts, prompt, *arguments)
+        arguments = width, length_penalty, *parted(params, settings)
+        found = beams.beam_search(self._loop, self._prompts, prompt, *arguments)
+        self._warn_of_silence([prompt], found[:1])
+        return found
 
     def logits(self, prompt: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each of the prompt's tokens, as [tokens, vocabulary]."""
@@ -292,14 +294,6 @@ class LLM:
         ids = self._prompts.started(self._prompts.encode(prompt))
         self._prompts.check_length(len(ids))
         return TokenSequence(ids, self._prompts.namespace(SamplingParams(adapter=adapter)))
-
-
-def _parted(
-    params: SamplingParams | None, settings: Mapping[str, Any]
-) -> tuple[SamplingParams, dict[str, Any]]:
-    """A call's parameters, and its keywords for the chat template."""
-    chat = {name: value for name, value in settings.items() if name in calls.CHAT_KEYWORDS}
-    return combine(params, {k: v for k, v in settings.items() if k not in chat}), chat
 
 
 def _named(adapters: object) -> dict[str | None, str | os.PathLike[str]]:

@@ -22,6 +22,13 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 LogitsProcessor: TypeAlias = Callable[[list[int], "NDArray[np.float32]"], object]
 
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+CHAT_KEYWORDS = (
+    "tools",
+    "template_args",
+    "tool_choice",
+    "parallel_tool_calls",
+    "continue_final_message",
+)
 
 
 def _explains_names(cls: type[T]) -> type[T]:
@@ -107,6 +114,14 @@ def combine(params: SamplingParams | None, keywords: Mapping[str, Any]) -> Sampl
     return replace(params, **keywords) if keywords else params
 
 
+def parted(
+    params: SamplingParams | None, settings: Mapping[str, Any]
+) -> tuple[SamplingParams, dict[str, Any]]:
+    """A call's parameters, and its keywords for the chat template."""
+    chat = {name: value for name, value in settings.items() if name in CHAT_KEYWORDS}
+    return combine(params, {k: v for k, v in settings.items() if k not in chat}), chat
+
+
 def as_texts(texts: str | Sequence[str] | None) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts or ())
 
@@ -140,7 +155,8 @@ _FINITE = "a finite number", lambda x: _is_real(x) and abs(x) < 1e30
 _FLAG = "True or False", lambda x: isinstance(x, bool)
 _NAME = "a string that is not empty", lambda x: isinstance(x, str) and x != ""
 _VALID: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "no_repeat_ngram_size"), _COUNT),
+    **dict.fromkeys(("max_tokens", "min_tokens", "no_repeat_ngram_size"), _COUNT),
+    "top_k": ("a whole number above 0, or 0 for no limit", _COUNT[1]),
     **dict.fromkeys(("logprobs", "prompt_logprobs", "max_reasoning_tokens"), _COUNT),
     "temperature": ("a finite number of 0 or more", lambda x: _is_real(x) and 0 <= x < 1e30),
     "top_p": ("above 0 and at most 1", lambda x: _is_real(x) and 0 < x <= 1),

@@ -52,6 +52,7 @@ _OTHERWISE = {
         "return_dict_in_generate add_generation_prompt past_present_share_buffer low_cpu_mem_usage"
     ),
 }
+_OF_THE_CALL = ("params", "template_args")
 
 OUR_NAMES = {other: ours for ours, others in _RENAMED.items() for other in others.split()}
 _ADVICE = {other: advice for advice, others in _OTHERWISE.items() for other in others.split()}
@@ -67,6 +68,8 @@ def check_names(given: Iterable[str], known: Collection[str], elsewhere: str) ->
         ours = OUR_NAMES.get(name, name)
         if name in _ADVICE or ours in known:
             cure = advice(name)
+        elif ours in _OF_THE_CALL:
+            cure = f"Give {ours} to the call, as in llm.generate(prompt, {ours}=...)."
         elif ours in _RENAMED:
             cure = f"Give {ours} to {elsewhere}."
         else:

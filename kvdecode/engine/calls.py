@@ -16,19 +16,12 @@ from kvdecode.engine.prompts import Prompts, is_chat
 from kvdecode.engine.reply import Chat
 from kvdecode.engine.task import Forward, Logits
 from kvdecode.errors import RequestError
-from kvdecode.params import Message, Prompt, SamplingParams, combine
+from kvdecode.params import Message, Prompt, SamplingParams, parted
 from kvdecode.results import Completion, Delta
 from kvdecode.text.chat.messages import text_of
 from kvdecode.text.grammar import Calling
 
 CANCELLED = "The call was cancelled: the LLM was closed."
-CHAT_KEYWORDS = (
-    "tools",
-    "template_args",
-    "tool_choice",
-    "parallel_tool_calls",
-    "continue_final_message",
-)
 
 
 def request(
@@ -41,11 +34,10 @@ def request(
     streaming: bool,
 ) -> Generation:
     """Check the arguments of a public call, and make its task."""
-    fields = dict(settings)
-    tools, template_args = fields.pop("tools", None), fields.pop("template_args", None)
-    choice, parallel = fields.pop("tool_choice", None), fields.pop("parallel_tool_calls", None)
-    is_open = fields.pop("continue_final_message", None)
-    params = combine(params, fields)
+    params, given = parted(params, settings)
+    tools, template_args = given.get("tools"), given.get("template_args")
+    choice, parallel = given.get("tool_choice"), given.get("parallel_tool_calls")
+    is_open = given.get("continue_final_message")
     chat = None
     if is_chat(prompt) or choice not in (None, "none"):
         prompts.check_takes_ids()

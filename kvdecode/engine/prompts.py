@@ -108,6 +108,11 @@ class Prompts:
             ids = self.tokenizer.encode(given, not continues, capacity)
         elif isinstance(given, Sequence) and not isinstance(given, bytes | bytearray):
             ids = list(given)
+            if ids and isinstance(ids[0], str | list | tuple | np.ndarray):
+                raise RequestError(
+                    f"The prompt holds {ids[0]!r:.60}, which is not a token id. Give one prompt, "
+                    "or for a list of them call generate_batch."
+                )
         else:
             raise RequestError(
                 "A prompt is a string, a list of token ids or a list of messages, "

@@ -154,6 +154,22 @@ def test_other_files_are_refused_by_name(label, monkeypatch):
         label(CLEAN, out="out.parquet", model="no model")
 
 
+def test_a_table_that_is_named_as_text_is_told_its_format(label):
+    data = SAVED["tabs in UTF-16"]
+    with pytest.raises(RequestError, match=r"no column 'review'.*--format csv or tsv"):
+        label(data, name="in.txt")
+    assert label(data, "--format", "tsv", name="in.txt") == label(CLEAN, out="clean.csv")
+
+
+def test_rows_that_end_at_once_for_want_of_chat_are_explained_once(label, batch):
+    ends = ["--logit-bias", "2=100"]
+    label(CLEAN, *ends)
+    assert batch.stderr.count("Add --chat") == 1
+    assert "Line 2 has an empty reply" in batch.stderr
+    label(CLEAN, *ends, "--chat", out="chat.csv")
+    assert "Add --chat" not in batch.stderr
+
+
 def test_a_template_only_names_columns():
     cells = {"a.b": "{c d}", "c d": 1.5, "評価": None, "e:>3": [True], "x": "\\1"}
     template = Template("{{{a.b}}} {C_D}{評価} {e:>3} {x} {{x}}")

@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvdecode import LLM, RequestError, SamplingParams, cli
-from kvdecode.engine.calls import CHAT_KEYWORDS
+from kvdecode.params import CHAT_KEYWORDS
 from kvdecode.porting import OUR_NAMES
 
 
@@ -25,6 +25,8 @@ from kvdecode.porting import OUR_NAMES
         ("num_return_sequences", "generate_many"),
         ("n", "generate_many"),
         ("dtype", r"Give precision to LLM\("),
+        ("sampling_params", r"llm.generate\(prompt, params="),
+        ("chat_template_kwargs", r"llm.generate\(prompt, template_args="),
         ("temprature", "Did you mean temperature"),
     ],
 )
@@ -81,6 +83,12 @@ def test_each_name_that_is_advised_exists_and_the_manual_agrees():
     assert all(f"`{OUR_NAMES[name]}`" in row for row, name in pairs)
 
 
+@pytest.mark.parametrize("prompts", [["a", "b"], [[1, 2]], [[{"role": "user", "content": "a"}]]])
+def test_a_list_of_prompts(llm, prompts):
+    with pytest.raises(RequestError, match="generate_batch"):
+        llm.generate(prompts)
+
+
 def test_params_can_still_be_copied():
     params = SamplingParams(max_tokens=3)
     assert copy.deepcopy(params) == pickle.loads(pickle.dumps(params)) == params
@@ -93,6 +101,8 @@ def test_a_chat_model_that_ends_bare_text_at_once_is_explained(llm, talker, recw
     assert not recwarn
     with pytest.warns(UserWarning, match='chat model.*"role": "user"'):
         llm.generate("Why?", **ends)
+    with pytest.warns(UserWarning, match="chat model"):
+        llm.beam_search("Why?", 2, max_tokens=2, length_penalty=0, **ends)
     command = ["generate", str(talker), "Why?", "--logit-bias", "2=100"]
     assert "Add --chat" in CliRunner().invoke(cli._app, command).stderr
     assert "Add --chat" not in CliRunner().invoke(cli._app, [*command, "--chat"]).stderr

@@ -16,8 +16,10 @@ from kvdecode.cli.batch.rows import Defaults, RowFormat, table_format
 from kvdecode.cli.batch.seeds import DiskCounter, seeded
 from kvdecode.cli.batch.source import InputFile
 from kvdecode.cli.batch.window import complete
+from kvdecode.engine.calls import explain_silence
 from kvdecode.errors import RequestError
 from kvdecode.progress import row_progress
+from kvdecode.results import Completion
 
 if TYPE_CHECKING:
     from kvdecode.llm import LLM
@@ -57,6 +59,8 @@ def run(
         if source.is_openai:
             requests = openai_files.Requests(llm, model, defaults)
             results = stack.enter_context(closing(requests.complete(rows)))
+        if not defaults.chat:
+            results = _explaining_silence(results, llm, source.unit)
         with row_progress("Generating", left) as advance:
             for result in results:
                 output.write(*result)
@@ -80,3 +84,18 @@ def run(
             f"{output.failures} of {output.rows} rows failed. Mend them and run the command again, "
             f"which retries only those. The first is {source.unit} {output.first_failure}"
         )
+
+
+def _explaining_silence(
+    results: Iterator[tuple[Any, ...]], llm: "LLM", unit: str
+) -> Iterator[tuple[Any, ...]]:
+    """At the first such row, so that a long job can be stopped early."""
+    why = None
+    for result in results:
+        row, reply, *_ = result
+        if why is None and isinstance(reply, Completion):
+            why = explain_silence(llm.engine.prompts, row.cells.get("prompt"), reply)
+            if why:
+                cure = "Add --chat, and name another file for the results."
+                echo(f"{unit.title()} {row.line} has an empty reply. {why} {cure}", err=True)
+        yield result

@@ -12,18 +12,11 @@ from typing import Any
 
 from kvdecode.cli.lines import Line
 from kvdecode.errors import RequestError
-from kvdecode.params import CONSTRAINTS, Prompt, SamplingParams, combine
+from kvdecode.params import CHAT_KEYWORDS, CONSTRAINTS, Prompt, SamplingParams, combine
 
 _SNIFFED_LINES = 32
 _DEEPEST = 64
 _WORKBOOKS = ("xlsx", "xlsm", "xlsb", "xls", "ods", "numbers")
-_CHAT_FIELDS = (
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "template_args",
-    "continue_final_message",
-)
 
 
 class RowFormat(StrEnum):
@@ -80,7 +73,7 @@ class InputRow:
             raise RequestError(str(self.error))
         fields.pop("id", None)
         prompt = _prompt(fields.pop("prompt", None), fields.pop("messages", None), defaults)
-        template = {name: fields.pop(name, None) for name in _CHAT_FIELDS}
+        template = {name: fields.pop(name, None) for name in CHAT_KEYWORDS}
         if isinstance(bias := fields.get("logit_bias"), dict):
             fields["logit_bias"] = {_token_id(token): value for token, value in bias.items()}
         if not fields.keys().isdisjoint(CONSTRAINTS):  # It replaces the command's, of any kind.

@@ -47,10 +47,9 @@ class Template:
                     "Spell one exactly in --prompt."
                 )
             if not found:
-                cure = 'Say how to make a prompt from them, as with --prompt "Label: {NAME}".'
                 raise RequestError(
                     f"{source} has no column {name!r:.80}. It has: {_listed(columns)}. "
-                    + (f"Correct --prompt. {_DOUBLING}" if self._is_given else cure)
+                    + self._cure(columns)
                 )
             self.columns[name] = found[0]
 
@@ -69,6 +68,14 @@ class Template:
             return as_text(cells[self.columns[found[1]]]) if found[1] else found[0][0]
 
         return InputRow(row.index, row.line, {"prompt": _BRACES.sub(piece, self._text)})
+
+    def _cure(self, columns: Sequence[str]) -> str:
+        if not self._is_given:
+            return 'Say how to make a prompt from them, as with --prompt "Label: {NAME}".'
+        cure = f"Correct --prompt. {_DOUBLING}"
+        if [*columns] == ["prompt"]:  # as for a pipe, or Excel's "Unicode Text", which is a .txt
+            cure += " If it is a table whose name does not say so, add --format csv or tsv."
+        return cure
 
 
 def folded(name: str) -> str:
