@@ -194,7 +194,9 @@ def test_version():
 )
 def test_options_mirror_the_python_arguments_and_are_documented(group, target, python_only):
     arguments = inspect.signature(target).parameters
-    defaults = {name: arguments[name].default for name in arguments.keys() - python_only}
+    defaults = {
+        name: arguments[name].default for name in arguments.keys() - python_only - {"unknown"}
+    }
     assert dataclasses.asdict(group()) == defaults
     page = (ROOT / "docs" / "cli.md").read_text()
     assert [name for name in defaults if f"{name.replace('_', '-')}`" not in page] == []

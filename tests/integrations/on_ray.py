@@ -94,7 +94,7 @@ def test_no_row_is_lost_or_doubled_when_a_worker_is_killed(llm, tmp_path):
     for row in rows:
         row["own"] = {"seed": row["id"]} if row["id"] % 2 else {"max_tokens": 3}
     rows[1]["chat"][0]["name"] = "Ann"  # Arrow gives every other message a null name.
-    bad = {2: "is null", 3: "temperature must be", 4: "ContextOverflowError"}
+    bad = {2: "is null", 3: "temperature must be", 4: "PromptTooLongError"}
     rows[2]["chat"], rows[3]["own"] = None, {"temperature": -1.0}
     rows[4]["chat"][0]["content"] = "~" * 600
     fatal = llm.tokenize(rows[77]["chat"])

@@ -162,7 +162,7 @@ def test_the_prefix_cache_goes_by_content(base, tuned, tmp_path):
         for cached in (0, 96):
             for name in NAMES:
                 assert llm.generate(IDS, adapter=name, max_tokens=1).cached_tokens == cached
-        assert llm.generate(IDS, adapter="copy", max_tokens=1).cached_tokens == 96
+        assert llm.generate(IDS, adapter="copy", max_tokens=1).cached_tokens == len(IDS) - 1
 
 
 def test_a_context_keeps_its_adapter(base, tuned, llm, tmp_path):

@@ -31,7 +31,7 @@ def read_adapter(source: Source, architecture: Architecture) -> Adapter:
     """Every tensor is used or refused, except those of towers."""
     settings = LoraSettings.read(source.fetch([ADAPTER_CONFIG]) / ADAPTER_CONFIG)
     tensors = open_file(fetch_adapter(source))
-    reader = _Reader(source.name, settings, tensors, architecture)
+    reader = _LoraReader(source.name, settings, tensors, architecture)
     updates, (replaced, tokens) = reader.updates(), reader.values()
     if not (updates or replaced or tokens):
         raise ModelError(f"{source.name} has no tensor for the text model. Save the adapter again.")
@@ -39,7 +39,7 @@ def read_adapter(source: Source, architecture: Architecture) -> Adapter:
     return Adapter(reader.spec, updates, replaced, tokens, identity)
 
 
-class _Reader:
+class _LoraReader:
     def __init__(
         self, name: str, settings: LoraSettings, tensors: Mapping[str, Tensor], base: Architecture
     ) -> None:
