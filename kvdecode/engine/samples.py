@@ -5,6 +5,7 @@ import random
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, cast
 
 from kvdecode.engine import calls
@@ -12,7 +13,7 @@ from kvdecode.engine.generation import Generation
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.pages import TokenSequence
 from kvdecode.engine.prompts import Prompts
-from kvdecode.engine.task import Forward
+from kvdecode.engine.task import Forward, Task
 from kvdecode.errors import KVDecodeError, RequestError
 from kvdecode.params import Prompt, SamplingParams, is_whole
 from kvdecode.progress import progress
@@ -54,7 +55,7 @@ def generate_many(
 
     by_first = {group[0]: group for group in groups}
     in_order = [by_first[it] for it in calls.by_beginning([*by_first], loop.pool.page_tokens)]
-    tasks = [task for group in in_order for task in (*_reader(group), *group)]
+    tasks = _line_up(in_order, loop.runner.limits.step_tokens)
     try:
         loop.add(tasks)
         with progress("Generating", n * len(groups)) as advance:
@@ -83,6 +84,20 @@ def _sampling(params: SamplingParams, prompts: Prompts, n: int) -> SamplingParam
     if params.temperature is not None:
         return params
     return replace(params, temperature=prompts.config.sampling.get("temperature") or 1.0)
+
+
+def _line_up(groups: list[list[Generation]], step_tokens: int) -> list[Task]:
+    """Readings go about a step's tokens ahead of their samples, so that a step has several."""
+    tasks: list[Task] = []
+    behind, ahead = deque[list[Generation]](), 0
+    for group in groups:
+        while behind and ahead + group[0].wanted > step_tokens:
+            ahead -= behind[0][0].wanted
+            tasks += behind.popleft()
+        tasks += _reader(group)
+        behind.append(group)
+        ahead += group[0].wanted
+    return [*tasks, *chain.from_iterable(behind)]
 
 
 def _reader(group: list[Generation]) -> list[Forward]:

@@ -48,6 +48,13 @@ def test_a_list_of_prompts_in_a_pool_that_holds_one(folder, recurrent, lengths, 
     assert_idle(llm)
 
 
+def test_many_short_prompts_fill_the_batch(folder):
+    llm = small(folder, 256)
+    llm.generate_many([ids(20, seed) for seed in range(60)], 2, max_tokens=1)
+    assert llm.stats().computed_tokens == 60 * (19 + 2)
+    assert llm.stats().steps <= 6
+
+
 def test_each_kind_of_prompt_is_told_from_a_list(talker):
     llm, chat = LLM(talker), [{"role": "user", "content": "the cat"}]
     for prompt in ("the cat", [5, 6], chat):
