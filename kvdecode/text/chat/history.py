@@ -10,6 +10,7 @@ from kvdecode.text.replies.formats import call_format_of
 from kvdecode.text.replies.notations import as_object
 
 _NINE_CHARACTERS = re.compile(r"length\s*(!=|==|<)\s*9\b")
+_RESULT_ID_LENGTH = re.compile(r"tool_call_id\W*length")
 _THINKING_PARTS = re.compile(r"""type['"]?\]?\s*==\s*['"]thinking['"]""")
 
 
@@ -17,7 +18,7 @@ def with_calls_fitted(source: str, turns: list[Message]) -> list[Message]:
     if not any(_calls(m) or "tool_call_id" in m for m in turns):
         return turns
     if _NINE_CHARACTERS.search(source):
-        turns = list(_with_short_ids(turns))
+        turns = list(_with_short_ids(turns, bool(_RESULT_ID_LENGTH.search(source))))
     if (format := call_format_of(source)) is None:
         return turns
     turns = [m | {"tool_calls": [*map(_parsed, _calls(m))]} if _calls(m) else m for m in turns]
@@ -57,7 +58,7 @@ def _parsed(call: Message) -> Message:
     return call if arguments is None else call | {"arguments": arguments}
 
 
-def _with_short_ids(messages: list[Message]) -> Iterator[Message]:
+def _with_short_ids(messages: list[Message], checks_results: bool) -> Iterator[Message]:
     """A result that names no call answers the first that has none."""
     waiting: list[tuple[object, str]] = []
     for index, message in enumerate(messages):
@@ -72,7 +73,7 @@ def _with_short_ids(messages: list[Message]) -> Iterator[Message]:
             if pair := next((pair for pair in waiting if given in (None, pair[0])), None):
                 waiting.remove(pair)
                 message = message | {"tool_call_id": pair[1]}
-            elif given is not None:
+            elif given is not None and checks_results:  # Its call is gone.
                 message = message | {"tool_call_id": _short(given)}
         yield message
 
