@@ -19,7 +19,7 @@ from kvdecode.models.ops import Activation
 from kvdecode.models.parts import Attention, Experts, Recurrence
 from kvdecode.models.rotary import Rotary
 from kvdecode.weights.formats import INT16
-from kvdecode.weights.interface import Weights
+from kvdecode.weights.interface import Weights, input_order
 from kvdecode.weights.rows import Array, padded
 
 _INPUTS = (
@@ -332,7 +332,7 @@ class CpuOps:
                 end = graph.put(end, packed)
                 graph.advance(values)
             graph.external(parts[0], np.dtype(np.uint8), [end - start], start)
-        order = self._weights.rows(parts[0], 0, 1).order if format.ordered else None
+        order = input_order(self._weights, parts[0]) if format.ordered else None
         return {
             "weights": self._input(parts[0]),
             "order": None if order is None else self._constant(f"{parts[0]}.order", order),

@@ -25,7 +25,7 @@ import numpy as np
 
 from kvdecode.errors import ModelError
 from kvdecode.weights.formats import BLOCK, FP16, FP32, RUN, Format
-from kvdecode.weights.interface import Weights
+from kvdecode.weights.interface import Weights, input_order
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import (
     Array,
@@ -103,7 +103,7 @@ def fusable(weights: Weights, names: Sequence[str]) -> list[slice]:
 
     def kind(name: str) -> object:
         format = weights.format(name)
-        order = weights.rows(name, 0, 1).order if format.ordered else None
+        order = input_order(weights, name)
         return format.is_float or (format, None if order is None else order.tobytes())
 
     counts = (len([*alike]) for _, alike in groupby(names, kind))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvdecode.weights.formats import BLOCK, FP32, TABLES, Format
-from kvdecode.weights.interface import Weights
+from kvdecode.weights.interface import Weights, input_order
 from kvdecode.weights.rows import Rows, padded
 
 
@@ -18,7 +18,7 @@ def common_format(weights: Weights, names: Sequence[str]) -> Format:
     formats = [weights.format(name) for name in names]
     ordered = any(format.ordered for format in formats)
     if ordered:
-        first, *others = (weights.rows(name, 0, 1).order for name in names)
+        first, *others = (input_order(weights, name) for name in names)
         is_stack = getattr(weights.spec.modules[names[0]], "experts", 1) > 1
         if is_stack or first is None or any(it is None or (it != first).any() for it in others):
             return FP32

@@ -17,6 +17,7 @@ from kvdecode.models.modules import Linear, Shape
 from kvdecode.models.rotary import Rotary
 from kvdecode.models.spec import EMBEDDING, HEAD
 from kvdecode.weights.formats import BLOCK, FP32, INT4, Format
+from kvdecode.weights.interface import input_order
 from kvdecode.weights.quantise import convert
 from kvdecode.weights.rows import Array, Rows, combined, slabs, two_per_byte
 
@@ -63,7 +64,7 @@ def stacked(graph: GraphWriter, parts: Sequence[str], format: Format | None = No
         for span in slabs(*shape)
     )
     shape = sum(rows for rows, _ in shapes), shapes[0][1]
-    order = graph.weights.rows(parts[0], 0, 1).order if format.ordered else None
+    order = input_order(graph.weights, parts[0]) if format.ordered else None
     return Matrix("+".join(parts), shape, format, pieces, order)
 
 

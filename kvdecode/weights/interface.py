@@ -28,6 +28,11 @@ class Weights(Protocol):
         """A bias or a norm's weight, in float32."""
 
 
+def input_order(weights: Weights, name: str) -> Array | None:
+    """A matrix's `Rows.order`. Nothing is read unless its format has one."""
+    return weights.rows(name, 0, 1).order if weights.format(name).ordered else None
+
+
 def finite(values: Array, origin: object) -> Array:
     if not all_finite(values):
         raise ModelError(f"{origin} holds NaN or infinity. Use a checkpoint that is not damaged.")
