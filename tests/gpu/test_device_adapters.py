@@ -6,10 +6,11 @@ import pytest
 from checkpoints import GPU_LLAMA, tiny_llama
 from device_pairs import TOLERANCE, Recording, distance, ids, load
 from request_adapters import folders, tune_each
+from samplers import sampler
 
 from kvdecode import DeviceError
 from kvdecode.graphs import gpu_adapters
-from kvdecode.runtime import Row, Sampler
+from kvdecode.runtime import Row
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +44,9 @@ def test_one_adapter_is_merged_and_checked_at_first_use(device, tuned, monkeypat
 def test_a_step_that_ran_ahead_serves_only_its_adapter(device, tuned):
     base, each = tuned
     with load(base, device, "paged", adapters=folders(each)) as llm:
-        runner, sampler = llm._loop.runner, Sampler([], 0, 0, 1, 0, 1, 0, 0, {}, 0, [], 0)
+        runner, greedy = llm._loop.runner, sampler(temperature=0)
         for adapter in (1, 2):
-            (token,) = runner.step_ahead([Row([7], 0, [0], 1, sampler, adapter=1)])
+            (token,) = runner.step_ahead([Row([7], 0, [0], 1, greedy, adapter=1)])
             assert runner.is_ahead
             row = Row([token], 1, [0], 1, adapter=adapter)
             runner.step([row])

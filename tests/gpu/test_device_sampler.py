@@ -9,36 +9,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from samplers import sampler
 
 from kvdecode import DeviceError, RequestError, _core
-from kvdecode.runtime import NO_TOKEN, UNSOUND, Sampler, cuda_kernels, library, logprobs
+from kvdecode.runtime import NO_TOKEN, UNSOUND, cuda_kernels, library, logprobs
 from kvdecode.runtime.sampler import BanAt, NoRepeat, PhraseBias
 
 HERE = Path(__file__).parent
-NEUTRAL = {
-    "prompt": [],
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "logit_bias": {},
-    "min_tokens": 0,
-    "stop_ids": [],
-    "seed": 0,
-}
 INF = math.inf
 masks = st.lists(st.sampled_from([0, 255]) | st.integers(0, 255), min_size=1).map(np.uint8)
-
-
-def sampler(generated=(), mask=None, **chosen):
-    result = Sampler(**NEUTRAL | chosen)
-    result.allow(mask)
-    for token in generated:
-        result.accept(token)
-    return result
 
 
 def natively(logits, samplers):

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from device_pairs import TOLERANCE, Recording, distance, ids, load
+from samplers import sampler
 
 from kvdecode import SamplingParams
-from kvdecode.runtime import Row, Sampler
+from kvdecode.runtime import Row
 
 FORMS = ["paged", "shared"]
 
@@ -142,7 +143,7 @@ def test_running_ahead_is_right_and_wastes_no_step(pair, models):
 def test_a_step_that_ran_ahead_is_dropped_if_its_inputs_change(pair, models, change):
     both = pair(models["llama"], form="paged")
     runner, prompts = both.runner, [ids(9, 0), ids(9, 1)]
-    greedy = Sampler([], 0, 0, 1, 0, 1, 0, 0, {}, 0, [], 0)
+    greedy = sampler(temperature=0)
     runner.step([Row(prompt[:-1], 0, [page], 1) for page, prompt in enumerate(prompts)])
     runner.step([Row(prompts[1][-1:], 8, [1], 1)])
     [token] = runner.step_ahead([Row(prompts[0][-1:], 8, [0], 1, greedy)])

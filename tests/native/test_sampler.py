@@ -4,38 +4,18 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from samplers import NEUTRAL, sampler
 from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
 
 from kvdecode import RequestError
 from kvdecode._core import RACE_COLUMNS
-from kvdecode.runtime import NO_TOKEN, Sampler, logprobs
+from kvdecode.runtime import NO_TOKEN, logprobs
 
-NEUTRAL = {
-    "prompt": [],
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "logit_bias": {},
-    "min_tokens": 0,
-    "stop_ids": [],
-    "seed": 0,
-}
 INF = np.inf
 SPREAD = np.random.default_rng(0).standard_normal(37, np.float32)
 TIED = np.array([1, 2, -INF, 2, 1, 2, 0, 1, -INF], np.float32)
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-
-
-def sampler(generated=(), **chosen):
-    result = Sampler(**NEUTRAL | chosen)
-    for token in generated:
-        result.accept(token)
-    return result
 
 
 def distribution(logits, generated=(), **chosen):

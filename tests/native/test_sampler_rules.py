@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_sampler import INF, sampler
+from samplers import sampler
+from test_sampler import INF
 from transformers import NoRepeatNGramLogitsProcessor, SequenceBiasLogitsProcessor
 
 from kvdecode.runtime import NO_TOKEN
