@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.20)
 project(kvdecode LANGUAGES CXX)
 
+if(MSVC)
+  message(FATAL_ERROR "The kernels need GCC's or Clang's own driver. `pip install .` fetches one.")
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -9,6 +13,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+if(WIN32)
+  add_compile_definitions(MS_WIN64=) # Python 3.11's header defines it only for MSVC.
+endif()
 
 # Batch invariance needs every tile shape to round alike, so the compiler may not fuse by itself.
 add_library(settings INTERFACE)
@@ -16,8 +23,8 @@ target_include_directories(settings INTERFACE csrc)
 target_compile_options(settings INTERFACE -ffp-contract=off -Wall -Wextra -Wno-psabi)
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
-pybind11_add_module(_core NO_EXTRAS ${sources})
-target_link_libraries(_core PRIVATE settings ${CMAKE_DL_LIBS})
+python_add_library(_core MODULE WITH_SOABI ${sources})
+target_link_libraries(_core PRIVATE pybind11::headers settings ${CMAKE_DL_LIBS})
 
 # Most of a file's compile time goes into headers, so by default these are compiled as two units.
 option(KVD_UNITY "Compile the sources in groups" ON)
@@ -25,16 +32,21 @@ file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 set_target_properties(_core PROPERTIES UNITY_BUILD ${KVD_UNITY} UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP core)
 set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
+# The macros of windows.h would reach the other sources.
+set_source_files_properties(csrc/base/platform.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # One kernel source, compiled per instruction set. These objects are linked last, and the portable
 # one first among them, so that a shared inline function always resolves to a baseline copy.
+add_library(kernels INTERFACE)
+target_link_libraries(_core PRIVATE kernels)
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT csrc/kernels/simd/table.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE KVD_ISA=${isa}
                              KVD_VECTORS="kernels/simd/${isa}.h")
   target_compile_options(kernels_${isa} PRIVATE ${ARGN})
   target_link_libraries(kernels_${isa} PRIVATE settings)
-  target_link_libraries(_core PRIVATE kernels_${isa})
+  target_link_libraries(kernels INTERFACE $<TARGET_OBJECTS:kernels_${isa}>)
+  target_compile_definitions(kernels INTERFACE KVD_HAS_${isa})
 endfunction()
 
 # Leaves a set out if the compiler is too old for it.
@@ -56,22 +68,33 @@ function(try_kernels isa)
     compiles_${isa})
   if(compiles_${isa})
     add_kernels(${isa} ${ARGN})
-    set_property(SOURCE csrc/kernels/table.cpp APPEND PROPERTY COMPILE_DEFINITIONS KVD_HAS_${isa})
   endif()
 endfunction()
 
 # tests/kernels/run reads each set's flags from its line here.
 add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+include(CheckCXXSymbolExists) # The compiler is asked, since it may build for another machine.
+check_cxx_symbol_exists(__x86_64__ "" is_x86)
+if(is_x86)
   try_kernels(avx2 -mavx2 -mfma -mf16c -mprfchw)
   try_kernels(avx_vnni -mavx2 -mfma -mf16c -mprfchw -mavxvnni)
   try_kernels(avx512_vnni -mfma -mf16c -mprfchw -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(APPLE)
+  try_kernels(neon_dot) # which all of Apple's Arm CPUs have
+else()
   try_kernels(neon_dot -march=armv8.2-a+dotprod)
   if(compiles_neon_dot AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # Otherwise GCC moves a block's loads to its start, and then spills what they loaded.
     target_compile_options(kernels_neon_dot PRIVATE -fno-schedule-insns)
   endif()
+endif()
+
+# The program that compares each set with the portable one, for platforms other than this one.
+option(KVD_CHECKS "Also build compare_kernels" OFF)
+if(KVD_CHECKS)
+  add_executable(compare_kernels tests/kernels/all.cpp)
+  target_link_libraries(compare_kernels PRIVATE settings kernels ${CMAKE_DL_LIBS})
+  target_link_options(compare_kernels PRIVATE -pthread)
 endif()
 
 add_custom_command(

@@ -4,7 +4,6 @@ import zlib
 from dataclasses import replace
 
 import numpy as np
-from checkpoints import GPU_LLAMA, tiny_llama
 
 from kvdecode.files import locate
 from kvdecode.models.spec import EMBEDDING, HEAD
@@ -98,6 +97,8 @@ def build_quantised(checkpoint, output, format_of, precision="auto"):
 
 def mixed_llama(folder):
     """With each thing that a GPU's graph does for foreign formats. Returns it as floats too."""
+    from checkpoints import GPU_LLAMA, tiny_llama
+
     tiny_llama(folder / "source", **GPU_LLAMA | {"intermediate_size": 128})
     ordered = replace(ASYMMETRIC_INT4, ordered=True)
     format_of = by_module(Q4_K, value=Q6_K, output=Q3_K, down=ordered)

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "base/platform.h"
+#include "base/reservation.h"
 
 namespace kvd {
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -19,10 +20,21 @@ class Error : public std::runtime_error {
   Fault fault_;
 };
 
+template <class Part>
+const Part& printable(const Part& part) {
+  return part;
+}
+
+// As UTF-8. A stream would use Windows' code page, and double each backslash.
+inline std::string printable(const std::filesystem::path& path) {
+  const std::u8string text = path.u8string();
+  return '"' + std::string(text.begin(), text.end()) + '"';
+}
+
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Fault fault, const Parts&... parts) {
   std::ostringstream message;
-  (message << ... << parts);
+  (message << ... << printable(parts));
   throw Error(fault, message.str());
 }
 

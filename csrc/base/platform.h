@@ -1,50 +1,38 @@
-// All that depends on the operating system: address space, shared libraries and processes.
+// What the core needs of the operating system. No other file asks which one that is.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
-#include <memory>
-#include <span>
+#include <optional>
 
 namespace kvd {
 
-// Zeroed, page-aligned address space that costs memory only where it is touched.
-class Reservation {
- public:
-  Reservation() = default;
-  explicit Reservation(size_t size);
-
-  template <class T = std::byte>
-  [[nodiscard]] T* data() const {
-    return static_cast<T*>(memory_.get());
-  }
-  [[nodiscard]] size_t size() const { return memory_ ? memory_.get_deleter().size : 0; }
-  [[nodiscard]] std::span<std::byte> bytes() const { return {data(), size()}; }
-
-  // For scratch memory: room for `count` values, with any contents.
-  template <class T>
-  T* at_least(size_t count) {
-    if (count * sizeof(T) > size()) *this = Reservation(kGrowth * count * sizeof(T));
-    return data<T>();
-  }
-
- private:
-#ifdef __SANITIZE_ADDRESS__
-  static constexpr size_t kGrowth = 1;  // spare room would hide an overrun
-#else
-  static constexpr size_t kGrowth = 2;
-#endif
-
-  struct Release {
-    size_t size;
-    void operator()(void* address) const;
-  };
-  std::unique_ptr<void, Release> memory_{nullptr, Release{0}};
-};
+// Address space that may not be touched yet, or null.
+void* reserve_pages(size_t size);
+// Makes some of it readable and writable. It starts as zeros, and takes RAM only once touched.
+bool commit_pages(void* address, size_t size);
+void release_pages(void* address, size_t size);
 
 // Loads a shared library for the life of the process, and returns one of its symbols.
 void* load_symbol(const std::filesystem::path& library, const char* name);
 
 int process_id();
+
+// Arm's dot-product instructions, which only the system can report.
+bool has_arm_dot_product();
+
+struct FileStamp {
+  uint64_t inode;
+  int64_t size;
+  int64_t modified;
+};
+
+// Safe in a signal handler. Nothing, where the file is missing or a mapped one cannot be cut.
+std::optional<FileStamp> stamp_of(const std::filesystem::path& file);
+
+// From now on, a page that has been cut off a mapped file reads as zeros if `is_expected`, which
+// runs in a signal handler. Every other bus error goes where it would have gone.
+void zero_lost_pages(bool (*is_expected)());
 
 }  // namespace kvd

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <filesystem>
+#include <utility>
 #include <vector>
+
+#include "base/platform.h"
 
 namespace kvd {
 
@@ -22,14 +24,7 @@ class TruncationTrap {
   bool spring();
 
  private:
-  struct File {
-    std::filesystem::path path;
-    uint64_t inode;
-    int64_t size;
-    int64_t modified;
-  };
-
-  std::vector<File> files_;
+  std::vector<std::pair<std::filesystem::path, FileStamp>> files_;
   std::atomic<bool> fired_{false};
 };
 

@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "base/platform.h"
-
 namespace kvd {
 namespace {
 
@@ -16,6 +14,10 @@ class Host : public Device {
   Buffer allocate(size_t size) override {
     auto memory = std::make_shared<Reservation>(size);
     return {memory, memory->bytes()};
+  }
+  Buffer reserve(size_t size) override {
+    auto memory = std::make_shared<Reservation>(size, 0);
+    return {memory, memory->bytes(), memory.get()};
   }
   void zero(const Buffer& buffer, size_t size) override {
     std::memset(buffer.bytes.data(), 0, size);

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "base/reservation.h"
 #include "cuda/arguments.h"
 #include "ort/session.h"
 #include "ort/tensor.h"
@@ -16,7 +17,11 @@ namespace kvd {
 struct Buffer {
   std::shared_ptr<void> owner;
   std::span<std::byte> bytes;
+  Reservation* reserved = nullptr;  // the owner, if it came from `reserve` on the host
 
+  void commit(size_t size) const {
+    if (reserved != nullptr) reserved->commit(size);
+  }
   template <class T>
   [[nodiscard]] T* data() const {
     return reinterpret_cast<T*>(bytes.data());
@@ -61,6 +66,8 @@ class Device {
 
   // The memory starts as zeros.
   virtual Buffer allocate(size_t size) = 0;
+  // The same, but only so much of its start may be used as has been given to `Buffer::commit`.
+  virtual Buffer reserve(size_t size) { return allocate(size); }
   virtual void zero(const Buffer& buffer, size_t size) = 0;
   // An upload or a copy may still be under way on return, but all work keeps its order.
   virtual void upload(std::span<const Transfer> transfers) = 0;

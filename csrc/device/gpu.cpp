@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-#include "base/platform.h"
+#include "base/reservation.h"
 
 namespace kvd {
 namespace {

@@ -2,7 +2,7 @@
 #include <mutex>
 #include <set>
 
-#include "base/platform.h"
+#include "base/reservation.h"
 #include "device/gpu.h"
 
 namespace kvd {

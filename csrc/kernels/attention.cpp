@@ -48,7 +48,7 @@ class Pass : Attention {
                   [&](Index task, Index) { write(task / kv_heads, task % kv_heads); });
     workers.share(std::ssize(tasks_), [&](Index index, Index worker) {
       const Task& task = tasks_[index];
-      const Task& next = tasks_[std::min(index + 1, std::ssize(tasks_) - 1)];
+      const Task& next = tasks_[std::min<Index>(index + 1, std::ssize(tasks_) - 1)];
       const Bundle& following = bundles_[next.bundle];
       const SegmentPages upcoming =
           pages_of(following, next.segment == kWhole ? following.segments.begin : next.segment);
@@ -205,7 +205,8 @@ class Pass : Attention {
     const Index stride = bundle.count * head.partial_floats();
     const auto [begin, end] = bundle.segments;
     attend(bundle, index, upcoming, totals + (index - begin) * stride);
-    if (++std::atomic_ref(bundle.finished) < end - begin) return;
+    // Apple's libc++ has std::atomic_ref only in its latest releases.
+    if (__atomic_add_fetch(&bundle.finished, 1, __ATOMIC_SEQ_CST) < end - begin) return;
     for (Index i = 1; i < end - begin; ++i) merge(bundle, begin + i, totals + i * stride, totals);
     finish(bundle, totals);
   }

@@ -4,7 +4,7 @@
 // results are added up in the order of its choices, so its neighbours change none of its bits.
 #pragma once
 
-#include "base/platform.h"
+#include "base/reservation.h"
 #include "kernels/columns.h"
 #include "kernels/linear.h"
 

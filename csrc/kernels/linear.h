@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "base/platform.h"
+#include "base/reservation.h"
 #include "kernels/matrix.h"
 #include "kernels/prepared.h"
 #include "kernels/workers.h"

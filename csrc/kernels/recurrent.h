@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <span>
 
-#include "base/platform.h"
+#include "base/reservation.h"
 #include "kernels/columns.h"
 #include "kernels/linear.h"
 

@@ -1,13 +1,10 @@
 #include "kernels/table.h"
 
 #include "base/error.h"
+#include "base/platform.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#elif defined(__aarch64__) && defined(__APPLE__)
-#include <sys/sysctl.h>
 #endif
 
 namespace kvd {
@@ -71,22 +68,9 @@ Support support() {
   };
 }
 
-#elif defined(__aarch64__) && defined(__linux__)
-
-Support support() { return {.neon_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0}; }
-
-#elif defined(__aarch64__) && defined(__APPLE__)
-
-Support support() {
-  int present = 0;
-  size_t size = sizeof present;
-  sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0);
-  return {.neon_dot = present != 0};
-}
-
 #else
 
-Support support() { return {}; }
+Support support() { return {.neon_dot = has_arm_dot_product()}; }
 
 #endif
 

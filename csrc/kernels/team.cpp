@@ -5,7 +5,7 @@
 #include <system_error>
 #include <utility>
 
-#if defined(__x86_64__) || defined(_M_X64)
+#if defined(__x86_64__)
 #include <emmintrin.h>
 #endif
 
@@ -26,7 +26,7 @@ constexpr microseconds kLeadersPatience = kTurn;
 constexpr microseconds kSleepAfter{1000};
 
 void relax() {
-#if defined(__x86_64__) || defined(_M_X64)
+#if defined(__x86_64__)
   _mm_pause();
 #elif defined(__aarch64__)
   asm volatile("isb");

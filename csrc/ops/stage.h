@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/names.h"
-#include "base/platform.h"
+#include "base/reservation.h"
 #include "kernels/columns.h"
 #include "kernels/workers.h"
 #include "ort/tensor.h"

@@ -28,7 +28,7 @@ DenseRunner::DenseRunner(signature::Signature signature, DenseKv::Sizes sizes, I
     const auto [buffer, page_bytes] = banks_.pages(i);
     add_cache({&device(), buffer, page_bytes});
   }
-  history_.memory = host_->allocate(sizes.pages * kPageTokens * history_.token_bytes);
+  history_.memory = host_->reserve(sizes.pages * kPageTokens * history_.token_bytes);
   add_cache({host_.get(), history_.memory, kPageTokens * history_.token_bytes});
   for (size_t i = 0; i < signature_.states.size(); ++i) {
     const auto [buffer, slot_bytes] = states_.slots(i);

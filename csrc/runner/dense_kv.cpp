@@ -126,6 +126,9 @@ void DenseKv::arrange(Bank& bank, std::span<const Piece> pieces) {
   require(columns * std::ssize(pieces) <= bank_tokens_, Fault::request,
           "A run does not fit its bank.");
   save(bank);
+  for (size_t cache = 0; cache < geometries_.size(); ++cache) {
+    bank.regions[cache][0].commit(pieces.size() * columns * geometries_[cache].token_bytes());
+  }
   bank.columns = columns;
   bank.lanes.assign(pieces.size(), {});
   bool padded = false;
@@ -152,6 +155,7 @@ void DenseKv::bind(const Bank& bank, Index fed, ort::Bindings* pasts, ort::Bindi
     if (pasts != nullptr) pasts->add(cache.past.c_str(), views.back().get());
     if (signature_.layout == Layout::growing) shape[cache.time_axis] += fed;
     if (signature_.layout != Layout::shared) {
+      bank.regions[i][1].commit(ort::elements(shape) * ort::size_of(cache.type));
       views.push_back(device_.view(bank.regions[i][1], cache.type, shape));
     }
     presents.add(cache.present.c_str(), views.back().get());

@@ -14,8 +14,13 @@ DenseStates::DenseStates(const signature::Signature& signature, Device& device, 
             Fault::model, "The axes of ", state.past, " do not fit its shape.");
     const Index outer = ort::elements(std::span(state.shape).first(batch));
     const Index bytes = ort::elements(state.shape) * ort::size_of(state.type);
-    memories_.push_back({outer, bytes / outer, allocate((slots + 1) * bytes),
-                         allocate(lanes * bytes), allocate(lanes * bytes)});
+    // Whole, since the slot of zeros comes last.
+    const auto whole = [&](Index count) {
+      const Buffer buffer = allocate(count * bytes);
+      buffer.commit(count * bytes);
+      return buffer;
+    };
+    memories_.push_back({outer, bytes / outer, whole(slots + 1), whole(lanes), whole(lanes)});
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "base/platform.h"
+#include "base/reservation.h"
 #include "runner/dense_kv.h"
 
 namespace kvd {

@@ -138,7 +138,7 @@ bool PagedRunner::forward(std::span<const Row> rows) {
   for (const Row& row : rows) {
     // Our own attention checks these. A provider's clamps them without a word, or does worse.
     if (is_gpu) check_pages(row, page_tokens_, signature_.max_length);
-    step.table_width = std::max(step.table_width, std::ssize(row.pages));
+    step.table_width = std::max<Index>(step.table_width, std::ssize(row.pages));
     longest = std::max(longest, row.position + 1);
   }
   const LengthRange range(longest);

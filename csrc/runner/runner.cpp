@@ -1,6 +1,7 @@
 #include "runner/runner.h"
 
 #include <algorithm>
+#include <array>
 #include <exception>
 #include <limits>
 #include <utility>
@@ -82,9 +83,28 @@ Runner::Runner(Graph& graph, Sizes sizes)
 std::vector<int32_t> Runner::step(std::span<const Row> rows, bool ahead) {
   check_rows(rows, sizes_);
   if (rows.empty()) return {};
+  commit_kv(rows);
   if (gpu_ != nullptr) return step_on_gpu(rows, ahead);
   forward(rows);
   return sample_on_host(rows);
+}
+
+// Pools hand out their lowest numbers first, so what has been used is the start of each.
+void Runner::commit_kv(std::span<const Row> rows) {
+  std::array<Index, 3> last{-1, -1, -1};
+  const auto reach = [&](Pool pool, Index number) {
+    Index& highest = last[static_cast<size_t>(pool)];
+    if (number < size_of(pool)) highest = std::max(highest, number);
+  };
+  for (const Row& row : rows) {
+    for (const int32_t page : row.pages) reach(Pool::pages, page);
+    for (const int32_t page : row.window_pages.empty() ? row.pages : row.window_pages) {
+      reach(Pool::window_pages, std::max(page, 0));
+    }
+    reach(Pool::slots, row.slot);
+    for (const Save& save : row.saves) reach(Pool::slots, save.second);
+  }
+  for (const Pages& cache : caches_) cache.commit(last[static_cast<size_t>(cache.pool)]);
 }
 
 std::vector<int32_t> Runner::step_on_gpu(std::span<const Row> rows, bool ahead) {
@@ -186,7 +206,7 @@ std::vector<int32_t> Runner::sample_on_host(std::span<const Row> rows) {
 Buffer Runner::allocate_kv(size_t size) {
   ++kv_allocations_;
   kv_bytes_ += size;
-  return device_->allocate(size);
+  return device_->reserve(size);
 }
 
 Buffer Runner::lend_kv(size_t cache, size_t size) const {
@@ -212,6 +232,7 @@ Index Runner::size_of(Pool pool) const {
 const Runner::Pages& Runner::exposed(size_t cache, Index number) {
   require(cache < caches_.size() && 0 <= number && number < size_of(caches_[cache].pool),
           Fault::request, "There is no page ", number, " in cache ", cache, ".");
+  caches_[cache].commit(number);
   if (caches_[cache].pool == Pool::pages) expose(number);
   return caches_[cache];
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/numbers.h"
-#include "base/platform.h"
+#include "base/reservation.h"
 #include "device/gpu.h"
 #include "kernels/thread_pool.h"
 #include "runner/graph.h"
@@ -79,6 +79,8 @@ class Runner {
     Buffer buffer;
     Index page_bytes;
     Pool pool = Pool::pages;
+
+    void commit(Index last) const { buffer.commit((last + 1) * page_bytes); }
   };
 
   // Fills logits(), or device_logits() if it returns true.
@@ -88,6 +90,7 @@ class Runner {
   // Brings every page up to date, before this one is read or written.
   virtual void expose(Index /*page*/) {}
 
+  // Not yet committed. For a cache that is added, each step commits the pages that its rows name.
   Buffer allocate_kv(size_t size);
   // For another runner on the host, which expects it to have this size.
   [[nodiscard]] Buffer lend_kv(size_t cache, size_t size) const;
@@ -101,6 +104,7 @@ class Runner {
   [[nodiscard]] const Buffer& device_logits() const { return device_logits_; }
 
  private:
+  void commit_kv(std::span<const Row> rows);
   const Pages& exposed(size_t cache, Index number);
   std::vector<int32_t> step_on_gpu(std::span<const Row> rows, bool ahead);
   std::vector<Index> places_ahead(std::span<const Row> rows) const;

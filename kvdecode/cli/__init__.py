@@ -1,5 +1,6 @@
 """The `kvdecode` command. Each command imports what is heavy only when it runs."""
 
+import io
 import os
 import sys
 import warnings
@@ -58,8 +59,12 @@ def _root(
 def main() -> None:
     """Run a command. Typer itself turns Ctrl-C into status 130, and a closed pipe into 1."""
     warnings.formatwarning = lambda message, *_where, **_line: f"Warning: {message}\n"
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Windows gives a pipe or a file its code page.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        _app(prog_name="kvdecode")
+        # Typer would expand *, ~ and %NAME% in a prompt on Windows, even between quotes.
+        _app(prog_name="kvdecode", windows_expand_args=False)
     except (KVDecodeError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         # Output that a full disk refused would fail again, noisily, in the flush at exit.

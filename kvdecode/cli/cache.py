@@ -46,9 +46,16 @@ def _clear(
     if model is not None and not chosen:
         raise ModelError(f"The cache has nothing of {model!r}. See `kvdecode cache list`.")
     forget(model)
+    removed, refusals = [], []
     for entry in chosen:
-        remove(entry.folder)
-    echo(f"Removed {_total(chosen)}", err=True)
+        try:
+            remove(entry.folder)
+            removed.append(entry)
+        except OSError as error:
+            refusals.append(f"{entry.folder} cannot be removed: {error.strerror}.")
+    echo(f"Removed {_total(removed)}", err=True)
+    if refusals:
+        raise ModelError("\n".join(refusals))
 
 
 def _is_of(entry: "Entry", model: str) -> bool:

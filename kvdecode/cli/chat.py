@@ -13,18 +13,19 @@ from kvdecode.cli import lines, print_reply
 from kvdecode.cli.options import UNNAMED, Adapter, Model, ModelOptions, SamplingOptions
 from kvdecode.errors import ContextOverflowError, KVDecodeError, RequestError
 from kvdecode.params import Message, SamplingParams
+from kvdecode.platforms import END_OF_INPUT
 from kvdecode.results import Delta
 
 if TYPE_CHECKING:
     from kvdecode.context import Context
     from kvdecode.llm import LLM
 
-_HELP = """\
+_HELP = f"""\
 /reset      Start again
 /save PATH  Save the chat
 /load PATH  Continue a saved chat
 /help       Show this list
-/exit       Leave, as Ctrl-D does
+/exit       Leave, as {END_OF_INPUT} does
 Ctrl-C stops a reply. Type // to start a message with a slash."""
 
 
@@ -70,7 +71,7 @@ def _typed() -> Iterator[lines.Line]:
         except UnicodeDecodeError:
             echo("Error: That is not text in the terminal's encoding. Type it again.", err=True)
         except KeyboardInterrupt:
-            echo("\nType /exit or Ctrl-D to leave.", err=True)
+            echo(f"\nType /exit or {END_OF_INPUT} to leave.", err=True)
         except EOFError:
             echo(err=True)
             return

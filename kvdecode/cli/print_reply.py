@@ -1,11 +1,13 @@
 """A reply on stdout, as UTF-8 whatever the locale, and its figures on stderr."""
 
+import errno
 import sys
 from collections.abc import Iterable
 from typing import cast
 
 from typer import secho
 
+from kvdecode import platforms
 from kvdecode.errors import RequestError
 from kvdecode.results import Completion, Delta
 
@@ -36,8 +38,13 @@ def show(deltas: Iterable[Delta], apart: bool = False) -> Completion:
 
 
 def _write(text: str) -> None:
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        if error.errno == platforms.CLOSED_PIPE:
+            error.errno = errno.EPIPE  # which Typer knows
+        raise
 
 
 def _figures(completion: Completion) -> str:

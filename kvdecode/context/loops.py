@@ -1,9 +1,11 @@
 """The loops that a model's contexts run on."""
 
+import gc
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kvdecode import platforms
 from kvdecode.after_fork import on_fork
 from kvdecode.engine.loop import Loop
 from kvdecode.engine.prompts import Prompts
@@ -43,6 +45,8 @@ class Loops:
         with self._lock:
             if self._decoder is not None:
                 self._decoder.loop.close()
+        if platforms.PINS_OPEN_FILES:
+            gc.collect()  # Probing and tracing an export leave cycles that have its files mapped.
 
     def _new_lock(self) -> None:
         self._lock = threading.RLock()

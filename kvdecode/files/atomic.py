@@ -1,8 +1,9 @@
 """Write a file or a folder so that it appears whole or not at all.
 
 The work is done in a hidden folder beside it, `.NAME.RANDOM.tmp`, because a rename is only atomic
-within one file system. If a kill leaves that behind, its lock is free, and the next write of NAME
-removes it. A symbolic link is written through, and missing parent folders are made.
+within one file system. If a kill leaves that behind, or on Windows an open file, its lock is free,
+and the next write of NAME removes it. A symbolic link is written through, and missing parent
+folders are made.
 """
 
 import errno
@@ -10,12 +11,12 @@ import os
 import re
 import shutil
 import stat
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+from kvdecode import platforms
+
 _NAME_KEPT = 48
 """So many characters, so that the longest legal name still has a legal sibling."""
 
@@ -27,14 +28,14 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise OSError(errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a file", str(path))
     # In a folder, because some libraries write a temporary file of their own beside the given one.
-    with _scratch(target) as folder:
+    with scratch_beside(target) as folder:
         folder.mkdir()
         temporary = folder / target.name
         temporary.touch()
         mode = stat.S_IMODE(temporary.stat().st_mode)
         yield temporary
         _settle_file(temporary, mode)
-        temporary.replace(target)
+        platforms.rename(temporary, target)
         _sync_folder(target.parent)
 
 
@@ -48,7 +49,7 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_dir():
         raise OSError(errno.ENOTDIR, "Not a folder", str(path))
-    with _scratch(target) as temporary:
+    with scratch_beside(target) as temporary:
         temporary.mkdir()
         mode = temporary.stat().st_mode & 0o666
         yield temporary
@@ -56,29 +57,30 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
             for name in names:
                 _settle_file(Path(folder, name), mode)
             _sync_folder(Path(folder))
-        if not (target.exists() and _exchange(temporary, target)):
+        if not (target.exists() and platforms.exchange(temporary, target)):
             _replace_folder(temporary, target)
         _sync_folder(target.parent)
 
 
 def discard_folder(folder: Path) -> None:
     """It is renamed first, so that a kill leaves none of it under its name."""
-    with _scratch(folder) as doomed, suppress(FileNotFoundError):
-        folder.rename(doomed)
+    with scratch_beside(folder) as doomed, suppress(FileNotFoundError):
+        platforms.rename(folder, doomed)
 
 
 def remove_leftovers(parent: Path, names: str) -> None:
-    """Remove what killed writers left, of the targets whose names match a pattern."""
+    """Remove what writers left, of the targets whose names match a pattern."""
     from filelock import FileLock
 
-    pattern = re.compile(rf"\.{names}\.[0-9a-f]{{12}}\.tmp\.lock")
-    for name in filter(pattern.fullmatch, os.listdir(parent)):  # noqa: PTH208 (quicker)
-        with suppress(OSError), FileLock(parent / name, timeout=0, fallback_to_soft=False):
-            _remove_scratch(parent / name.removesuffix(".lock"))
+    pattern = re.compile(rf"\.{names}\.[0-9a-f]{{12}}\.tmp(\.lock)?")
+    found = filter(pattern.fullmatch, os.listdir(parent))  # noqa: PTH208 (quicker)
+    for folder in {parent / name.removesuffix(".lock") for name in found}:
+        with suppress(OSError), FileLock(f"{folder}.lock", timeout=0, fallback_to_soft=False):
+            _remove_scratch(folder)
 
 
 @contextmanager
-def _scratch(target: Path) -> Iterator[Path]:
+def scratch_beside(target: Path) -> Iterator[Path]:
     """A name for a folder beside `target`, which is locked before it exists and removed after."""
     from filelock import FileLock
 
@@ -102,24 +104,15 @@ def _sibling(target: Path, suffix: str) -> Path:
     return target.parent / f".{target.name[:_NAME_KEPT]}.{os.urandom(6).hex()}.{suffix}"
 
 
-def _exchange(one: Path, other: Path) -> bool:
-    """Swap two paths in one step, which Linux can on most local file systems."""
-    import ctypes
-
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    arguments = _AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE
-    return rename is not None and rename(*arguments) == 0
-
-
 def _replace_folder(new: Path, target: Path) -> None:
     old = _sibling(target, "old")
     try:
         with suppress(FileNotFoundError):
-            target.rename(old)
-        new.rename(target)
+            platforms.rename(target, old)
+        platforms.rename(new, target)
     except BaseException:
         if old.exists() and not target.exists():
-            old.rename(target)
+            platforms.rename(old, target)
         raise
     _sync_folder(target.parent)
     shutil.rmtree(old, ignore_errors=True)

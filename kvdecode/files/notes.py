@@ -5,12 +5,12 @@ import json
 import os
 import platform
 import re
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kvdecode import platforms
 from kvdecode.errors import ModelError
 from kvdecode.files.atomic import atomic_file
 from kvdecode.files.reading import read_json
@@ -25,8 +25,7 @@ def location() -> Path:
     elif Path(xdg := os.environ.get("XDG_CACHE_HOME", "")).is_absolute():
         root = f"{xdg}/kvdecode"
     else:
-        defaults = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}
-        root = f"{defaults.get(sys.platform, '~/.cache')}/kvdecode"
+        root = f"{platforms.cache_home()}/kvdecode"
     try:
         return Path(os.path.realpath(Path(root).expanduser()))
     except RuntimeError as error:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kvdecode import platforms
 from kvdecode.errors import ModelError
 from kvdecode.files.notes import recall, remember
 from kvdecode.progress import progress
@@ -37,9 +38,10 @@ class Stamp(NamedTuple):
                 for index in range(_SAMPLES):
                     data.seek(max(status.st_size - _SAMPLE_BYTES, 0) * index // (_SAMPLES - 1))
                     sample = zlib.crc32(data.read(_SAMPLE_BYTES), sample)
+                changed = platforms.change_time(data.fileno())
         except (OSError, ValueError):
             return None
-        return cls(status.st_ino, status.st_size, status.st_mtime_ns, sample, status.st_ctime_ns)
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, sample, changed)
 
 
 class Watch:
@@ -83,6 +85,7 @@ def read_digest(files: Sequence[Path]) -> str:
     for file in files:
         try:
             with file.open("rb") as data:
+                data.seek(0)  # On macOS, all who open a name in /dev/fd share one position.
                 total.update(f"{os.fstat(data.fileno()).st_size}\n".encode())
                 hashlib.file_digest(data, lambda: total)
         except (OSError, ValueError):  # Whatever reads the model says what is wrong with the file.

@@ -78,5 +78,5 @@ class GgufSource(Source):
             from kvdecode.gguf_files.architectures import config_of
 
             config = config_of(header.metadata, header.tensors)
-            (entry / "config.json").write_text(json.dumps(config, indent=2))
+            (entry / "config.json").write_text(json.dumps(config, indent=2), newline="\n")
         write_text_files(header.metadata, self.name, entry, strict=self._needs != "weights")

@@ -2,9 +2,10 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +13,14 @@ import msgspec
 import onnx
 
 from kvdecode.errors import ModelError
+from kvdecode.files.atomic import remove_leftovers, scratch_beside
 from kvdecode.graphs import cpu_adapters, gpu_adapters, sites
 from kvdecode.graphs.manifest import WEIGHTS_FILE
 from kvdecode.graphs.signature import Input, Signature
 from kvdecode.graphs.writer import GraphParts, declared
 from kvdecode.weights.low_rank import Unmerged
 
+_SCRATCH = "kvdecode-adapters"
 _PAGED = (
     Input(name="adapters", role="adapters", dtype="int32", axes=("new",)),
     Input(name="result_adapters", role="result_adapters", dtype="int32", axes=("any",)),
@@ -29,6 +32,8 @@ class AdaptedGraph(NamedTuple):
     graph: bytes
     data_folder: Path
     signature: Signature
+    tidy: Callable[[], None]
+    """Call it once the session has gone. Windows keeps the adapters' file until then."""
 
 
 @contextmanager
@@ -45,9 +50,12 @@ def adapted(
     inputs = [*dict.fromkeys(given for _, given in chosen)]
     back_end = cpu_adapters if model.graph.node[0].domain == "kvdecode" else gpu_adapters
 
-    with tempfile.TemporaryDirectory(prefix="kvdecode-") as name:
-        own = Path(name).resolve()
+    # ORT takes all data from below one folder, so on Windows both files must be on one drive.
+    temporary = Path(tempfile.gettempdir()).resolve()
+    home = temporary if temporary.drive == folder.drive else folder.parent
+    with scratch_beside(home / _SCRATCH) as own:
         try:
+            own.mkdir(0o700)
             with (own / WEIGHTS_FILE).open("wb") as file:
                 parts = GraphParts(file)
                 back_end.add(model.graph, parts, [(s, given.name) for s, given in chosen], adapters)
@@ -63,9 +71,13 @@ def adapted(
         model.graph.input.extend(declared(each.name, each.dtype, each.axes) for each in inputs)
         call = replace(signature.call, inputs=(*signature.call.inputs, *inputs))
         digests = tuple(adapter.digest for adapter in adapters)
-        yield AdaptedGraph(
-            model.SerializeToString(), root, replace(signature, call=call, adapters=digests)
-        )
+        signature = replace(signature, call=call, adapters=digests)
+        yield AdaptedGraph(model.SerializeToString(), root, signature, partial(_tidy, home))
+
+
+def _tidy(home: Path) -> None:
+    with suppress(OSError):
+        remove_leftovers(home, _SCRATCH)
 
 
 def _relocate(tensors: Sequence[onnx.TensorProto], folder: Path) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from kvdecode.errors import KVDecodeError, ModelError
 from kvdecode.files import Source, cached, notes, recall, remember
+from kvdecode.futures import result_of
 from kvdecode.graphs import entry_key, manifest
 from kvdecode.progress import reported_to
 from kvdecode.weights.built_record import RECORD_FILE
@@ -104,6 +105,6 @@ def made_meanwhile(source: Source, memory: int, original: "Weights") -> Iterator
             making = pool.submit(make) if copy.pays(memory) else None
             yield
             if making is not None:
-                making.result()
+                result_of(making)
         finally:
             is_given_up.set()

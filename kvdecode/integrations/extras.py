@@ -17,5 +17,5 @@ def needs(extra: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise _MissingExtraError(
-            f"This needs more packages ({error}). Run: pip install 'kvdecode[{extra}]'"
+            f'This needs more packages ({error}). Run: pip install "kvdecode[{extra}]"'
         ) from error

@@ -1,9 +1,11 @@
 """The runner for a model that kvdecode built."""
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from kvdecode import platforms
 from kvdecode.graphs.manifest import WEIGHTS_FILE, Manifest, graph_file
 from kvdecode.runtime.dense import DenseRunner
 from kvdecode.runtime.device import Device
@@ -42,8 +44,10 @@ def open_built(
     if adapters:
         from kvdecode.graphs.adapters import adapted  # It imports `onnx`.
 
-        with adapted(graph, signature, adapters) as (changed, data_folder, signature):
+        with adapted(graph, signature, adapters) as (changed, data_folder, signature, tidy):
             session = Session.built(graph, options, device, manifest, (changed, data_folder))
+        if platforms.PINS_OPEN_FILES:
+            weakref.finalize(session, tidy)
     else:
         session = Session.built(graph, options, device, manifest)
     if signature.layout != "paged":

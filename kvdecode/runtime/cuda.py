@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvdecode.errors import DeviceError
+from kvdecode.platforms import IS_LINUX, system_text
 from kvdecode.runtime.cuda_provider import Code, Provider
 from kvdecode.runtime.library import find_library
-from kvdecode.runtime.machine import system_text
 
 DRIVER = "libcuda.so.1"
 _PROVIDER = "libonnxruntime_providers_cuda.so"
@@ -94,8 +94,10 @@ def prepare_alone() -> tuple[NvidiaGpu, Path | str]:
 
 def driver() -> Driver:
     """Ask NVIDIA's driver what it has. This takes no memory on any GPU."""
-    if sys.platform != "linux":
-        raise DeviceError("kvdecode uses CUDA on Linux only. Use device='cpu'.")
+    if not IS_LINUX:
+        raise DeviceError(
+            "kvdecode uses CUDA on Linux only, which includes WSL. Use device='cpu' or 'webgpu'."
+        )
     cure = "Install it, or in a container pass the GPU in (docker run --gpus all)."
     try:
         library = ctypes.CDLL(DRIVER)

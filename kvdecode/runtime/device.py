@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Literal, cast
 
-from kvdecode import _core
+from kvdecode import _core, platforms
 from kvdecode.errors import DeviceError, KVDecodeError
 from kvdecode.graphs.manifest import GpuTarget
 from kvdecode.runtime import cuda, cuda_kernels, library
@@ -133,7 +133,8 @@ def _open_gpu(name: str) -> Device:
     cure = ""
     try:
         if name == "webgpu":
-            path, cure = _webgpu_library(), " WebGPU needs a Vulkan driver and libvulkan.so.1."
+            path = _webgpu_library()
+            cure = " WebGPU needs a Vulkan driver and libvulkan.so.1." * platforms.IS_LINUX
             provider, capture = "WebGpuExecutionProvider", "enableGraphCapture"
             gpu = _core.plugin_gpu(provider, path, capture)
             gpu.start(_mover())
@@ -154,7 +155,7 @@ def _webgpu_library() -> Path:
     for folder in (spec.submodule_search_locations or []) if spec else []:
         for path in Path(folder).glob("*onnxruntime_providers_webgpu.*"):
             return path
-    raise DeviceError("Its provider is not installed: pip install 'kvdecode[webgpu]'.")
+    raise DeviceError('Its provider is not installed: pip install "kvdecode[webgpu]".')
 
 
 def _mover() -> bytes:

@@ -4,17 +4,14 @@ import importlib.metadata
 import os
 import platform
 import re
-import shlex
 import subprocess
 import sys
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from kvdecode import _core
+from kvdecode import _core, platforms
 from kvdecode.errors import DeviceError
 from kvdecode.runtime import cuda, library, machine
 
-_CPU_INFO = Path("/proc/cpuinfo")
 _FEATURES = re.compile(r"avx.*|fma|f16c|amx_.*|asimd(dp|hp)?|i8mm|bf16|sve2?")
 _TIMEOUT = 60
 _TRY = """
@@ -121,10 +118,10 @@ def _packages() -> dict[str, str]:
 def _reinstall(packages: dict[str, str]) -> list[str]:
     """Removing one package takes the others' files with it, so all must go."""
     pip = [sys.executable, "-m", "pip"]
-    gpu_wheel = (sys.platform, platform.machine()) == ("linux", "x86_64")
+    gpu_wheel = platforms.IS_LINUX and platform.machine() == "x86_64"
     keep = "onnxruntime-gpu" if gpu_wheel else "onnxruntime"
     commands = [[*pip, "uninstall", "-y", *packages]] if packages else []
-    return [shlex.join(c) for c in (*commands, [*pip, "install", f"{keep}>=1.24.4"])]
+    return [platforms.shell_command(c) for c in (*commands, [*pip, "install", f"{keep}>=1.24.4"])]
 
 
 def _cpu(problems: list[Problem]) -> Cpu:
@@ -132,11 +129,10 @@ def _cpu(problems: list[Problem]) -> Cpu:
         try:
             _core.choose_instruction_set(name)
         except DeviceError as error:
-            problems.append(Problem(str(error), ["unset KVDECODE_ISA"]))
-    facts = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", machine.system_text(_CPU_INFO)))
-    flags = (facts.get("flags") or facts.get("Features", "")).split()
+            problems.append(Problem(str(error), [platforms.unset_command("KVDECODE_ISA")]))
+    name, flags = platforms.describe_cpu()
     return Cpu(
-        name=facts.get("model name") or platform.processor() or platform.machine(),
+        name=name,
         features=sorted(filter(_FEATURES.fullmatch, flags)),
         kernels=_core.instruction_set(),
         available_kernels=_core.instruction_sets(),
@@ -177,12 +173,17 @@ def _try(call: str, argument: str) -> tuple[str, str | None]:
 
     Returns what the call gave and None, or nothing and the reason that it failed.
     """
-    environment = {"ORT_DISABLE_TELEMETRY": "1"} | dict(os.environ)
+    environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ, "PYTHONIOENCODING": "utf-8"}
     environment.pop("KVDECODE_ISA", None)  # a bad one is reported on its own
     command = [sys.executable, "-c", _TRY.format(call=call), argument, *sys.path]
     try:
         done = subprocess.run(
-            command, capture_output=True, errors="replace", env=environment, timeout=_TIMEOUT
+            command,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=environment,
+            timeout=_TIMEOUT,
         )
     except OSError as error:
         return "", f"{command[0]}: {error.strerror}"

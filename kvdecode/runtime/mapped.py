@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvdecode import _core
+from kvdecode import _core, platforms
 from kvdecode.errors import ModelError
 from kvdecode.files import read_digest
 
@@ -20,12 +20,12 @@ class MappedFiles:
     def __init__(self, files: Sequence[Path] = (), digest: str = "") -> None:
         self._names, self._digest = [file.absolute() for file in files], digest
         self._files = self._names.copy()
+        self._descriptors: dict[int, int] = {}
         sizes = {place: file.stat().st_size for place, file in enumerate(files) if file.is_file()}
         for place in sorted(sizes, key=sizes.__getitem__)[-_MOST_OPEN:]:
-            descriptor = os.open(files[place], os.O_RDONLY)
+            descriptor = self._descriptors[place] = os.open(files[place], os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
-            if (held := Path(f"/dev/fd/{descriptor}")).exists():  # It follows a file that is moved.
-                self._files[place] = held
+            self._files[place] = platforms.lasting_name(descriptor, self._names[place])
         self._seen = self._look()
         self._trap = _core.TruncationTrap(self._files)
         self._overwritten: Path | None = None
@@ -61,7 +61,8 @@ class MappedFiles:
         seen: dict[tuple[int, int], tuple[int, ...]] = {}
         for place, file in enumerate(self._files):
             with suppress(OSError):
-                status = file.stat()
+                held = self._descriptors.get(place)
+                status = file.stat() if held is None else os.fstat(held)
                 seen[place, status.st_ino] = status.st_mtime_ns, status.st_ctime_ns, status.st_nlink
         return seen
 

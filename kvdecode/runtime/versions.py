@@ -6,9 +6,9 @@ import struct
 from importlib.metadata import distributions
 from pathlib import Path
 
+from kvdecode.platforms import IS_LINUX, system_text
 from kvdecode.runtime import cuda, library
 from kvdecode.runtime.device import Device
-from kvdecode.runtime.machine import system_text
 
 _NVIDIA_MODULE = Path("/sys/module/nvidia/version")
 _MOST_ADAPTERS = 16
@@ -35,7 +35,7 @@ def _installed(package: str) -> str:
 
 def _vulkan_adapters() -> dict[str, str]:
     """Each one's name and driver, since WebGPU's provider does not say which it took."""
-    if platform.system() != "Linux":
+    if not IS_LINUX:
         return {}
     vulkan, instance = ctypes.CDLL("libvulkan.so.1"), ctypes.c_void_p()
     request = (ctypes.c_int32 * 16)(1)  # a VkInstanceCreateInfo that has only its type

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from kvdecode.errors import KVDecodeError
 
 if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
-    raise KVDecodeError("The server needs more packages. Run: pip install 'kvdecode[server]'")
+    raise KVDecodeError('The server needs more packages. Run: pip install "kvdecode[server]"')
 
 from kvdecode.server.app import create_app
 

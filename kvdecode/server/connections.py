@@ -2,12 +2,12 @@
 
 import asyncio
 import heapq
-import sys
 import time
 from typing import cast
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from kvdecode import platforms
 from kvdecode.server import exchange
 from kvdecode.server.errors import ApiError
 from kvdecode.server.json_output import encode
@@ -97,13 +97,6 @@ class Connection(H11Protocol):
 
 def allow_connections(places: int) -> None:
     """Let there be two connections for each place in the queue, if the process can open so many."""
-    Connection.limit = max(_USUAL_LIMIT, 2 * places)
-    if sys.platform != "win32":
-        import resource
-
-        # asyncio accepts a whole backlog before any connection can be closed for it.
-        wanted, (soft, hard) = Connection.limit + 8192, resource.getrlimit(resource.RLIMIT_NOFILE)
-        files = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        if 0 <= soft < files:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
-        Connection.limit = min(Connection.limit, files * 3 // 4)
+    limit = max(_USUAL_LIMIT, 2 * places)
+    # asyncio accepts a whole backlog before any connection can be closed for it.
+    Connection.limit = min(limit, platforms.allow_open_files(limit + 8192) * 3 // 4)

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
+from kvdecode import platforms
 from kvdecode.errors import RequestError
 from kvdecode.llm import LLM
 from kvdecode.server.connections import Connection, allow_connections
@@ -30,7 +31,7 @@ def bound(host: str, port: int) -> Iterator[socket.socket]:
     # asyncio turns Nagle's delay off only where the socket names its protocol.
     family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with socket.socket(family, kind, protocol) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, platforms.CLAIM_PORT, 1)
         with _explained(host, port):
             listener.bind(address)
         yield listener
@@ -43,7 +44,7 @@ def is_loopback(listener: socket.socket) -> bool:
 def run(
     app: ASGIApp, llm: LLM, listener: socket.socket, max_queue: int, drain_timeout: float
 ) -> None:
-    """Serve until SIGTERM or Ctrl-C, and then until the requests in progress have ended."""
+    """Serve until it is told to stop, and then until the requests in progress have ended."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for name in (_log.name, "uvicorn.access"):
         logging.getLogger(name).setLevel(logging.INFO)
@@ -66,7 +67,7 @@ def run(
         timeout_graceful_shutdown=int(drain_timeout) + _LAST_WORDS,
     )
     # Once it has drained, uvicorn raises the signal again for the handler that it found.
-    signal.signal(signal.SIGTERM, lambda *_signal: sys.exit())
+    signal.signal(platforms.STOP_SIGNAL, lambda *_signal: sys.exit())
     _log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     class Draining(uvicorn.Server):

@@ -37,7 +37,7 @@ class BuiltRecord:
 
     def write(self, folder: Path) -> None:
         fields = {"version": FORMAT_VERSION, **asdict(self)}
-        (folder / RECORD_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+        (folder / RECORD_FILE).write_text(json.dumps(fields, indent=2) + "\n", newline="\n")
 
     @classmethod
     def read(cls, folder: Path) -> "BuiltRecord":

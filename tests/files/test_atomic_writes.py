@@ -81,7 +81,7 @@ def test_writers_at_once_spare_each_others_work(tmp_path, atomic):
 
 
 def test_a_failed_rename_puts_the_old_folder_back(tmp_path, monkeypatch):
-    path, rename = tmp_path / "out", Path.rename
+    path, rename = tmp_path / "out", Path.replace
     write(atomic_folder, path, "old")
 
     def failing(source, target):
@@ -89,8 +89,8 @@ def test_a_failed_rename_puts_the_old_folder_back(tmp_path, monkeypatch):
             raise OSError("no rename")
         return rename(source, target)
 
-    monkeypatch.setattr("kvdecode.files.atomic._exchange", lambda *_: False)
-    monkeypatch.setattr(Path, "rename", failing)
+    monkeypatch.setattr("kvdecode.platforms.exchange", lambda *_: False)
+    monkeypatch.setattr(Path, "replace", failing)
     with pytest.raises(OSError, match="no rename"):
         write(atomic_folder, path, "new")
     assert (path / "file").read_text() == "old"

@@ -72,7 +72,7 @@ def test_no_vulkan_driver(models, tmp_path):
 
 def test_no_webgpu_package(models):
     said = run(f"sys.modules['onnxruntime_ep_webgpu'] = None{REFUSAL}", models["llama"], "webgpu")
-    assert said.endswith("pip install 'kvdecode[webgpu]'.\nlength\n")
+    assert said.endswith('pip install "kvdecode[webgpu]".\nlength\n')
 
 
 def test_no_cuda_device(models):

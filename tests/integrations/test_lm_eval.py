@@ -311,7 +311,7 @@ def test_the_command_line(writer, documents, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["model", "--tasks", "piqa"], "Run: pip install 'kvdecode[eval]'"),
+        (["model", "--tasks", "piqa"], 'Run: pip install "kvdecode[eval]"'),
         (["--tasks", "piqa", "model"], "kvdecode eval MODEL --tasks piqa"),
         (["model"], "kvdecode eval MODEL --tasks piqa"),
     ],

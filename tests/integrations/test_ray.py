@@ -85,4 +85,4 @@ def test_a_missing_extra_says_what_to_install(module):
         "except ImportError as error: print(error)"
     )
     message = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert message.endswith("Run: pip install 'kvdecode[ray]'\n")
+    assert message.endswith('Run: pip install "kvdecode[ray]"\n')

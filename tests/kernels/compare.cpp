@@ -6,10 +6,9 @@
 
 #include "checks.h"
 
-// A set that was not linked has a null address.
-#define KVD_DECLARE(isa)                    \
-  namespace kvd::isa {                      \
-  [[gnu::weak]] extern const Kernels table; \
+#define KVD_DECLARE(isa)      \
+  namespace kvd::isa {        \
+  extern const Kernels table; \
   }
 KVD_DECLARE(portable)
 KVD_DECLARE(avx2)
@@ -18,6 +17,21 @@ KVD_DECLARE(avx512_vnni)
 KVD_DECLARE(neon_dot)
 
 namespace {
+const std::array linked{
+    &kvd::portable::table,
+#ifdef KVD_HAS_avx2
+    &kvd::avx2::table,
+#endif
+#ifdef KVD_HAS_avx_vnni
+    &kvd::avx_vnni::table,
+#endif
+#ifdef KVD_HAS_avx512_vnni
+    &kvd::avx512_vnni::table,
+#endif
+#ifdef KVD_HAS_neon_dot
+    &kvd::neon_dot::table,
+#endif
+};
 const kvd::Kernels* in_use = nullptr;
 kvd::Kernels model = kvd::portable::table;  // it rounds inputs as the set under test does
 }  // namespace
@@ -132,9 +146,8 @@ int main(int count, char** arguments) {
       continue;
     }
     std::string found = "no such set was linked";
-    for (const Kernels* set : {&portable::table, &avx2::table, &avx_vnni::table,
-                               &avx512_vnni::table, &neon_dot::table}) {
-      if (set != nullptr && name == set->name) found = test::verdict(*set);
+    for (const Kernels* set : linked) {
+      if (name == set->name) found = test::verdict(*set);
     }
     std::printf("%s: %s%s\n", name.c_str(), found.empty() ? "ok" : "FAILED, ", found.c_str());
     failures += !found.empty();

@@ -1,10 +1,12 @@
 """Default threads and memory, on a made-up machine."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
-from kvdecode import LLM
+from kvdecode import LLM, platforms
 from kvdecode.runtime import machine
 
 
@@ -12,7 +14,7 @@ from kvdecode.runtime import machine
 def host(tmp_path, monkeypatch):
     """Eight cores of two threads each. The result writes files below the cgroup root."""
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_CPUS", tmp_path)
+    monkeypatch.setattr(platforms, "_CPUS", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
 
@@ -68,3 +70,26 @@ def test_the_default_cache_and_length_keep_to_the_memory_limit(host, llama, file
     host(files)
     stats = LLM(llama[0], precision="int8", kv_dtype="fp32").stats()
     assert (stats.kv_bytes, stats.max_length) == (1 << 17, 256)
+
+
+def test_a_step_that_gets_no_memory_fails_and_the_model_goes_on(llama):
+    script = """if True:
+        import re, resource, sys
+        from kvdecode import LLM, DeviceError
+
+        llm = LLM(sys.argv[1], kv_memory="4GiB", kv_dtype="fp32", threads=1)
+        first = llm.generate([3] * 500, max_tokens=2, temperature=0).token_ids
+        used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+        usual = resource.getrlimit(resource.RLIMIT_DATA)
+        pages = llm._loop.pool.pages
+        pages._free, pages._untouched = [], pages.count - 100
+        resource.setrlimit(resource.RLIMIT_DATA, (used + (1 << 28), usual[1]))
+        try:
+            llm.generate([4] * 100, max_tokens=2)
+        except DeviceError as error:
+            print(error)
+        resource.setrlimit(resource.RLIMIT_DATA, usual)
+        assert llm.generate([3] * 500, max_tokens=2, temperature=0).token_ids == first
+    """
+    said = subprocess.check_output([sys.executable, "-c", script, llama[0]], text=True)
+    assert said.startswith("The system has no more memory to give.")

@@ -116,5 +116,5 @@ def test_without_the_extra_help_works_and_serving_says_what_to_install():
 
     assert "serve" in run("--help").stdout
     done = run("serve", "./none")
-    message = "Error: The server needs more packages. Run: pip install 'kvdecode[server]'\n"
+    message = 'Error: The server needs more packages. Run: pip install "kvdecode[server]"\n'
     assert (done.returncode, done.stderr) == (1, message)

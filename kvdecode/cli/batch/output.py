@@ -14,8 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import lock_descriptor
-
+from kvdecode import platforms
 from kvdecode.cli.batch import records
 from kvdecode.cli.batch.identity import JobIdentity, digest
 from kvdecode.cli.batch.matching import Matching
@@ -102,6 +101,8 @@ class Output:
                 if self._gaps:
                     self._open_retried()
             elif matching.is_in_place:
+                if retried := self._files.pop(_RETRIED, None):
+                    retried.close()
                 self._retried.unlink(missing_ok=True)
                 self._files[_RESULTS].cut(ends[_RESULTS])
             elif self._gaps:
@@ -136,7 +137,7 @@ class Output:
     def _locked(self, path: Path) -> RecordFile:
         file = self._held.enter_context(closing(RecordFile(path)))
         # On the file itself, so that it holds under any name and ends with the process.
-        if not lock_descriptor(file.file.fileno(), blocking=False):
+        if not platforms.try_to_lock(file.file.fileno()):
             self._held.close()
             raise RequestError(
                 f"Another run is writing {self.path}. Wait for it, or name another file."
@@ -175,6 +176,11 @@ class Output:
             for index, file, offset, size in self._matching.places():
                 data = records.renumbered(self._files[file].read(offset, size), index)
                 self._matching.move(index, merged.append(data), len(data))
+            if platforms.PINS_OPEN_FILES:  # A run that slips in there finds all rows, and wins.
+                for file in (merged, *self._files.values()):
+                    file.close()
+        if platforms.PINS_OPEN_FILES:
+            merged = self._locked(self.path)
         self.path.chmod(mode)
         self._retried.unlink(missing_ok=True)
         for old in self._files.values():
@@ -197,7 +203,7 @@ class Output:
         except OSError as error:
             fault = f"{path or self.path} cannot be written: {error.strerror or error}"
         except sqlite3.OperationalError as error:
-            fault = f"A temporary file, in TMPDIR or /var/tmp, cannot be written: {error}"
+            fault = f"A temporary file, in TMPDIR, TMP or /var/tmp, cannot be written: {error}"
         else:
             return
         raise RequestError(

@@ -24,7 +24,7 @@ class DiskCounter:
             run("REPLACE INTO seen VALUES (?, ?)", [key, count + 1])
         except sqlite3.OperationalError as error:
             raise RequestError(
-                f"A temporary file, in TMPDIR or /var/tmp, cannot be written: {error}."
+                f"A temporary file, in TMPDIR, TMP or /var/tmp, cannot be written: {error}."
             ) from None
         return int(count)
 

@@ -60,7 +60,7 @@ def _plot_format(path: Path) -> str:
     if (kind := path.suffix[1:].lower()) not in _PLOT_FORMATS:
         raise RequestError(f"--plot is {path}. Name a .png, .svg or .pdf file.")
     if importlib.util.find_spec("matplotlib") is None:
-        raise RequestError("--plot needs matplotlib. Run: pip install 'kvdecode[bench]'")
+        raise RequestError('--plot needs matplotlib. Run: pip install "kvdecode[bench]"')
     return kind
 
 

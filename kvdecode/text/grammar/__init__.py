@@ -27,6 +27,6 @@ def open_compiler(tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]
         if error.name != "llguidance":
             raise
         raise RequestError(
-            "Structured output needs llguidance. Install it: pip install 'kvdecode[grammar]'"
+            'Structured output needs llguidance. Install it: pip install "kvdecode[grammar]"'
         ) from None
     return Compiler(tokenizer, vocab_size, eos_ids)

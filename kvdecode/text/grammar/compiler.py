@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 
 from kvdecode.after_fork import no_fork
 from kvdecode.errors import RequestError
+from kvdecode.futures import result_of
 from kvdecode.text import Tokenizer
 from kvdecode.text.grammar.guide import Guide
 from kvdecode.text.grammar.lark import GrammarSource
@@ -18,7 +19,7 @@ from kvdecode.text.grammar.vocabulary import Vocabulary
 # llguidance recurses through rules and references, at about 3 KB a level, and a stack overflow
 # would end the process. Each level takes a colon or a bracket, so those are counted.
 _MOST_MARKS = 20_000
-_STACK_BYTES = 256 << 20
+_STACK_BYTES = 255 << 20  # Python on Windows refuses 256 MiB.
 
 
 class Compiler:
@@ -84,4 +85,4 @@ def _on_deep_stack(work: Callable[[], Guide]) -> Guide:
             threading.Thread(target=run, name="kvdecode-grammar", daemon=True).start()
         finally:
             threading.stack_size(usual)
-    return outcome.result()
+    return result_of(outcome)

@@ -34,6 +34,6 @@ def write_text(adapter: Path, base: Path, config: dict[str, Any] | None, target:
         shutil.copyfile(path, target / name)
     if _SETTINGS in own and not has_template and (base / _SETTINGS).is_file():
         settings["chat_template"] = read_json(base / _SETTINGS).get("chat_template")
-        (target / _SETTINGS).write_text(json.dumps(settings, indent=2))
+        (target / _SETTINGS).write_text(json.dumps(settings, indent=2), newline="\n")
     if config is not None:
-        (target / "config.json").write_text(json.dumps(config, indent=2))
+        (target / "config.json").write_text(json.dumps(config, indent=2), newline="\n")

@@ -1,0 +1,8 @@
+// The one function that Rust's libraries take from this DLL of Windows, which Wine 8 lacks.
+#include <windows.h>
+
+#include <ntsecapi.h>
+
+__declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE* bytes, SIZE_T count) {
+  return RtlGenRandom(bytes, (ULONG)count);
+}
