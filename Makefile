@@ -10,7 +10,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Packages are installed without bytecode, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench bench-gpu demo install test test-gpu lint
+.PHONY: bench bench-gpu build-macos demo install test test-arm test-gpu test-windows lint
 
 demo: install
 	$(BIN)/kvdecode generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" \
@@ -20,6 +20,10 @@ install: .venv/.package
 
 test: install .venv/.group-test
 	$(BIN)/pytest $(ARGS)
+
+# These need x86-64 Linux with apt and micromamba, and work in build/platforms, not in .venv.
+test-windows test-arm build-macos:
+	.ci/platforms $(lastword $(subst -, ,$@)) $(ARGS)
 
 # Each peer gets an environment and its models under build/benchmarks, which take about 15 GB.
 bench: install
@@ -43,6 +47,8 @@ lint: install .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(foreach system,win32 darwin,$(BIN)/mypy --platform $(system) --cache-dir /dev/null \
+		--follow-imports silent kvdecode/platforms.py &&) true
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE)) $(wildcard tests/*/*.cpp tests/*/*.h)
 	$(IN_VENV) cmake -S . -B build/lint -G Ninja --log-level=WARNING -DKVD_UNITY=OFF \

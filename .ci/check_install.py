@@ -2,8 +2,10 @@
 
 import importlib.util
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -32,11 +34,11 @@ assert sys.argv[1:] in ([], [version]), f"expected {sys.argv[1]}"
 
 # Inside the clone, `python -m` takes the sources there, which have no compiled modules.
 with tempfile.TemporaryDirectory() as outside:
-    example = re.findall(r"```python\n(.*?)```", (CLONE / "README.md").read_text(), re.DOTALL)[0]
+    example = re.findall(r"```python\n(.*?)```", (CLONE / "README.md").read_text("utf-8"), re.DOTALL)[0]
     story = subprocess.check_output([sys.executable, "-c", example], cwd=outside, text=True)
     assert len(story.split()) > 4, f"the README's example printed {story!r}"
     for command, folder in (
-        ([Path(sys.executable).with_name("kvdecode")], outside),
+        ([shutil.which("kvdecode", path=sysconfig.get_path("scripts"))], outside),
         ([sys.executable, "-m", "kvdecode"], CLONE),
     ):
         answer = subprocess.check_output([*command, *ASK, *OPTIONS], cwd=folder, text=True)

@@ -4,7 +4,9 @@
 set(KVD_TARGET x86_64-windows-gnu CACHE STRING "Zig's name for the system to build for")
 list(APPEND CMAKE_TRY_COMPILE_PLATFORM_VARIABLES KVD_TARGET KVD_ZIG)
 
-if(KVD_TARGET MATCHES macos)
+if(SKBUILD_SOABI MATCHES "win_arm64|win32")
+  message(FATAL_ERROR "On Windows, kvdecode needs the x64 build of Python.")
+elseif(KVD_TARGET MATCHES macos)
   set(CMAKE_SYSTEM_NAME Darwin)
   set(CMAKE_INSTALL_NAME_TOOL true) # A module needs none, but CMake insists on one.
 elseif(NOT CMAKE_HOST_WIN32)

@@ -21,6 +21,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--wheel-build", help="CMake's folder for the installed wheel, with KVD_CHECKS")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def session_cache(tmp_path_factory):
     """Builds never touch the user's cache, and no earlier run's build can hide a fault."""

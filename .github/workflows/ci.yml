@@ -32,14 +32,19 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, windows-2025, macos-15]
     runs-on: ${{ matrix.os }}
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run cibuildwheel --output-dir dist
-      - if: runner.arch == 'X64'
-        run: pipx run build --sdist
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install build "cibuildwheel>=3"
+      - run: python -m cibuildwheel --output-dir dist
+      - if: matrix.os == 'ubuntu-24.04'
+        run: python -m build --sdist
       - uses: actions/upload-artifact@v4
         with:
-          name: packages-${{ runner.arch }}
+          name: packages-${{ matrix.os }}
           path: dist

@@ -53,8 +53,21 @@ def adapted(caches: Sequence[Cache], kv: Mapping[str, NDArray[Any]]) -> dict[str
     for cache in caches:
         if not np.array_equal(kv.get(f"key_gains.{_layer(cache)}", ()), cache.key_gains):
             result.pop(f"rotated_key.{_layer(cache)}", None)
-        result |= _rounded(cache, kv)
+        result |= _widened(cache, kv) if cache.dtype == "float16" else _rounded(cache, kv)
     return result
+
+
+def _widened(cache: Cache, kv: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """The layer's KV in int16, which is x86's default, as fp16, which is Arm's."""
+    layer, made = _layer(cache), {}
+    for kind in ("key", "value"):
+        given, scales = kv.get(f"{kind}.{layer}"), kv.get(f"{kind}_scale.{layer}")
+        if given is None or scales is None or given.dtype != np.int16:
+            continue
+        with np.errstate(all="ignore"):
+            if given.ndim == 3 and scales.shape == given.shape[:2]:
+                made[f"{kind}.{layer}"] = (given * scales[..., None]).astype(np.float16)
+    return made
 
 
 def _rounded(cache: Cache, kv: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

@@ -1,6 +1,6 @@
 """Built folders and saved contexts move between platforms.
 
-Each folder of travellers/ was written on the platform that it names, by running this file there.
+Each context in travellers/ was saved on the platform that it names, by running this file there.
 """
 
 import sys
@@ -16,31 +16,23 @@ from kvdecode.weights import build
 
 TRAVELLERS = Path(__file__).with_name("travellers")
 IDS = [*range(3, 27)]
-each = pytest.mark.parametrize("origin", ["linux", "windows", "arm"])
 
 
-def write(folder):
-    build(locate(CHECKPOINT), folder / "built", "int8")
-    with LLM(folder / "built") as llm, llm.context() as context:
-        context.append(IDS)
-        context.save(folder / "context.safetensors")
-
-
-@each
-def test_a_folder_has_the_same_bytes_wherever_it_was_built(origin, folder):
+def test_a_folder_has_the_same_bytes_wherever_it_is_built(folder):
     def contents(root):
         return {path.name: path.read_bytes() for path in (root / "built").iterdir()}
 
-    write(folder)
-    assert contents(folder) == contents(TRAVELLERS / origin)
+    build(locate(CHECKPOINT), folder / "built", "int8")
+    assert contents(folder) == contents(TRAVELLERS)
 
 
-@each
+@pytest.mark.parametrize("origin", ["linux", "windows", "arm"])
 @pytest.mark.parametrize("brings_folder", [True, False])
-def test_a_context_keeps_its_kv(origin, brings_folder, folder):
-    source = TRAVELLERS / origin / "built" if brings_folder else CHECKPOINT
-    with LLM(source, precision="int8") as llm:
-        context = llm.restore(TRAVELLERS / origin / "context.safetensors")
+@pytest.mark.parametrize("kv_dtype", ["auto", "fp16", "int16"])
+def test_a_context_keeps_its_kv(origin, brings_folder, kv_dtype, folder):
+    source = TRAVELLERS / "built" if brings_folder else CHECKPOINT
+    with LLM(source, precision="int8", kv_dtype=kv_dtype) as llm:
+        context = llm.restore(TRAVELLERS / f"{origin}.safetensors")
         assert context.token_ids == IDS
         logits = context.logits()
         assert llm.stats().computed_tokens == 1
@@ -49,4 +41,7 @@ def test_a_context_keeps_its_kv(origin, brings_folder, folder):
 
 
 if __name__ == "__main__":
-    write(TRAVELLERS / sys.argv[1])
+    build(locate(CHECKPOINT), TRAVELLERS / "built", "int8")
+    with LLM(TRAVELLERS / "built") as llm, llm.context() as context:
+        context.append(IDS)
+        context.save(TRAVELLERS / f"{sys.argv[1]}.safetensors")
