@@ -15,6 +15,8 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 if(WIN32)
   add_compile_definitions(MS_WIN64=) # Python 3.11's header defines it only for MSVC.
+elseif(APPLE AND KVD_ZIG)
+  set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared) # Zig's linker cannot make a bundle.
 endif()
 
 # Batch invariance needs every tile shape to round alike, so the compiler may not fuse by itself.

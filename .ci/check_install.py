@@ -34,7 +34,9 @@ assert sys.argv[1:] in ([], [version]), f"expected {sys.argv[1]}"
 
 # Inside the clone, `python -m` takes the sources there, which have no compiled modules.
 with tempfile.TemporaryDirectory() as outside:
-    example = re.findall(r"```python\n(.*?)```", (CLONE / "README.md").read_text("utf-8"), re.DOTALL)[0]
+    example = re.findall(
+        r"```python\n(.*?)```", (CLONE / "README.md").read_text("utf-8"), re.DOTALL
+    )[0]
     story = subprocess.check_output([sys.executable, "-c", example], cwd=outside, text=True)
     assert len(story.split()) > 4, f"the README's example printed {story!r}"
     for command, folder in (

@@ -20,6 +20,7 @@ from kvdecode.runtime.versions import versions
 _VARIABLES = ("KVDECODE_CAPTURE", "KVDECODE_GPU_RUNNER", "KVDECODE_ISA", "CUDA_VISIBLE_DEVICES")
 _CONTEXT, _TOKENS, _BATCH, _ROUNDS = 16, 32, 8, 3
 _FLAT_BYTES = 16 << 20
+_SLASH = r"[/\\]+"
 
 
 def run(model: str, options: ModelOptions) -> dict[str, Any]:
@@ -120,8 +121,10 @@ def without_private(facts: Any, model: str) -> Any:
     if os.path.lexists(model):
         hidden |= {str(each.parent): "..." for each in (path.absolute(), path.resolve())}
     for folder in sorted(hidden.keys() - {"/", "~"}, key=len, reverse=True):
-        text = re.sub(rf"(?<![\w.]){re.escape(folder)}(?![\w-])", hidden[folder], text)
-    return re.sub(r"/(home|Users)/[^/\s]+", "~", text)
+        # Windows takes either slash and any case, and a quoted path has its backslashes doubled.
+        spelled = _SLASH.join(map(re.escape, re.split(_SLASH, folder)))
+        text = re.sub(rf"(?i)(?<![\w.]){spelled}(?![\w-])", hidden[folder], text)
+    return re.sub(rf"(\b\w:)?{_SLASH}(home|Users){_SLASH}[^/\\\s]+", "~", text)
 
 
 def _trial(trial: dict[str, Any]) -> list[str]:

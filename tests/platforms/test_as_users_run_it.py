@@ -5,13 +5,17 @@ import os
 import re
 import subprocess
 import sys
+import threading
+from http.server import ThreadingHTTPServer
 
 import openai
 import psutil
 import pytest
+from files.mock_hub import FIRST, REPO, Handler
 from portable import COMMAND, IS_WINDOWS, on_windows, run, started, until
 
 from kvdecode import LLM, platforms
+from kvdecode.cli.model_check import without_private
 
 FEW = ["--max-tokens", "8", "--temperature", "0"]
 HI = [{"role": "user", "content": "the café 模型"}]
@@ -179,3 +183,25 @@ def test_the_cache_is_where_this_system_keeps_such_things(folder, monkeypatch):
     _, err = run("cache", "list", HOME=str(folder), LOCALAPPDATA=str(folder / "Local"))
     home = {"win32": "Local", "darwin": "Library/Caches"}.get(sys.platform, ".cache")
     assert err.strip().endswith(str(folder / home / "kvdecode"))
+
+
+def test_a_model_is_downloaded_where_no_links_may_be_made(model, folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.commits = {FIRST: {path.name: path.read_bytes() for path in model.iterdir()}}
+        hub.main, hub.requests, hub.faults, hub.gate, hub.down = FIRST, [], [], None, False
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0"}
+        settings |= {"HF_HOME": str(folder / "hub"), "HF_HUB_CACHE": str(folder / "hub")}
+        settings |= {"HF_HUB_DISABLE_SYMLINKS": "1", "HF_TOKEN": ""}
+        online, _ = run("generate", REPO, "the cat", *FEW, **settings)
+        hub.shutdown()
+    assert not any(path.is_symlink() for path in (folder / "hub").rglob("*"))
+    run("cache", "clear")
+    offline, _ = run("generate", REPO, "the cat", *FEW, **settings | {"HF_HUB_OFFLINE": "1"})
+    assert online == offline == f"{expected(model, 'the cat').text}\n"
+
+
+def test_a_report_hides_the_home_folder_however_it_is_spelled(monkeypatch):
+    monkeypatch.setattr(os.path, "expanduser", lambda _: r"D:\People\Ann Lee")
+    paths = [r"D:\People\Ann Lee\a", r"d:\\people\\ann lee\\a", r"C:\Users\ANNLEE~1\a"]
+    assert without_private(paths, "org/model") == [r"~\a", r"~\\a", r"~\a"]

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from portable import TESTS
 
@@ -42,11 +43,24 @@ def test_a_quantised_checkpoint(path, folder):
 @pytest.mark.parametrize("rewrite", [True, False])
 @each("exports/data/[os]*/expected.json")
 def test_an_export(path, rewrite, folder):
+    is_half = "fp16" in path.parent.name
     with LLM(shutil.copytree(path.parent, folder / "mödel"), rewrite=rewrite) as llm:
         for case in json.loads(path.read_text())["cases"]:
-            logits, bound = llm.logits(case["prompt"])[-1], 3e-2 if "fp16" in str(path) else 1e-4
-            np.testing.assert_allclose(logits, case["last_logits"], atol=bound, rtol=0)
-            assert llm.generate(case["prompt"], max_tokens=24, **GREEDY).token_ids == case["greedy"]
+            ids, expected = case["prompt"], case["last_logits"]
+            if is_half and not rewrite:  # On Arm, ORT also sums in fp16.
+                expected = logits_from_ort(path.with_name("model.onnx"), ids)
+            bound = 1e-2 if is_half and rewrite else 1e-4
+            np.testing.assert_allclose(llm.logits(ids)[-1], expected, atol=bound, rtol=0)
+            assert llm.generate(ids, max_tokens=24, **GREEDY).token_ids == case["greedy"]
+
+
+def logits_from_ort(graph, ids):
+    session, places = onnxruntime.InferenceSession(graph), np.arange(len(ids))[None]
+    feeds = {"input_ids": [ids], "position_ids": places, "attention_mask": np.ones_like(places)}
+    for given in session.get_inputs():
+        if given.name not in feeds:
+            feeds[given.name] = np.zeros((1, given.shape[1], 0, given.shape[3]), np.float16)
+    return session.run(["logits"], feeds)[0][0, -1]
 
 
 @pytest.mark.hub

@@ -5,6 +5,7 @@ Running this file with a new folder's name adds one.
 """
 
 import json
+import platform
 import shutil
 import sys
 import tempfile
@@ -32,6 +33,7 @@ NEXT = {"role": "user", "content": "and the cat"}
 EXPORT = Path(__file__).parents[1] / "exports/data/genai-phi3-int4"
 LONG_IDS = [3 + i * 7 % 300 for i in range(100)]
 EXPORT_IDS = list(range(3, 43))
+IS_ARM = platform.machine() in ("aarch64", "arm64")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -72,7 +74,10 @@ def test_a_context_of_an_export_opens_on_either_runner(release, saved, rewrite):
         assert context.token_ids == EXPORT_IDS
         logits = context.logits()
         assert (llm.stats().computed_tokens <= 1) == (rewrite == (saved == "rewritten"))
-        np.testing.assert_allclose(logits, llm.logits(EXPORT_IDS)[-1], atol=0.1)
+        # That KV is from ORT's int4 kernels for x86. Those for Arm move a logit by up to 0.4.
+        is_mixed = IS_ARM and (saved, rewrite) == ("unchanged", False)
+        fresh = llm.logits(EXPORT_IDS)[-1]
+        np.testing.assert_allclose(logits, fresh, atol=0.4 if is_mixed else 0.1)
 
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("*/layers-*/")), ids=lambda path: path.name)
