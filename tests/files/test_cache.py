@@ -23,7 +23,8 @@ def make(folder):
     sys.stdin.readline()
 
 print("started", flush=True)
-print(cached(Origin("org/model", "1"), {"model": "a"}, make), "filelock" in sys.modules, flush=True)
+entry = cached(Origin("org/model", "1"), {"model": "a"}, make)
+print(entry.name, "filelock" in sys.modules, flush=True)
 """
 
 
@@ -56,7 +57,7 @@ def test_a_hit_takes_no_lock_and_writes_nothing(root):
     before = {path: path.stat().st_mtime_ns for path in [root, *root.rglob("*")]}
     with start() as process:
         process.stdin.close()
-        assert process.stdout.read() == f"{entry} False\n"
+        assert process.stdout.read() == f"{entry.name} False\n"
     assert {path: path.stat().st_mtime_ns for path in [root, *root.rglob("*")]} == before
 
 
@@ -90,7 +91,7 @@ def test_builders_at_once_build_once():
             for process in (second, third, first):
                 process.stdin.close()
             lines = [process.stdout.read().split() for process in (first, second, third)]
-    assert {line[0] for line in lines} == {str(cached(KEY, pytest.fail))}
+    assert {line[0] for line in lines} == {cached(KEY, pytest.fail).name}
 
 
 @pytest.mark.parametrize("next_key", [KEY, {"model": "b"}])
