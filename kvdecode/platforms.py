@@ -7,11 +7,14 @@ import platform
 import re
 import shlex
 import signal
-import socket
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 IS_LINUX = sys.platform == "linux"
 """CUDA is used only there, and only there does WebGPU run on Vulkan."""
@@ -26,17 +29,17 @@ if sys.platform == "win32":
     END_OF_INPUT = "Ctrl-Z and Enter"
     STOP_SIGNAL = signal.SIGBREAK
     """What ends a server, besides Ctrl-C."""
-    CLAIM_PORT = socket.SO_EXCLUSIVEADDRUSE
-    """Here, SO_REUSEADDR would let a second server take a port that is in use."""
+    REUSE_ADDRESS = False
+    """Here it would let a second server take a port in use, and a restart does not need it."""
 else:
     import resource
 
     PINS_OPEN_FILES, CLOSED_PIPE, END_OF_INPUT = False, errno.EPIPE, "Ctrl-D"
-    STOP_SIGNAL, CLAIM_PORT = signal.SIGTERM, socket.SO_REUSEADDR
+    STOP_SIGNAL, REUSE_ADDRESS = signal.SIGTERM, True
 
 _CPUS = Path("/sys/devices/system/cpu")
 _AT_FDCWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
-_RENAME_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 1.0)
+_CLIENT_LEFT = (64, 1236, 10053, 10054)  # Windows' codes for a connection that was reset
 _BEYOND_ANY_END = 1 << 40
 _TICKS_BEFORE_1970 = 116_444_736 * 10**9
 
@@ -92,19 +95,20 @@ def cache_home() -> str:
     return "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
 
 
-def rename(source: Path, target: Path) -> None:
-    """As `os.replace`. On Windows it outwaits a scanner or a reader that has either one open."""
-    for pause in (*_RENAME_PAUSES, None):
+def rename(source: Path, target: Path, patience: float = 2) -> None:
+    """As `os.replace`. On Windows it waits so many seconds for a scanner or a reader to let go."""
+    deadline = time.monotonic() + patience
+    while True:
         try:
             source.replace(target)
             return
         except PermissionError as error:
             if not PINS_OPEN_FILES:
                 raise
-            if pause is None:
+            if time.monotonic() >= deadline:
                 error.strerror = "A program or a loaded model has it open, or it is read-only"
                 raise
-        time.sleep(pause)
+        time.sleep(0.02)
 
 
 def exchange(one: Path, other: Path) -> bool:
@@ -161,6 +165,28 @@ def allow_open_files(wanted: int) -> int:
         if 0 <= soft < wanted:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return wanted
+
+
+def server_loop() -> "AbstractEventLoop":
+    """Windows' own stops listening for good if a client leaves just before it is accepted."""
+    import asyncio
+
+    if sys.platform == "win32":
+
+        class Persistent(asyncio.IocpProactor):
+            def accept(self, listener: Any) -> Any:
+                return asyncio.ensure_future(self._next_client(listener))
+
+            async def _next_client(self, listener: Any) -> Any:
+                while True:
+                    try:
+                        return await super().accept(listener)
+                    except OSError as error:
+                        if error.winerror not in _CLIENT_LEFT:
+                            raise
+
+        return asyncio.ProactorEventLoop(Persistent())
+    return asyncio.SelectorEventLoop()
 
 
 def shell_command(words: Sequence[str]) -> str:

@@ -22,9 +22,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--wheel-build", help="the wheel's CMake folder, made with KVD_CHECKS"
-    )
+    parser.addoption("--wheel-build", help="the wheel's CMake folder, made with KVD_CHECKS")
 
 
 @pytest.fixture(scope="session", autouse=True)

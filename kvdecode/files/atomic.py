@@ -17,6 +17,8 @@ from pathlib import Path
 
 from kvdecode import platforms
 
+_SCAN_SECONDS = 30
+"""For a virus scanner to finish with a new folder, which may have taken an hour to build."""
 _NAME_KEPT = 48
 """So many characters, so that the longest legal name still has a legal sibling."""
 
@@ -65,7 +67,7 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
 def discard_folder(folder: Path) -> None:
     """It is renamed first, so that a kill leaves none of it under its name."""
     with scratch_beside(folder) as doomed, suppress(FileNotFoundError):
-        platforms.rename(folder, doomed)
+        platforms.rename(folder, doomed, patience=0)
 
 
 def remove_leftovers(parent: Path, names: str) -> None:
@@ -109,7 +111,7 @@ def _replace_folder(new: Path, target: Path) -> None:
     try:
         with suppress(FileNotFoundError):
             platforms.rename(target, old)
-        platforms.rename(new, target)
+        platforms.rename(new, target, patience=_SCAN_SECONDS)
     except BaseException:
         if old.exists() and not target.exists():
             platforms.rename(old, target)

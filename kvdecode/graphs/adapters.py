@@ -62,7 +62,8 @@ def adapted(
         except OSError as error:
             raise ModelError(
                 f"The adapters cannot be packed in {own.parent} ({error.strerror}). "
-                "Free some space, or set TMPDIR to a folder with room."
+                "Free some space, or set TMPDIR to a folder with room, which on Windows must be "
+                "on the drive of the model cache."
             ) from error
         root = Path(os.path.commonpath([folder, own]))
         _relocate(model.graph.initializer, folder.relative_to(root))

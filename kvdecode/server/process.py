@@ -31,7 +31,7 @@ def bound(host: str, port: int) -> Iterator[socket.socket]:
     # asyncio turns Nagle's delay off only where the socket names its protocol.
     family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with socket.socket(family, kind, protocol) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, platforms.CLAIM_PORT, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, platforms.REUSE_ADDRESS)
         with _explained(host, port):
             listener.bind(address)
         yield listener
@@ -56,7 +56,6 @@ def run(
     config = uvicorn.Config(
         app,
         http=Connection,
-        loop="asyncio",
         lifespan="off",
         ws="none",
         log_config=None,
@@ -77,7 +76,8 @@ def run(
             events.call_later(drain_timeout, events.run_in_executor, None, llm.close)
             await super().shutdown(sockets)
 
-    Draining(config).run([listener])
+    with asyncio.Runner(loop_factory=platforms.server_loop) as runner:
+        runner.run(Draining(config).serve([listener]))
 
 
 def _without_query(record: logging.LogRecord) -> bool:

@@ -7,6 +7,7 @@ import sys
 from functools import partial
 
 import pytest
+from processes import kill
 
 from kvdecode.errors import ModelError
 from kvdecode.files import Origin, cached
@@ -100,7 +101,7 @@ def test_leftovers_go_once_their_builder_is_dead(root, next_key):
         assert process.stdout.readline() == "building\n"
         cached({"model": "c"}, make)
         assert len(list(root.glob(".*.tmp"))) == 1
-        process.kill()
+        kill(process)
     assert (cached(next_key, make) / "weights").read_text() == "ours"
     assert not list(root.glob(".*.tmp"))
 

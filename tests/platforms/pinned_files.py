@@ -15,9 +15,7 @@ _enforcing = []
 @contextmanager
 def rules_of_windows():
     """Only this process's files count."""
-    with mock.patch.multiple(
-        platforms, PINS_OPEN_FILES=True, _RENAME_PAUSES=(), exchange=lambda *_: False
-    ):
+    with mock.patch.multiple(platforms, PINS_OPEN_FILES=True, exchange=lambda *_: False):
         _enforcing.append(True)
         try:
             yield

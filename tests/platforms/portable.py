@@ -1,5 +1,6 @@
 """What the tests of every platform share."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -8,12 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from processes import kill
 
 TESTS = Path(__file__).parents[1]
 STORED = TESTS / "release/stored/0.3"
 CHECKPOINT = TESTS / "weights/quantised/gptq-4"
 COMMAND = [sys.executable, "-m", "kvdecode"]
 IS_WINDOWS = sys.platform == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 on_windows = pytest.mark.skipif(not IS_WINDOWS, reason="only Windows has this")
 
 
@@ -33,7 +36,7 @@ def started(*arguments, **options):
         try:
             yield child
         finally:
-            child.kill()
+            kill(child)
 
 
 def until(condition):

@@ -1,5 +1,6 @@
 """The command in a process of its own: its text, its signals, its locks and its port."""
 
+import asyncio
 import json
 import os
 import re
@@ -152,6 +153,28 @@ def test_a_server_answers_keeps_its_port_and_drains(model, folder):
         child.stdin.close()
         assert child.wait() == 0
     assert b"Draining" in log.read_bytes()
+
+
+@on_windows
+def test_a_client_that_leaves_before_it_is_accepted_does_not_close_the_port(monkeypatch):
+    accept, faults = asyncio.IocpProactor.accept, [OSError(0, "It has gone", None, 64)]
+
+    def fail_once(proactor, listener):
+        if not faults:
+            return accept(proactor, listener)
+        (failed := asyncio.Future()).set_exception(faults.pop())
+        return failed
+
+    async def visit():
+        async with await asyncio.start_server(lambda _, out: out.close(), "127.0.0.1", 0) as server:
+            reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+            assert await reader.read() == b""
+            writer.close()
+
+    monkeypatch.setattr(asyncio.IocpProactor, "accept", fail_once)
+    with asyncio.Runner(loop_factory=platforms.server_loop) as runner:
+        runner.run(asyncio.wait_for(visit(), 60))
+    assert not faults
 
 
 def test_a_constraint_compiles_on_its_deep_stack(model):

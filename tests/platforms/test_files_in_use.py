@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 import pytest
 from pinned_files import rules_of_windows
-from portable import CHECKPOINT, IS_WINDOWS, STORED, TESTS
+from portable import CHECKPOINT, IS_WINDOWS, IS_WINE, STORED, TESTS
 from typer.testing import CliRunner
 
 from kvdecode import LLM, ModelError, RequestError
@@ -123,7 +123,7 @@ def test_a_file_that_another_program_has_open_is_named_and_kept(model, folder):
     assert {path.name for path in folder.iterdir()} == {"chat", "mödel", "the cache"}
 
 
-@pytest.mark.skipif(IS_WINDOWS, reason="Wine lets a folder be renamed with a file open in it")
+@pytest.mark.skipif(IS_WINE, reason="Wine lets a folder be renamed with a file open in it")
 def test_a_folder_that_is_in_use_is_named_and_kept(model, folder):
     held = (model / "config.json").open()
     with held, pytest.raises(PermissionError, match="has it open"), atomic_folder(model):

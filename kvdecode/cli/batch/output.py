@@ -31,7 +31,8 @@ def check_target(name: str, source: os.stat_result) -> None:
     path = Path(name)
     if name == "-" or (path.exists() and not path.is_file()):
         raise RequestError(f"OUT must be a file, so that a run can resume, and {name} is not.")
-    if path.exists() and os.path.samestat(source, path.stat()):
+    # Some network drives give every file the inode 0.
+    if source.st_ino and path.exists() and os.path.samestat(source, path.stat()):
         raise RequestError(f"{name} is also the input. Name another file for the results.")
 
 
