@@ -177,9 +177,9 @@ class Output:
             for index, file, offset, size in self._matching.places():
                 data = records.renumbered(self._files[file].read(offset, size), index)
                 self._matching.move(index, merged.append(data), len(data))
-            if platforms.PINS_OPEN_FILES:  # A run that slips in there finds all rows, and wins.
-                for file in (merged, *self._files.values()):
-                    file.close()
+            if platforms.PINS_OPEN_FILES:  # A run that slips in finds all rows; this one ends.
+                for opened in (merged, *self._files.values()):
+                    opened.close()
         if platforms.PINS_OPEN_FILES:
             merged = self._locked(self.path)
         self.path.chmod(mode)
