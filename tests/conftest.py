@@ -32,7 +32,8 @@ def session_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVDECODE_CACHE", str(folder))
         yield folder
-    shutil.rmtree(folder)  # real models fill gigabytes, and pytest keeps its last three runs
+    # Real models fill gigabytes, and pytest keeps its last three runs.
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

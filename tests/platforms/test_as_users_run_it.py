@@ -123,19 +123,21 @@ def test_a_reader_that_has_had_enough_ends_it_quietly(model):
 
 def test_a_server_answers_keeps_its_port_and_drains(model, folder):
     script = """if True:
-        import signal, sys, threading
+        import os, signal, sys, threading, time
         from kvdecode.cli import main
 
-        stop = signal.SIGBREAK if sys.platform == "win32" else signal.SIGTERM
-        threading.Thread(target=lambda: sys.stdin.read() or signal.raise_signal(stop)).start()
+        def stop():
+            while not os.path.exists("stop"):
+                time.sleep(0.01)
+            signal.raise_signal(signal.SIGBREAK if sys.platform == "win32" else signal.SIGTERM)
+
+        threading.Thread(target=stop, daemon=True).start()
         main()
     """
     log, serve = folder / "log", ["serve", model, "--port"]
     with (
         log.open("wb") as file,
-        started(
-            sys.executable, "-c", script, *serve, 0, stdin=subprocess.PIPE, stderr=file
-        ) as child,
+        started(sys.executable, "-c", script, *serve, 0, stderr=file) as child,
     ):
 
         def announced():
@@ -150,8 +152,8 @@ def test_a_server_answers_keeps_its_port_and_drains(model, folder):
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
         assert text == expected(model, HI).content
         assert f"Cannot listen on 127.0.0.1, port {port}" in run(*serve, port, status=1)[1]
-        child.stdin.close()
-        assert child.wait() == 0
+        (folder / "stop").touch()
+        assert child.wait(300) == 0
     assert b"Draining" in log.read_bytes()
 
 
