@@ -21,20 +21,20 @@ class Error : public std::runtime_error {
 };
 
 template <class Part>
-const Part& printable(const Part& part) {
-  return part;
+void write_part(std::ostream& message, const Part& part) {
+  message << part;
 }
 
 // As UTF-8. A stream would use Windows' code page, and double each backslash.
-inline std::string printable(const std::filesystem::path& path) {
+inline void write_part(std::ostream& message, const std::filesystem::path& path) {
   const std::u8string text = path.u8string();
-  return '"' + std::string(text.begin(), text.end()) + '"';
+  message << '"' << std::string(text.begin(), text.end()) << '"';
 }
 
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Fault fault, const Parts&... parts) {
   std::ostringstream message;
-  (message << ... << printable(parts));
+  (write_part(message, parts), ...);
   throw Error(fault, message.str());
 }
 
